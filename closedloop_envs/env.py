@@ -1,0 +1,142 @@
+"""The Gymnasium environment of any plant, true or learned."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import numbers
+from closedloop_envs.simulator import Simulator, Snapshot
+from closedloop_envs.system import Controller, System
+from closedloop_envs.task import Task
+
+
+class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
+    """u[k] = controller(y[k], setpoint[k], action[k]),  y[k+1] = the plant's next output + noise.
+
+    Without a controller, u is the action. `plant` is a `System` on NumPy arrays, and `noise` a standard
+    deviation, or one per output.
+
+    Action: (nu,), clipped to the task's limits.
+    Observation: the noisy y that the controller sees next, then the setpoint if the task shows it.
+    Reward: the task's, on the output without noise.
+    Info: `u` just applied, the plant's `state`, the `setpoint` of the next step, and `diverged`.
+    Start: the task's, or `reset(options={"state": x0})`.
+    Ending: never by itself; `gym.make` adds a time limit. A run that has diverged stays at its last sound
+    state and earns the lowest reward there is.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+
+    def __init__(
+        self,
+        plant: System,
+        task: Task,
+        *,
+        controller: Controller | None = None,
+        noise: ArrayLike = 0.0,
+        render_mode: str | None = None,
+    ) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise ValueError(f"render_mode must be None or 'rgb_array'; got {render_mode!r}.")
+        self.simulator = Simulator(plant, task, controller, noise)
+        self.render_mode = render_mode
+        # Real time, unless that is too slow or too fast to watch.
+        self.metadata = self.metadata | {"render_fps": round(min(max(1 / task.dt, 10), 60))}
+        low, high = task.action_limits.astype(np.float32)
+        self.action_space = gym.spaces.Box(low, high, dtype=np.float32)
+        size = 2 * task.ny if task.observe_setpoint else task.ny
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), dtype=np.float64)
+        self._now: Snapshot | None = None
+
+    @property
+    def plant(self) -> System:
+        return self.simulator.plant
+
+    @property
+    def task(self) -> Task:
+        return self.simulator.task
+
+    @property
+    def controller(self) -> Controller | None:
+        return self.simulator.controller
+
+    @property
+    def noise(self) -> float | np.ndarray:
+        return self.simulator.noise
+
+    @property
+    def dt(self) -> float:
+        return self.task.dt
+
+    def with_plant(self, system: System) -> "PlantEnv":
+        """A fresh env that differs only in its plant, and holds no reference to this one's."""
+        return PlantEnv(
+            system, self.task, controller=self.controller, noise=self.noise, render_mode=self.render_mode
+        )
+
+    def begin(self, rng: np.random.Generator, batch: int, options: dict[str, Any] | None) -> Snapshot:
+        """Step 0 of a batch of episodes, under the options of `reset`."""
+        options = dict(options or {})
+        state = options.pop("state", None)
+        if options:
+            raise ValueError(
+                f"The options of reset are 'state' and, for a family, 'parameters'; got {sorted(options)}."
+            )
+        return self.simulator.reset(rng, batch, state)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._now = self.begin(self.np_random, 1, options)
+        return self._observe(self._now)
+
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        r = self.simulator.clip(action)[None]
+        self._now, reward = self.simulator.step(started(self._now), r, self.np_random)
+        observation, info = self._observe(self._now)
+        return observation, float(reward[0]), False, False, info
+
+    def render(self) -> Any:
+        return self.simulator.render(started(self._now), 0) if self.render_mode else None
+
+    def rollout(self, r: ArrayLike, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Whole episodes from the task's start under the actions r, (batch, steps, nu), clipped as in `step`.
+
+        Returns the noisy y (batch, steps + 1, ny), u (batch, steps, nu) and the setpoint (batch, steps, ny).
+        The env's own episode and generator are left alone. Raises ValueError if an episode diverges.
+        """
+        r = numbers("r", r)
+        if r.ndim != 3 or not r.size:
+            raise ValueError(f"r must have shape (batch, steps, {self.task.nu}), none zero; got {r.shape}.")
+        batch, steps = r.shape[:2]
+        r = self.simulator.clip(r, batch, steps)
+        y, setpoint = np.empty((batch, steps + 1, self.task.ny)), np.empty((batch, steps, self.task.ny))
+        u = np.empty(r.shape)
+        now = self.simulator.reset(rng, batch)
+        for k in range(steps):
+            y[:, k], setpoint[:, k] = now.y, now.setpoint
+            now, _ = self.simulator.step(now, r[:, k], rng)
+            u[:, k] = now.u
+        y[:, steps] = now.y
+        if now.diverged.any():
+            raise ValueError(
+                f"{now.diverged.sum()} of {batch} episodes diverged within {steps} steps. "
+                "Use a controller that stabilises the plant, smaller actions or fewer steps."
+            )
+        return y, u, setpoint
+
+    def _observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.simulator.observe(now)
+        return observation[0], {key: value[0] for key, value in info.items()} | {
+            "diverged": bool(now.diverged[0])
+        }
+
+
+def started(now: Snapshot | None) -> Snapshot:
+    """`now`, if an episode has begun."""
+    if now is None:
+        raise gym.error.ResetNeeded("Call reset before step or render.")
+    return now

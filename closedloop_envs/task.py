@@ -1,0 +1,135 @@
+"""What an environment asks of a plant, written in its outputs only."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import finite, interval
+from closedloop_envs.controllers import positive
+from closedloop_envs.excitation import RandomSteps
+from closedloop_envs.rendering import Drawing
+from closedloop_envs.signals import RandomSetpoints, Schedule, Uniform, UnitNoise
+
+Process = Callable[[np.random.Generator, int, np.ndarray], np.ndarray]
+"""(rng, k, the (batch, ny) value at k - 1) -> the value at k. At k = 0 the previous value is zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class QuadraticReward:
+    """-(sum_i weights_i (y_i - setpoint_i)^2 + sum_j effort_j (u_j - u_center_j)^2), over the last axis."""
+
+    weights: ArrayLike
+    effort: ArrayLike = 0.001
+    u_center: ArrayLike = 0.0
+
+    def __call__(self, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> np.ndarray:
+        tracking = np.multiply(self.weights, (y - setpoint) ** 2)
+        effort = np.multiply(self.effort, np.subtract(u, self.u_center) ** 2)
+        return -tracking.sum(axis=-1) - effort.sum(axis=-1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task:
+    """Everything about an environment but its plant, its controller and the size of its noise.
+
+    A task knows no state and no parameter, so the same one serves a true plant and a model of it.
+
+    Attributes:
+        dt: the sample time.
+        output_range: (low, high), (2, ny), where the outputs usually lie. It is no constraint: it sets the
+            scale of the drawing and of what counts as divergence.
+        action_limits: (low, high), (2, nu). The action is r under a controller, and u without one.
+        start: (rng, batch) -> y0, (batch, ny).
+        setpoints: (rng, k, previous) -> the (batch, ny) setpoint of step k.
+        reward: (y[k+1] without noise, u[k], setpoint[k]) -> the reward of step k; leading axes are a batch.
+        excitation: (rng, batch, steps) -> (batch, steps, nu) actions for collecting data.
+        tracked: the outputs that a target is given for.
+        observe_setpoint: whether the observation is y followed by the setpoint, and not y alone.
+        start_input: the (nu,) value at which the controller's output starts, if not from its own rest.
+        unit_noise: (rng, k, previous) -> the sensor noise before it is scaled by its standard deviation.
+        drawing: (canvas, y, setpoint) -> None, a picture to go above the gauges of a frame.
+    """
+
+    dt: float
+    output_range: np.ndarray
+    action_limits: np.ndarray
+    start: Callable[[np.random.Generator, int], np.ndarray]
+    setpoints: Process
+    reward: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+    excitation: Callable[[np.random.Generator, int, int], np.ndarray]
+    tracked: tuple[int, ...] = (0,)
+    observe_setpoint: bool = False
+    start_input: ArrayLike | None = None
+    unit_noise: Process = field(default_factory=UnitNoise)
+    drawing: Drawing | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dt", positive("dt", self.dt))
+        for name in ("output_range", "action_limits"):
+            object.__setattr__(self, name, interval(name, getattr(self, name)))
+        if not self.tracked or not set(self.tracked) <= set(range(self.ny)):
+            raise ValueError(f"tracked must list outputs from 0 to {self.ny - 1}; got {self.tracked!r}.")
+
+    @property
+    def ny(self) -> int:
+        return self.output_range.shape[1]
+
+    @property
+    def nu(self) -> int:
+        return self.action_limits.shape[1]
+
+    @classmethod
+    def tracking(
+        cls,
+        y_range: tuple[ArrayLike, ArrayLike],
+        u_range: tuple[ArrayLike, ArrayLike],
+        *,
+        dt: float,
+        closed_loop: bool = False,
+        tracked: Sequence[int] | None = None,
+    ) -> "Task":
+        """reward = -(|(y - setpoint) / y_half|^2 + 0.001 |(u - u_mid) / u_half|^2), from the ranges alone.
+
+        A range is (low, high) with one entry per channel; `mid` is its middle and `half` half its width.
+        Each episode draws its start and one setpoint from `y_range`, and the observation is (y, setpoint).
+        nu inputs can hold nu outputs, so by default the first nu are `tracked`; the setpoint of any other
+        is its middle. The action is u within `u_range`. With `closed_loop` it is r within +-u_half, and the
+        controller starts at u_mid.
+        """
+        y, u = interval("y_range", y_range), interval("u_range", u_range)
+        y_half, u_half = (y[1] - y[0]) / 2, (u[1] - u[0]) / 2
+        tracked = tuple(range(min(len(y_half), len(u_half))) if tracked is None else tracked)
+        levels = np.where(np.isin(np.arange(len(y_half)), tracked), y, y.mean(axis=0))
+        actions = np.stack([-u_half, u_half]) if closed_loop else u
+        return cls(
+            dt=dt,
+            output_range=y,
+            action_limits=actions,
+            start=Uniform(y[0], y[1]),
+            setpoints=RandomSetpoints(Uniform(levels[0], levels[1])),
+            reward=QuadraticReward(y_half**-2, 0.001 * u_half**-2, u.mean(axis=0)),
+            excitation=RandomSteps(actions[0], actions[1], hold=10),
+            tracked=tracked,
+            observe_setpoint=True,
+            start_input=u.mean(axis=0) if closed_loop else None,
+        )
+
+    def with_target(self, target: ArrayLike) -> "Task":
+        """The same task with known setpoints. Outputs that are not tracked aim for the middle of their range.
+
+        `target` is a number or one value per step; the last is held. With several tracked outputs it is a
+        number, one value per tracked output, or one such row per step.
+        """
+        values, n = finite("target", target), len(self.tracked)
+        if values.ndim < 2:
+            values = values.reshape(-1, 1) if n == 1 or values.ndim == 0 else values[None]
+        if values.ndim > 2 or not values.size or (np.ndim(target) and values.shape[1] != n):
+            raise ValueError(
+                f"target must be a number or have shape {'(steps,)' if n == 1 else (n,)} or (steps, {n}); "
+                f"got {np.shape(target)}."
+            )
+        table = np.tile(self.output_range.mean(axis=0), (len(values), 1))
+        table[:, list(self.tracked)] = values
+        return replace(self, setpoints=Schedule(table))
