@@ -1,0 +1,116 @@
+import copy
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from closedloop_envs import PlantVectorEnv
+
+FAMILIES = ["Lienard", "Pendulum", "CartPole", "Tanks"]
+IDS = [f"{family}-{kind}Loop-v0" for family in FAMILIES for kind in ("Closed", "Open")]
+
+
+@pytest.mark.parametrize("id", IDS)
+def test_one_row_equals_gymnasiums_own_vector_env_across_resets(id):
+    native = gym.make_vec(id, 1, max_episode_steps=3)
+    looped = gym.make_vec(id, 1, vectorization_mode="sync", max_episode_steps=3)
+    assert isinstance(native, PlantVectorEnv)
+    assert (native.action_space, native.observation_space) == (looped.action_space, looped.observation_space)
+    assert_equal(native.reset(seed=1), looped.reset(seed=1))
+    native.action_space.seed(0)
+    for _ in range(10):
+        action = native.action_space.sample()
+        assert_equal(native.step(action), looped.step(action))
+
+
+@pytest.mark.parametrize("id", IDS)
+def test_rows_are_separate_episodes(id):
+    envs, single = gym.make_vec(id, 3, noise=0, target=1), gym.make(id, noise=0, target=1)
+    start = envs.reset(seed=0)[1]["state"]
+    single.reset(options={"state": start[2]})
+    envs.action_space.seed(0)
+    for _ in range(10):
+        action = envs.action_space.sample()
+        observations, rewards, *_ = envs.step(action)
+        observation, reward, *_ = single.step(action[2])
+        assert_allclose([*observations[2], rewards[2]], [*observation, reward], atol=1e-12)
+    assert not np.allclose(observations[0], observations[2])
+
+
+def test_same_step_autoreset_keeps_the_final_observation():
+    late, early = (
+        gym.make_vec("Tanks-ClosedLoop-v0", 2, max_episode_steps=1, autoreset_mode=mode)
+        for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
+    )
+    late.reset(seed=0)
+    early.reset(seed=0)
+    last, first, both = late.step(np.ones((2, 2))), late.step(np.ones((2, 2))), early.step(np.ones((2, 2)))
+    assert_equal(both[:4], (first[0], *last[1:4]))
+    assert_equal((both[4]["final_obs"], both[4]["final_info"]), (last[0], last[4]))
+
+
+@pytest.mark.parametrize(("limit", "truncated"), [({}, True), ({"max_episode_steps": -1}, False)])
+def test_registered_horizon_applies_unless_removed(limit, truncated):
+    envs = gym.make_vec("Pendulum-ClosedLoop-v0", 2, **limit)
+    envs.reset(seed=0)
+    assert [envs.step(np.zeros((2, 1)))[3].all() for _ in range(50)] == [False] * 49 + [truncated]
+
+
+def test_one_diverging_row_leaves_the_others_alone():
+    envs = gym.make_vec("Lienard-OpenLoop-v0", 2)
+    results = []
+    for x1 in (0.0, 50.0):  # RK4 is unstable where the damping c x1^2 is that large.
+        envs.reset(seed=0, options={"state": [[0.5, 0.0], [x1, 1.0]]})
+        results.append([envs.step(np.ones((2, 1))) for _ in range(10)][-1])
+    calm, wild = results
+    assert wild[4]["diverged"].tolist() == [False, True] and np.isfinite(wild[0]).all()
+    assert_equal((wild[0][0], wild[1][0]), (calm[0][0], calm[1][0]))
+
+
+def test_reset_changes_parameters_and_copies_continue_identically():
+    envs, made = (
+        gym.make_vec("CartPole-ClosedLoop-v0", 2),
+        gym.make_vec("CartPole-ClosedLoop-v0", 2, length=0.8),
+    )
+    envs.reset(seed=0, options={"parameters": {"length": 0.8}})
+    made.reset(seed=0)
+    twin, action = copy.deepcopy(envs), np.ones((2, 1))
+    assert_equal([envs.step(action), twin.step(action)], [made.step(action)] * 2)
+
+
+def test_each_row_is_rendered():
+    envs = gym.make_vec("Pendulum-ClosedLoop-v0", 2, render_mode="rgb_array")
+    single = gym.make("Pendulum-ClosedLoop-v0", render_mode="rgb_array")
+    single.reset(options={"state": envs.reset(seed=0)[1]["state"][1]})
+    first, second = envs.render()
+    assert_array_equal(second, single.render())
+    assert np.any(first != second)
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+def test_a_worker_process_finds_the_prefixed_id_and_takes_a_new_parameter(start_method):
+    id = "closedloop_envs:Lienard-ClosedLoop-v0"
+    envs, local = SubprocVecEnv([partial(gym.make, id)], start_method), gym.make(id, c=0.5)
+    try:
+        envs.env_method("set_wrapper_attr", "c", 0.5)
+        envs.seed(0)
+        assert_array_equal(envs.reset()[0], local.reset(seed=0)[0])
+        assert_array_equal(envs.step(np.ones((1, 1)))[0][0], local.step([1])[0])
+    finally:
+        envs.close()
+
+
+def test_bad_input_is_refused():
+    env = gym.make("Lienard-OpenLoop-v0")
+    with pytest.raises(ValueError, match="unwrapped"):
+        PlantVectorEnv(env, 2)
+    with pytest.raises(ValueError, match="num_envs"):
+        PlantVectorEnv(env.unwrapped, 0)
+    envs = PlantVectorEnv(env.unwrapped, 2)
+    envs.reset(seed=0)
+    with pytest.raises(ValueError, match="shape"):
+        envs.step(np.zeros((3, 1)))
