@@ -1,4 +1,4 @@
-"""Checks of the numbers that users hand to environments."""
+"""Checks of the numbers that users pass."""
 
 from typing import Any
 
@@ -41,3 +41,18 @@ def interval(name: str, bounds: Any) -> np.ndarray:
         raise ValueError(problem)
     array.flags.writeable = False
     return array
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a float, if it is a finite number above zero."""
+    number = finite(name, value)
+    if number.ndim or number <= 0:
+        raise ValueError(f"{name} must be a number above zero; got {value!r}.")
+    return float(number)
+
+
+def choice(name: str, value: Any, *options: Any) -> Any:
+    """`value`, if it is one of the options."""
+    if value not in options:
+        raise ValueError(f"{name} must be one of {options}; got {value!r}.")
+    return value

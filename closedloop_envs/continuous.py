@@ -6,7 +6,7 @@ from functools import partial
 
 from closedloop_envs.arrays import Array, join, namespace
 from closedloop_envs.checks import count
-from closedloop_envs.controllers import positive
+from closedloop_envs.checks import positive
 from closedloop_envs.system import runge_kutta
 
 

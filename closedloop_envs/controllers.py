@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.arrays import Array, join, like, namespace
+from closedloop_envs.checks import choice, finite, positive
 from closedloop_envs.law import Law
 
 Limits = tuple[ArrayLike | None, ArrayLike | None] | None
@@ -94,7 +95,7 @@ class Gain(BuiltinController):
     ) -> None:
         bound = None if feedback_limit is None else _finite("feedback_limit", feedback_limit)
         if bound is not None and (bound.ndim > 1 or np.any(bound <= 0)):
-            raise ValueError(f"feedback_limit must be positive, or one such per input; got {feedback_limit}.")
+            raise ValueError(f"feedback_limit must be positive, or one such per input; got {feedback_limit!r}.")
         self._store(k=_finite("k", k), feedback_limit=bound, limits=_limits(limits))
 
     def _lower(self, ny: int) -> Law:
@@ -148,9 +149,9 @@ class PID(BuiltinController):
             kd=_finite("kd", kd),
             dt=positive("dt", dt),
             limits=_limits(limits),
-            derivative_on=_choice("derivative_on", derivative_on, "error", "measurement"),
+            derivative_on=choice("derivative_on", derivative_on, "error", "measurement"),
             derivative_filter=float(derivative_filter),
-            anti_windup=_choice("anti_windup", anti_windup, "clamp", "conditional", "back_calculation"),
+            anti_windup=choice("anti_windup", anti_windup, "clamp", "conditional", "back_calculation"),
             tracking_time=None if tracking_time is None else positive("tracking_time", tracking_time),
         )
 
@@ -240,7 +241,7 @@ class LinearController(BuiltinController):
                 )
             parts[name] = found.reshape(shape)
         self._store(
-            **parts, dt=positive("dt", dt), limits=_limits(limits), on=_choice("on", on, "error", "both")
+            **parts, dt=positive("dt", dt), limits=_limits(limits), on=choice("on", on, "error", "both")
         )
 
     @classmethod
@@ -295,29 +296,12 @@ def feedback(controller: Any, xc: Array, y: Array, setpoint: Array, u: Array) ->
     return u - r
 
 
-def positive(name: str, value: Any) -> float:
-    """`value` as a float, if it is a finite number above zero."""
-    number = _finite(name, value)
-    if number.ndim or number <= 0:
-        raise ValueError(f"{name} must be a number above zero; got {value!r}.")
-    return float(number)
-
-
 def _finite(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.array(value, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be numeric; got {value!r}.") from error
-    if array.ndim > 2 or not np.isfinite(array).all():
-        raise ValueError(f"{name} must be finite, with at most two axes; got {value!r}.")
+    array = finite(name, value)
+    if array.ndim > 2:
+        raise ValueError(f"{name} must have at most two axes; got shape {array.shape}.")
     array.flags.writeable = False
     return array
-
-
-def _choice(name: str, value: str, *options: str) -> str:
-    if value not in options:
-        raise ValueError(f"{name} must be one of {options}; got {value!r}.")
-    return value
 
 
 def _matrix(name: str, gain: np.ndarray, ny: int) -> np.ndarray:

@@ -1,0 +1,49 @@
+"""From fitted weights to a `Model`, or to a refusal: no diverging model is handed out as a success."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from metaici.data.checks import Signature
+from metaici.data.episode import Episode
+from metaici.errors import FitError, FitWarning
+from metaici.learning.residuals import rough_gain
+from metaici.learning.staging import followed
+from metaici.model import Model, plant_of
+from metaici.operators.contract import Weights
+from metaici.profile import Profile
+from metaici.stability import Loop
+
+# Below this FIT on its own data, a model comes with a warning.
+POOR_FIT = 25.0
+ADVICE = "Check the controller's gains and sign, and record more data or a stronger excitation."
+
+
+def accept(weights: Weights, task: list[Episode]) -> Model:
+    """The model, after simulating it on its data and beyond them."""
+    if not np.isfinite(weights.theta).all():
+        raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
+    fit, last = followed(weights, task), task[-1]
+    error = (np.sqrt(fit.residuals.variance) * rough_gain(fit.problems[0].table))[: last.ny]
+    if not error.max() < 10:
+        raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
+    plant = plant_of(weights, last.controller, last.setpoint[0])
+    model = Model(weights, Signature.of(last), last.controller, Profile.of(plant, fit))
+
+    doubts = []
+    if last.controller is not None:
+        loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
+        if loop.diverges():
+            raise FitError(f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE}")
+        if loop.spectral_radius > 1 + 1e-6:
+            doubts.append(
+                f"The model's closed loop is unstable at its equilibrium (spectral radius "
+                f"{loop.spectral_radius:.5f}), though it stays bounded. Trust it only if the real loop hunts too."
+            )
+    if (worst := 100 * (1 - error.max())) < POOR_FIT:
+        doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
+    for doubt in doubts:
+        warnings.warn(doubt, FitWarning, stacklevel=3)
+    assumed = ["u was not logged: the controller's law was assumed."] * any(e.u_assumed for e in task)
+    return replace(model, notes=(*assumed, *doubts))

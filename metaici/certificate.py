@@ -1,0 +1,44 @@
+"""What is proved about a model's stability, what is only tested, and what is not known."""
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One statement about a model, with the constants that back it."""
+
+    name: str
+    status: Literal["proved", "tested", "not proved"]
+    statement: str
+    constants: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = textwrap.wrap(f"{self.name} [{self.status}]: {self.statement}", 100, subsequent_indent="    ")
+        for name, value in self.constants.items():
+            array = np.asarray(value)
+            shown = np.array2string(array, precision=6) if array.size <= 8 and array.ndim < 2 else None
+            lines.append(f"    {name} = {shown or f'array of shape {array.shape}'}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """Claims about the model, never about the true plant. `certificate["local"]` is one by name."""
+
+    claims: tuple[Claim, ...]
+
+    @property
+    def proved(self) -> tuple[str, ...]:
+        """The names of the claims that are proved."""
+        return tuple(claim.name for claim in self.claims if claim.status == "proved")
+
+    def __getitem__(self, name: str) -> Claim:
+        return {claim.name: claim for claim in self.claims}[name]
+
+    def __repr__(self) -> str:
+        closing = "These claims are about the model. Nothing is proved about the true plant."
+        return "\n".join([*map(str, self.claims), closing])

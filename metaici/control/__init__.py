@@ -1,0 +1,1 @@
+"""Using a learned model for control."""

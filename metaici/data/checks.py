@@ -1,0 +1,104 @@
+"""Checks on lists of episodes, made before anything is learned from them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from metaici.data.episode import Episode, same_period
+from metaici.differences import variation
+
+
+class Signature(NamedTuple):
+    """What all the data of one model must share."""
+
+    ny: int
+    nu: int
+    dt: float
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Signature":
+        return cls(episode.ny, episode.nu, episode.dt)
+
+    def require(self, episode: Episode, name: str, source: str) -> None:
+        """Refuse an episode that differs from `source`, whose signature this is."""
+        if (episode.ny, episode.nu) != (self.ny, self.nu):
+            raise ValueError(
+                f"{name} has {episode.ny} outputs and {episode.nu} inputs, but {source} has {self.ny} and "
+                f"{self.nu}. Use the same channels, as (time, channel) arrays."
+            )
+        if not same_period(episode.dt, self.dt):
+            raise ValueError(
+                f"{name} has sample time dt={episode.dt:g}, but {source} has dt={self.dt:g}. "
+                "Record or resample them at one rate."
+            )
+
+
+def as_episodes(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:
+    """A non-empty list of episodes of one signature. A single episode is a list of one."""
+    if isinstance(episodes, Episode):
+        episodes = [episodes]
+    if not isinstance(episodes, Iterable):
+        raise ValueError(f"{name} must be a list of Episode; got {type(episodes).__name__}.")
+    found = list(episodes)
+    if not found:
+        raise ValueError(f"{name} is empty. Pass at least one Episode.")
+    for i, episode in enumerate(found):
+        if not isinstance(episode, Episode):
+            raise ValueError(
+                f"{name}[{i}] must be an Episode; got {type(episode).__name__}. "
+                "Wrap arrays as Episode(y, u, dt=...)."
+            )
+        if not episode.steps:
+            raise ValueError(f"{name}[{i}] has a single row of y. An episode needs two or more.")
+        Signature.of(found[0]).require(episode, f"{name}[{i}]", f"{name}[0]")
+    return found
+
+
+def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:
+    """`as_episodes`, for data to learn from: every channel must move."""
+    task = as_episodes(episodes, name)
+    for symbol, rows in (("y", stack(task, "y")), ("u", stack(task, "u"))):
+        frozen = np.flatnonzero(np.ptp(rows, axis=0) <= 1e-12 * np.abs(rows).max(axis=0))
+        if len(frozen):
+            raise ValueError(
+                f"{symbol}[:, {frozen[0]}] is constant ({rows[0, frozen[0]]:g}) over all of {name}, so it shows "
+                "nothing of the dynamics. Drop that channel, or record with excitation or setpoint changes."
+            )
+    return task
+
+
+def as_tasks(tasks: Iterable[Iterable[Episode]]) -> list[list[Episode]]:
+    """A non-empty list of tasks of one signature."""
+    found = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    if not found:
+        raise ValueError("tasks is empty. Pass one list of episodes for each source plant.")
+    if any(isinstance(task, Episode) for task in found):
+        raise ValueError(
+            "tasks must be a list of lists, one list of episodes for each source plant; got bare episodes. "
+            "If each is from another plant, pass [[episode] for episode in episodes]."
+        )
+    checked = [as_task(task, f"tasks[{i}]") for i, task in enumerate(found)]
+    for i, task in enumerate(checked):
+        Signature.of(checked[0][0]).require(task[0], f"tasks[{i}]", "tasks[0]")
+    return checked
+
+
+def require_excitation(task: list[Episode]) -> None:
+    """Refuse data in which an input is a fixed linear function of y: any gain then fits them equally well."""
+    u = stack(task, "u")
+    y = np.concatenate([episode.y[: len(episode)] for episode in task])
+    if len(u) <= y.shape[1] + 1 or not any(episode.controller for episode in task):
+        return
+    y, u = ((rows - rows.mean(axis=0)) / variation(rows) for rows in (y, u))
+    unexplained = (u - y @ np.linalg.lstsq(y, u)[0]).std(axis=0)
+    if unexplained.min() < 1e-4:
+        raise ValueError(
+            f"u[:, {unexplained.argmin()}] is a fixed linear function of y, so the data cannot tell the plant "
+            "from its controller. Record with excitation r, or with setpoint changes."
+        )
+
+
+def stack(task: list[Episode], name: str) -> np.ndarray:
+    """One signal of all the episodes, end to end."""
+    return np.concatenate([getattr(episode, name) for episode in task])

@@ -1,0 +1,192 @@
+"""One unbroken record of a plant, with the controller that it ran under."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import positive
+from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.system import Controller
+from metaici.data.arrays import held, is_constant, signal
+from metaici.data.replay import Replay, anchored_replay, replay
+
+
+class Episode:
+    """At step k, y[k] is measured and u[k] = clip(r[k] + C(setpoint, y)[k]) is held for `dt`.
+
+    Arrays are (time, channel), and 1-D is one channel. y has as many rows as the inputs, or one more.
+    `r` and `setpoint` may be constants. Without a controller the record is open-loop data. Otherwise:
+
+    - with a setpoint and no r, r = 0;
+    - with r and no setpoint, the setpoint is 0;
+    - with neither, the setpoint is 0 and r = u - C(y). Rows with u at a limit then count as open loop;
+    - a missing u is computed from the law, and `u_assumed` says so.
+
+    The arrays are read-only copies. `len(episode)` counts input rows, and `episode[a:b]` is an episode.
+    """
+
+    y: np.ndarray
+    u: np.ndarray
+    r: np.ndarray
+    setpoint: np.ndarray
+    closed: np.ndarray
+    dt: float
+    controller: Any
+    u_assumed: bool
+    r_derived: bool
+
+    def __init__(
+        self,
+        y: ArrayLike,
+        u: ArrayLike | None = None,
+        *,
+        r: ArrayLike | None = None,
+        setpoint: ArrayLike | None = None,
+        dt: float,
+        controller: Controller | None = None,
+    ) -> None:
+        outputs, dt = signal("y", y), positive("dt", dt)
+        ny = outputs.shape[1]
+        if len(outputs) < 2:
+            raise ValueError(f"y needs two rows or more; got {outputs.shape}. Arrays are (time, channel).")
+        if u is None and (controller is None or (r is None and setpoint is None)):
+            raise ValueError("u is missing. Pass u, or a controller with the r or setpoint that drove it.")
+        given = {} if u is None else {"u": signal("u", u)}
+        _check_rows(outputs, given)
+        nu = given["u"].shape[1] if given else count_inputs(controller, outputs[0], np.shape(r))  # type: ignore[arg-type]
+        optional = {"r": (r, nu), "setpoint": (setpoint, ny)}
+        for name, (value, channels) in optional.items():
+            if value is not None and not is_constant(value, channels):
+                given[name] = signal(name, value)
+        rows = _check_rows(outputs, given)
+        for name, (value, channels) in optional.items():
+            given[name] = held(name, 0.0 if value is None else value, rows, channels)[:rows]
+            if given[name].shape != (rows, channels):
+                raise ValueError(f"{name} must have shape {(rows, channels)}; got {np.shape(value)}.")  # type: ignore[arg-type]
+
+        derived = controller is not None and r is None and setpoint is None
+        closed = np.full(rows, controller is not None)
+        if controller is not None:
+            check_controller(controller, ny, nu, dt)
+            xc0 = controller.init(outputs[0], given["setpoint"][0])
+            if u is None:
+                given["u"] = signal("u", replay(controller, xc0, outputs, given["setpoint"], given["r"]).u)
+            elif derived:
+                given["r"] = replay(controller, xc0, outputs, given["setpoint"], given["u"], True).r
+                closed = ~saturated(controller, given["u"], ny)
+        self._set(y=outputs, closed=closed, **given)
+        self.__dict__.update(dt=dt, controller=controller, u_assumed=u is None, r_derived=derived)
+
+    def _set(self, **arrays: np.ndarray) -> None:
+        for array in arrays.values():
+            array.flags.writeable = False
+        self.__dict__.update(arrays)
+
+    @property
+    def steps(self) -> int:
+        """The number of transitions from one y to the next."""
+        return len(self.y) - 1
+
+    @property
+    def ny(self) -> int:
+        """The number of outputs."""
+        return self.y.shape[1]
+
+    @property
+    def nu(self) -> int:
+        """The number of inputs."""
+        return self.u.shape[1]
+
+    @cached_property
+    def replayed(self) -> Replay:
+        """The controller's states, and the u that its law gives, along the logged signals."""
+        if self.controller is None:
+            return Replay(np.zeros((len(self) + 1, 0)), self.r, self.u)
+        return anchored_replay(self.controller, self.y, self.setpoint, self.r, self.u)
+
+    def __len__(self) -> int:
+        return len(self.u)
+
+    def __getitem__(self, rows: slice) -> "Episode":
+        if not isinstance(rows, slice):
+            raise TypeError(f"An episode is indexed by a slice such as [10:50]; got {rows!r}.")
+        start, stop, stride = rows.indices(len(self))
+        if stride != 1 or stop <= start:
+            raise ValueError(f"A slice must keep one or more consecutive rows of {len(self)}; got {rows}.")
+        whole, part = self.replayed, copy.copy(self)
+        inputs = {name: getattr(self, name)[start:stop] for name in ("u", "r", "setpoint", "closed")}
+        part._set(y=self.y[start : stop + len(self.y) - len(self)], **inputs)
+        part.__dict__["replayed"] = Replay(whole.xc[start : stop + 1], part.r, whole.u[start:stop])
+        return part
+
+    def transition(self, k: int) -> "Episode":
+        """The one-step episode from y[k] to y[k + 1]."""
+        part = self[k : k + 1]
+        part._set(y=self.y[k : k + 2])
+        return part
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"An Episode is immutable; make a new one to change {name}.")
+
+    def __repr__(self) -> str:
+        return (
+            f"Episode({self.steps} steps, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, "
+            f"controller={self.controller!r})"
+        )
+
+
+def _check_rows(y: np.ndarray, inputs: dict[str, np.ndarray]) -> int:
+    """The number of input rows."""
+    for name, array in inputs.items():
+        if len(y) - len(array) not in (0, 1):
+            raise ValueError(
+                f"y must have as many rows as {name}, or one more; got y {y.shape} and {name} {array.shape}. "
+                "Arrays are (time, channel)."
+            )
+    # A setpoint logged beside y may share its extra row.
+    lengths = {name: len(a) for name, a in inputs.items() if name != "setpoint" or len(inputs) == 1}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"u and r must have the same number of rows; got {lengths}.")
+    return min(lengths.values(), default=len(y))
+
+
+def count_inputs(controller: Controller, y0: np.ndarray, r_shape: tuple[int, ...] = ()) -> int:
+    """How many inputs the controller drives."""
+    if not isinstance(controller, Controller):
+        raise ValueError(
+            "controller must be a Gain, a PID, a LinearController or an object with their `init` and `step` "
+            f"methods; got {type(controller).__name__}. For python-control use LinearController.from_control."
+        )
+    if isinstance(controller, BuiltinController):
+        return len(controller.law(len(y0)).d)
+    r = np.zeros(r_shape[1] if len(r_shape) == 2 else 1)
+    return np.size(controller.step(controller.init(y0, y0), y0, y0, r)[1])
+
+
+def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> None:
+    """Refuse a controller made for other dimensions or another sample time."""
+    drives = count_inputs(controller, np.ones(ny), (1, nu))
+    if drives != nu:
+        raise ValueError(
+            f"With {ny} outputs the controller drives {drives} inputs, but there are {nu}. "
+            f"Give its gains as ({nu}, {ny}) matrices."
+        )
+    own = getattr(controller, "dt", None)
+    if own is not None and not same_period(own, dt):
+        raise ValueError(f"The controller runs at dt={own:g} but the data at dt={dt:g}. They must be equal.")
+
+
+def same_period(a: float, b: float) -> bool:
+    """Equal, up to the rounding of a sample time that was read off a clock."""
+    return abs(a - b) <= 1e-3 * max(a, b)
+
+
+def saturated(controller: Controller, u: np.ndarray, ny: int) -> np.ndarray:
+    """The rows of u in which an input sits at a built-in controller's limit."""
+    if not isinstance(controller, BuiltinController):
+        return np.zeros(len(u), dtype=bool)
+    low, high = controller.law(ny).limits
+    return ((u <= low) | (u >= high)).any(axis=1)

@@ -1,0 +1,85 @@
+"""Running a controller along recorded signals, and finding the state that it was in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from closedloop_envs.controllers import BuiltinController, feedback
+from closedloop_envs.system import Controller
+from metaici.kernels.law import replay_law
+from metaici.kernels.plant import dense
+
+# Rounding in a log makes a replayed integrator drift, so the state is found afresh after this many rows.
+ANCHOR_ROWS = 250
+
+
+class Replay(NamedTuple):
+    """The controller's states, (T + 1, nc), and its signals, (T, nu)."""
+
+    xc: np.ndarray
+    r: np.ndarray
+    u: np.ndarray
+
+
+def replay(
+    controller: Controller,
+    xc0: np.ndarray,
+    y: np.ndarray,
+    setpoint: np.ndarray,
+    given: np.ndarray,
+    given_is_u: bool = False,
+) -> Replay:
+    """Feed the recorded y to the law. `given` is r or, with `given_is_u`, the u from which r = u - C(y)."""
+    if isinstance(controller, BuiltinController):
+        law = controller.law(y.shape[1])
+        return Replay(*replay_law(law, *map(dense, (xc0, y, setpoint, given)), given_is_u))
+    states, r, u = [xc0], given.copy(), np.empty_like(given)
+    for k in range(len(given)):
+        if given_is_u:
+            r[k] -= feedback(controller, states[k], y[k], setpoint[k], given[k])
+        xc, u[k] = controller.step(states[k], y[k], setpoint[k], r[k])
+        states.append(xc)
+    return Replay(np.array(states), r, u)
+
+
+def best_replay(
+    controller: Controller, guess: np.ndarray, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
+) -> Replay:
+    """The replay from the first state that explains the logged u best, by Gauss-Newton from `guess`."""
+
+    def attempt(xc0: np.ndarray) -> Replay:
+        return replay(controller, xc0, y, setpoint, r)
+
+    def error(result: Replay) -> float:
+        return float(np.sum((result.u - u) ** 2))
+
+    best, exact = attempt(guess), 1e-20 * np.sum(u**2)
+    if not guess.size or error(best) <= exact:
+        return best
+    # A guess deep in saturation has no gradient, so also try the state that reproduces the first row.
+    best = min(best, attempt(controller.init(y[0], setpoint[0], u[0] - r[0])), key=error)
+    for _ in range(8):
+        xc0 = best.xc[0]
+        steps = 1e-6 * (np.abs(best.xc).max(axis=0) + np.abs(u).max() * 1e-3 + 1e-30)
+        slopes = np.stack([(attempt(xc0 + shift).u - best.u).ravel() for shift in np.diag(steps)], axis=1)
+        if not np.isfinite(slopes).all():
+            break
+        size = np.maximum(np.linalg.norm(slopes, axis=0), 1e-12 * np.abs(u).max() + 1e-300)
+        move = steps / size * np.linalg.lstsq(slopes / size, (u - best.u).ravel(), rcond=1e-5)[0]
+        previous, best = error(best), min(best, attempt(xc0 + move), attempt(xc0 + move / 4), key=error)
+        if error(best) <= exact or error(best) > 0.99 * previous:
+            break
+    return best
+
+
+def anchored_replay(
+    controller: Controller, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
+) -> Replay:
+    """The law's states and u along a log that may start mid-run."""
+    xc, parts = controller.init(y[0], setpoint[0]), []
+    for start in range(0, len(u), ANCHOR_ROWS):
+        rows = slice(start, start + ANCHOR_ROWS)
+        parts.append(best_replay(controller, xc, y[rows], setpoint[rows], r[rows], u[rows]))
+        xc = parts[-1].xc[-1]
+    states = np.concatenate([*(part.xc[:-1] for part in parts), xc[None]])
+    return Replay(states, r, np.concatenate([part.u for part in parts]))

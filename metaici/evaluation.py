@@ -1,0 +1,138 @@
+"""Scoring a model by free runs against recorded episodes."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from closedloop_envs.system import System
+from metaici.data.episode import Episode
+from metaici.loops import Drive, run
+from metaici.profile import Profile
+
+# FIT means little on fewer samples than this, so shorter episodes are scored together.
+SHORTEST = 10
+
+
+def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """FIT = 100 (1 - |true - predicted| / |true - its mean|), for each channel of (..., time, channel).
+
+    100 is exact, and 0 no better than the mean. It is -inf for a run that overflowed, and NaN where `true`
+    is constant.
+    """
+    with np.errstate(all="ignore"):
+        miss = np.nan_to_num(np.linalg.norm(true - predicted, axis=-2), nan=np.inf, posinf=np.inf)
+        spread = np.linalg.norm(true - true.mean(axis=-2, keepdims=True), axis=-2)
+        return np.where(np.ptp(true, axis=-2) > 0, 100 * (1 - miss / spread), np.nan)
+
+
+class Run(NamedTuple):
+    """An episode from row `warmup` on, as the model simulates it."""
+
+    episode: Episode
+    warmup: int
+    y: np.ndarray  # in closed loop
+    u: np.ndarray
+    y_open_loop: np.ndarray  # under the logged u
+    diverged: bool  # whether the open-loop run did
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """The median FIT over episodes, for each channel.
+
+    fit_y, fit_u: of the run with the episode's controller in the loop. `fit_u` is None for open-loop data.
+    fit_open_loop: of y under the logged u. It is None if that run diverges in half the episodes or more.
+    """
+
+    fit_y: np.ndarray
+    fit_u: np.ndarray | None
+    fit_open_loop: np.ndarray | None
+    runs: list[Run]
+
+    def __repr__(self) -> str:
+        rows = {"closed loop, y": self.fit_y, "closed loop, u": self.fit_u} if self.fit_u is not None else {}
+        rows["open loop, y"] = self.fit_open_loop
+        channels = max(len(self.fit_y), 0 if self.fit_u is None else len(self.fit_u))
+        lines = [f"{'Median FIT, %':<16}" + "".join(f"{f'[{i}]':>10}" for i in range(channels))]
+        for name, values in rows.items():
+            cells = ["diverges"] if values is None else [f"{v:.1f}" if abs(v) < 1e5 else f"{v:.1e}" for v in values]
+            lines.append(f"{name:<16}" + "".join(f"{cell:>10}" for cell in cells))
+        lines.append(f"{len(self.runs)} episodes, after a warm-up of {max(r.warmup for r in self.runs)} samples.")
+        if diverged := sum(r.diverged for r in self.runs):
+            lines.append(
+                f"The open-loop run diverged in {diverged}. For an unstable plant it does so even with a good "
+                "model: judge by the closed loop."
+            )
+        if any(r.episode.u_assumed for r in self.runs):
+            lines.append("u was not logged: the controller's law was assumed, and u computed from it.")
+        return "\n".join(lines)
+
+    def plot(self, episode: int = 0) -> Any:
+        """A matplotlib figure of one episode's data against its simulations."""
+        import matplotlib.pyplot as plt
+
+        record, start, y, u, y_open_loop, diverged = self.runs[episode]
+        figure, axes = plt.subplots(record.ny + record.nu, sharex=True, layout="constrained", figsize=(8, 1 + 1.8 * (record.ny + record.nu)))
+        time, closed = record.dt * np.arange(len(record.y) + 1), record.controller is not None
+        for symbol, logged, simulated, panels in (("y", record.y, y, axes), ("u", record.u, u, axes[record.ny :])):
+            for i, (column, panel) in enumerate(zip(logged.T, panels, strict=False)):
+                panel.plot(time[: len(column)], column, color="0.6", label="data")
+                if closed:
+                    panel.plot(time[start : start + len(simulated)], simulated[:, i], "C0", lw=1, label="model, closed loop")
+                if symbol == "y" and not diverged:
+                    panel.plot(time[start : start + len(y)], y_open_loop[:, i], "C1--", lw=1, label="model, open loop")
+                panel.set_ylabel(f"{symbol}[{i}]")
+        axes[-1].set_xlabel("time")
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+        return figure
+
+
+def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> Evaluation:
+    """Estimate each state from the first `warmup` samples, and run free from there."""
+    groups: list[list[int]] = []
+    for i, episode in enumerate(episodes):
+        if warmup is not None and warmup > episode.steps:
+            raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
+        alike = (g for g in groups if (episodes[g[0]].steps, episodes[g[0]].controller) == (episode.steps, episode.controller))
+        if (group := next(alike, None)) is None:
+            groups.append(group := [])
+        group.append(i)
+    found = {}
+    for group in groups:
+        found.update(zip(group, _runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
+    runs = [found[i] for i in range(len(episodes))]
+    closed = [r for r in runs if r.episode.controller is not None and len(r.u)]
+    fit_open_loop = _median([(r.episode.y[r.warmup :], r.y_open_loop + (np.inf if r.diverged else 0)) for r in runs])
+    return Evaluation(
+        _median([(r.episode.y[r.warmup :], r.y) for r in runs]),
+        _median([(r.episode.u[r.warmup : r.episode.steps], r.u) for r in closed]) if closed else None,
+        None if np.isneginf(fit_open_loop).any() else fit_open_loop,
+        runs,
+    )
+
+
+def _runs(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> list[Run]:
+    steps, ny = episodes[0].steps, episodes[0].ny
+    start = max(1, min(int(profile.warmup), steps // 5)) if warmup is None else warmup
+    y, u = np.stack([e.y for e in episodes]), np.stack([e.u[:steps] for e in episodes])
+    x = profile.estimator(plant).follow(y[:, : max(start, 1)], u[:, :start])
+    closed = run(plant, x, Drive.logged(episodes, start, steps)).signals
+    free = run(plant, x, Drive.open(u[:, start:], ny)).signals[..., :ny]
+    # Test data may range further than the training data did.
+    reach = 10 * np.maximum(np.ptp(profile.y_range, axis=0), np.ptp(y, axis=1, keepdims=True))
+    diverged = ~(np.abs(free - y[:, start:]) < reach).all(axis=(1, 2))
+    return [
+        Run(episode, start, closed[i, :, :ny], closed[i, :-1, ny:], free[i], bool(diverged[i]))
+        for i, episode in enumerate(episodes)
+    ]
+
+
+def _median(pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    short = [pair for pair in pairs if len(pair[0]) < SHORTEST]
+    scores = [fit_percent(*pair) for pair in pairs if len(pair[0]) >= SHORTEST]
+    if short:
+        scores.append(fit_percent(*map(np.concatenate, zip(*short, strict=True))))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A channel may be constant in all.
+        return np.nanmedian(scores, axis=0)

@@ -1,0 +1,76 @@
+"""Saving and loading models and priors."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from closedloop_envs.system import Controller
+from metaici import archive
+from metaici.data.checks import Signature
+from metaici.data.episode import check_controller
+from metaici.learning.contract import Learner
+from metaici.model import Model
+from metaici.operators.contract import Operator, Weights
+from metaici.prior import Prior
+from metaici.profile import Profile
+from metaici.registry import CONTROLLERS, LEARNERS, OPERATORS
+
+_BUILT_IN = {"controller": CONTROLLERS, "operator": OPERATORS, "learner": LEARNERS}
+
+
+def save(thing: Model | Prior, path: str | os.PathLike[str]) -> None:
+    """See `Model.save` and `Prior.save`."""
+    weights = thing.weights
+    description = {"signature": thing.signature._asdict(), "operator": _describe("operator", weights.operator)}
+    arrays = archive.prefixed(params=weights.params, constants=weights.constants, learned=weights.learned)
+    if isinstance(thing, Prior):
+        archive.write(path, "prior", description | {"learner": _describe("learner", thing.learner)}, arrays)
+    else:
+        own = {"controller": _describe("controller", thing.controller), "notes": list(thing.notes)}
+        archive.write(path, "model", description | own, arrays | archive.prefixed(profile=asdict(thing.profile)))
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    controller: Controller | None = None,
+    operator: Operator | None = None,
+    learner: Learner | None = None,
+) -> Any:
+    """The model or prior in a file. A file holds no code, so pass any part of your own again."""
+    kind, description, arrays = archive.read(path)
+    given = {"controller": controller, "operator": operator, "learner": learner}
+    parts = {role: _rebuild(role, description.get(role), part) for role, part in given.items()}
+    weights = Weights(parts["operator"], *(archive.group(arrays, name) for name in ("params", "constants", "learned")))
+    signature = Signature(**description["signature"])
+    if kind == "prior":
+        return Prior(weights, signature, parts["learner"])
+    if controller is not None:
+        check_controller(controller, *signature)
+    profile = Profile(**archive.group(arrays, "profile"))
+    return Model(weights, signature, parts["controller"], profile, tuple(description["notes"]))
+
+
+def _describe(role: str, part: Any) -> dict[str, Any] | None:
+    if part is None:
+        return None
+    name = type(part).__name__
+    if _BUILT_IN[role].get(name) is not type(part):
+        return {"name": name}
+    return {"name": name, "settings": part.settings() if role == "controller" else asdict(part)}
+
+
+def _rebuild(role: str, saved: dict[str, Any] | None, given: Any) -> Any:
+    if saved is not None and "settings" not in saved:
+        if type(given).__name__ != saved["name"]:
+            raise ValueError(
+                f"This file was saved with your own {role}, a {saved['name']}; got {given!r}. "
+                f"Pass it again: load(path, {role}={saved['name']}(...))."
+            )
+        return given
+    if saved is not None and saved["name"] not in _BUILT_IN[role]:
+        raise ValueError(f"This release has no {role} {saved['name']}, which the file needs. Upgrade metaici.")
+    part = None if saved is None else _BUILT_IN[role][saved["name"]](**saved["settings"])
+    if given is not None and given != part:
+        raise ValueError(f"The file's {role} is {part!r}, and cannot be replaced by {given!r}. Leave {role} out.")
+    return part

@@ -1,0 +1,1 @@
+"""Compiled twins of the hot loops. Each is tested against its plain NumPy or torch original."""

@@ -1,0 +1,74 @@
+"""A `System` on NumPy arrays that runs the compiled `StateSpace` kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.law import Law
+from closedloop_envs.system import System
+from metaici.kernels import state_space
+from metaici.loops import Drive, Trajectory
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    """The one memory layout that kernels are compiled for."""
+    flags = array.flags
+    ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
+    return array if ready else np.array(array, dtype=np.float64, order="C")
+
+
+@dataclass(frozen=True)
+class CompiledPlant:
+    """`twin` is the same plant in plain NumPy; it finds rest states, which is no hot loop."""
+
+    network: state_space.Network
+    twin: System
+
+    def init(self, y0: np.ndarray) -> np.ndarray:
+        return self.twin.init(y0)
+
+    def output(self, x: np.ndarray) -> np.ndarray:
+        return x[..., : self.network.ny]
+
+    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        net = self.network
+        # Compiled code checks no bounds.
+        if x.shape[-1] != net.n + net.delay * net.nu or v.shape != (*x.shape[:-1], net.nu):
+            raise ValueError(
+                f"Expected (..., {net.n + net.delay * net.nu}) states and (..., {net.nu}) inputs with the "
+                f"same leading axes; got {x.shape} and {v.shape}."
+            )
+        rows = state_space.step(net, dense(x.reshape(-1, x.shape[-1])), dense(v.reshape(-1, net.nu)))
+        return rows.reshape(x.shape)
+
+    def compiles(self, drive: Drive) -> bool:
+        """Whether the kernel knows this drive's controller."""
+        return drive.controller is None or isinstance(drive.controller, BuiltinController)
+
+    def run(self, x0: np.ndarray, drive: Drive) -> Trajectory:
+        """Twin of `loops.run`."""
+        states = np.zeros((len(x0), drive.r.shape[1] + 1, x0.shape[1]))
+        signals, _ = self._run(x0, drive, states, np.empty((0, 0, 0)), 0)
+        return Trajectory(signals, states)
+
+    def sensitivities(
+        self, x0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Twin of `learning.sensitivities.sensitivities`."""
+        net = self.network
+        columns = net.n + of_weights * (net.linear.size + net.v.size + net.w.size + net.q)
+        return self._run(x0, drive, np.empty((0, 0, 0)), weight, columns)
+
+    def _run(
+        self, x0: np.ndarray, drive: Drive, states: np.ndarray, weight: np.ndarray, columns: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        net = self.network
+        law = Law.of(0, net.ny, net.nu) if drive.controller is None else drive.controller.law(net.ny)
+        signals = np.zeros((len(x0), drive.r.shape[1] + 1, net.ny + net.nu))
+        jacobian = np.zeros((*signals.shape, columns))
+        arrays = map(dense, (x0, drive.xc0, drive.r, drive.setpoint, drive.forced))
+        state_space.run(
+            net, law, *arrays, drive.closed, drive.steps, signals, states, dense(weight), jacobian
+        )
+        return signals, jacobian

@@ -1,0 +1,114 @@
+"""Gaussian beliefs about one plant's parameters, as points that Gauss-Newton can move."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from metaici.learning.gauss_newton import damped_solve
+from metaici.learning.problem import Reduced
+from metaici.operators.contract import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """theta ~ N(mean, diag(std^2)). Parameters with the same `group` above zero share a learned width."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    group: np.ndarray
+
+    @classmethod
+    def of(cls, weights: Weights) -> "Belief":
+        """The operator's belief. Each row of a matrix that it centres on zero is a group."""
+        pairs = weights.operator.belief(weights.params, weights.constants)
+        groups, count = {}, 0
+        for name, p in weights.params.items():
+            shrinks = p.ndim == 2 and np.ndim(pairs[name][0]) == 0 and pairs[name][0] == 0
+            groups[name] = count + 1 + np.arange(len(p))[:, None] if shrinks else 0
+            count += len(p) if shrinks else 0
+        mean, std = (weights.flatten({name: pair[i] for name, pair in pairs.items()}) for i in (0, 1))
+        return cls(mean.astype(float), std.astype(float), weights.flatten(groups))
+
+    def reweighted(self, square: np.ndarray, information: np.ndarray) -> "Belief":
+        """std^2 = |theta|^2 / (number of parameters that the data determine), in each group (MacKay's rule).
+
+        `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. A state that needs no
+        tanh, such as a position whose rate is another state, so loses it.
+        """
+        if not self.group.any():
+            return self
+        whitened = information * np.outer(self.std, self.std) + np.eye(len(self.std))
+        determined = np.clip(1 - np.diag(np.linalg.inv(whitened)), 0, 1)
+        widths = np.sqrt(np.bincount(self.group, square) / (np.bincount(self.group, determined) + 1e-9))
+        # Small moves: a width that fell at once would switch its weights off before they had been fitted.
+        std = np.clip(np.clip(widths[self.group], self.std / 3, self.std * 3), 1e-4, 1e3)
+        return replace(self, std=np.where(self.group > 0, std, self.std))
+
+
+@dataclass(frozen=True, eq=False)
+class Single:
+    """One plant with no relatives: every parameter is free, under the operator's belief."""
+
+    belief: Belief
+    theta: np.ndarray
+
+    @classmethod
+    def at(cls, weights: Weights) -> "Single":
+        return cls(Belief.of(weights), weights.theta)
+
+    @property
+    def thetas(self) -> np.ndarray:
+        return self.theta[None]
+
+    @property
+    def penalty(self) -> float:
+        return float(np.sum(((self.theta - self.belief.mean) / self.belief.std) ** 2))
+
+    def moved(self, normals: list[Reduced], damping: float) -> "Single":
+        precision = self.belief.std**-2.0
+        gradient = normals[0].gradient + precision * (self.theta - self.belief.mean)
+        step = damped_solve(normals[0].matrix + np.diag(precision), gradient, damping)
+        return replace(self, theta=self.theta - step)
+
+    def reweighted(self, normals: list[Reduced]) -> "Single":
+        return replace(self, belief=self.belief.reweighted((self.theta - self.belief.mean) ** 2, normals[0].matrix))
+
+    def posterior_root(self, normal: Reduced) -> np.ndarray:
+        """L with L L' the Laplace approximation of the parameters' covariance."""
+        return _posterior_root(np.diag(self.belief.std), normal)
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One plant of a known family: theta = mean + root z, with z ~ N(0, I)."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    z: np.ndarray
+
+    @cached_property
+    def thetas(self) -> np.ndarray:
+        return (self.mean + self.root @ self.z)[None]
+
+    @property
+    def penalty(self) -> float:
+        return float(self.z @ self.z)
+
+    def moved(self, normals: list[Reduced], damping: float) -> "Member":
+        if not self.z.size:
+            return self
+        matrix = self.root.T @ normals[0].matrix @ self.root + np.eye(len(self.z))
+        return replace(self, z=self.z - damped_solve(matrix, self.root.T @ normals[0].gradient + self.z, damping))
+
+    def reweighted(self, normals: list[Reduced]) -> "Member":
+        return self
+
+    def posterior_root(self, normal: Reduced) -> np.ndarray:
+        """L with L L' the Laplace approximation of the parameters' covariance."""
+        return _posterior_root(self.root, normal)
+
+
+def _posterior_root(prior_root: np.ndarray, normal: Reduced) -> np.ndarray:
+    information, directions = np.linalg.eigh(prior_root.T @ normal.matrix @ prior_root)
+    return prior_root @ directions / np.sqrt(1 + np.maximum(information, 0))

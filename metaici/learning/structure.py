@@ -1,0 +1,248 @@
+"""Choosing the order, the dead time and the nonlinearity of a `StateSpace` plant on held-out data.
+
+Orders are tried upwards. At each, linear plants are fitted from several starts and the best is given a tanh
+layer. A larger model is kept only if it lowers the held-out closed-loop error by a clear margin.
+"""
+
+from dataclasses import dataclass, replace
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from metaici.data.episode import Episode
+from metaici.errors import FitError
+from metaici.learning import starts
+from metaici.learning.belief import Single
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.problem import Problem
+from metaici.learning.staging import begin, stages
+from metaici.learning.windows import Table
+from metaici.operators.contract import Weights
+from metaici.operators.state_space import FEATURES, StateSpace
+from metaici.progress import SILENT, Progress
+
+DELAYS = (0, 1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 85)
+SMOOTHING = (1, 5, 15, 45, 135)
+# RK4 follows a pole faithfully only while |log z| is below about this.
+RK4_REACH = 1.2
+DEBUG = False
+
+
+def score(fit: Fit) -> float:
+    """The held-out error, as a mean log rms; infinite for a fit that diverged."""
+    return np.inf if fit.diverged else fit.residuals.held_size
+
+
+def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
+    """Whether the larger model is worth its size."""
+    return score(larger) < score(smaller) - margins * larger.residuals.margin
+
+
+def is_white(fit: Fit) -> bool:
+    """Whether the errors have no memory left for a further state to explain."""
+    return not fit.diverged and fit.residuals.correlation_time < 1.3
+
+
+class Candidate(NamedTuple):
+    """A fitted model, and the linear plant that it grew from."""
+
+    fit: Fit[Single]
+    linear: Fit[Single]
+
+
+def _simplest(candidates: list[Candidate]) -> Candidate:
+    """The first, unless a later one beats it."""
+    best, *others = candidates
+    for other in others:
+        best = other if beats(other.fit, best.fit) else best
+    return best
+
+
+@dataclass(frozen=True)
+class Search:
+    """The search for one task. Settings that `wanted` fixes are not searched."""
+
+    wanted: StateSpace
+    form: Weights
+    table: Table
+    seed: int
+
+    @classmethod
+    def of(cls, wanted: StateSpace, constants: dict[str, np.ndarray], task: list[Episode], seed: int) -> "Search":
+        blank = StateSpace(features=0, delay=0, method="euler", input_features=False)
+        return cls(wanted, Weights(blank, {}, constants), Table.of(task), seed)
+
+    def best(self, progress: Progress) -> Candidate:
+        """The chosen model, fitted without the held-out rows."""
+        orders, chosen, lower, misses = self.orders(), [], None, 0
+        for i, order in enumerate(orders):
+            part = progress.part(0.8 * i / len(orders), 0.8 * (i + 1) / len(orders))
+            part.report(0, f"order {order}")
+            linears = self.linear(order, lower, part.part(0, 0.4))
+            if not linears:
+                continue
+            found = [self.plain(linears[-1])]
+            # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
+            gained = lower is None or beats(linears[-1], lower) or linears[-1].residuals.size < lower.residuals.size - 0.2
+            if self.wanted.features or (gained and not (chosen and is_white(chosen[-1].fit) and not beats(linears[-1], chosen[-1].fit, 0))):
+                found = found[: not self.wanted.features] + self.nonlinear(linears, bool(self.wanted.input_features), part.part(0.4, 1))
+            lower, candidate = linears[-1], _simplest(found)
+            if DEBUG: print(order, *[f"\n   {c.fit.form.operator} {c.fit.residuals.size:.3f} {score(c.fit):.3f} k={c.fit.residuals.correlation_time:.1f} m={c.fit.residuals.margin:.2f} t={time.process_time():.1f}" for c in found])
+            if not chosen or beats(candidate.fit, chosen[-1].fit):
+                chosen, misses = [*chosen, candidate], 0
+            else:
+                misses += 1
+                # An output may need a state that shows its worth only once the others have theirs.
+                if misses > self.table.y.shape[1] or is_white(chosen[-1].fit):
+                    break
+        if not chosen or chosen[-1].fit.diverged:
+            raise FitError(
+                "No model could be fitted: every start diverged in closed loop, or the episodes are too short "
+                "for the order. Check the controller's gains and sign (C is negative feedback), or record more."
+            )
+        return self.with_input_features(chosen, progress.part(0.8, 1))
+
+    def with_input_features(self, chosen: list[Candidate], progress: Progress) -> Candidate:
+        """The last of `chosen`, unless u belongs in the tanh layer. Such a plant may then need fewer states.
+
+        It takes a double margin, because these models extrapolate worse.
+        """
+        best = chosen[-1]
+        if self.wanted.input_features is not None:
+            return best
+        progress.report(0, "nonlinear input")
+        for i, earlier in enumerate(chosen[:-3:-1]):
+            for other in self.nonlinear([earlier.linear], True, progress.part(i / 2, (i + 1) / 2)):
+                if DEBUG: print("   +u", other.fit.form.operator, other.fit.residuals.size, score(other.fit), time.process_time())
+                if not beats(best.fit, other.fit) if i else beats(other.fit, best.fit, 2):
+                    best = other
+            if best is chosen[-1]:
+                break
+        return best
+
+    def orders(self) -> list[int]:
+        ny, longest = self.table.y.shape[1], max(episode.steps for episode in self.table.episodes)
+        if self.wanted.order is not None:
+            return [self.wanted.order]
+        depth = min(4 if ny == 1 else 3, max(1, longest // 4))
+        return list(range(ny, min(depth * ny, ny + 8) + 1))
+
+    def delays(self) -> list[int]:
+        if self.wanted.delay is not None:
+            return [self.wanted.delay]
+        steps = [episode.steps for episode in self.table.episodes]
+        return [delay for delay in DELAYS if 8 * delay <= np.average(steps, weights=steps)]
+
+    def linear(self, order: int, lower: Fit[Single] | None, progress: Progress) -> list[Fit[Single]]:
+        """The best linear plant of this order without dead time and then, if it is better, the best with.
+
+        `lower` is the best of the order below.
+        """
+        ny, least = self.table.y.shape[1], self.delays()[0]
+        even = order // ny + (np.arange(ny) < order % ny)
+        shares = [np.roll(even, shift) for shift in range(min(ny, 3) if order % ny else 1)]
+        screened = {delay: self.screened(shares, delay) for delay in self.delays()}
+        candidates = screened[least][:2]
+        delayed = [fits[0] for delay, fits in screened.items() if delay != least and fits]
+        candidates += sorted(delayed, key=lambda fit: fit.residuals.size)[:1]
+        if lower is not None:
+            below = lower.weights[0]
+            for pole in (-0.1, -min(3.0, 0.5 / float(self.form.constants["h"]))):
+                grown = starts.extended(starts.linear_part(below), pole, self.seed)
+                candidates.append(begin(starts.reshaped(below, grown), self.table))
+        fits = []
+        for i, candidate in enumerate(candidates):
+            progress.report(i / len(candidates))
+            fits.append(self.trained(candidate, 25))
+        fits = [fit for fit in fits if not fit.diverged]
+        fits.sort(key=lambda fit: fit.residuals.size)
+        found = [fit for fit in fits if fit.form.operator.dead_time() == least][:1]
+        if fits:
+            best = self.with_best_delay(fits[0])
+            if best.form.operator.dead_time() == least:
+                found = [best]
+            elif not found or beats(best, found[0]):
+                found.append(best)
+        return [self.standardised(fit.minimised(60, 1e-4)) for fit in found]
+
+    def screened(self, shares: list[np.ndarray], delay: int) -> list[Fit[Single]]:
+        """Least-squares starts with this dead time, the best on short windows first."""
+        fits = []
+        for orders in shares:
+            for width in SMOOTHING:
+                linear = starts.regressed(self.form, self.table, orders, width, delay)
+                if linear is not None and (width == 1 or width * self.form.constants["h"] < 4):
+                    weights = starts.reshaped(self.form, linear, delay=delay)
+                    # All on the same windows, or their errors could not be compared.
+                    length = stages(starts.reshaped(self.form, linear), self.table.episodes)[0]
+                    problem = Problem.of(weights, self.table, 2 * length, True)
+                    fits.append(Fit(weights, Single.at(weights), [problem]).settled(iterations=2))
+        return sorted((fit for fit in fits if not fit.diverged), key=lambda fit: fit.residuals.size)
+
+    def with_best_delay(self, fit: Fit[Single]) -> Fit[Single]:
+        """Climb to the neighbouring dead times while the error falls."""
+        allowed = range(self.delays()[0], self.delays()[-1] + 1)
+        tried = {fit.form.operator.dead_time()}
+        stride = max(1, fit.form.operator.dead_time() // 4)
+        while stride:
+            centre = fit.form.operator.dead_time()
+            for delay in (centre - stride, centre + stride):
+                if delay in allowed and delay not in tried:
+                    tried.add(delay)
+                    weights = starts.reshaped(fit.form, starts.linear_part(fit.weights[0]), delay=delay)
+                    other = self.trained(begin(weights, self.table), 10)
+                    if not other.diverged and other.residuals.size < fit.residuals.size - 0.003:
+                        fit = other
+                        break
+            else:
+                stride //= 2
+        return fit
+
+    def standardised(self, fit: Fit[Single]) -> Fit[Single]:
+        """The same linear plant, with hidden states of unit size for the tanh layer to work on."""
+        (problem, weights), units = fit.pairs[0], self.form.constants
+        matrix, shift = starts.standardising(weights, problem.states(weights))
+        moved = starts.reshaped(weights, starts.transformed(starts.linear_part(weights), matrix, shift))
+        ny, first = len(units["y_scale"]), problem.starts.copy()
+        scaled = np.hstack([(first[:, :ny] - units["y_offset"]) / units["y_scale"], first[:, ny:]])
+        first[:, ny:] = (scaled @ matrix.T + shift)[:, ny:]
+        return Fit(moved, Single.at(moved), [replace(problem, starts=first)])
+
+    def plain(self, linear: Fit[Single]) -> Candidate:
+        """The linear plant under the step that was asked for."""
+        if self.wanted.method == "rk4":
+            return Candidate(self.trained(self.layered(linear, "rk4", 0, False), 10), linear)
+        return Candidate(linear, linear)
+
+    def nonlinear(self, linears: list[Fit[Single]], input_features: bool, progress: Progress) -> list[Candidate]:
+        """The best of these plants once each has a tanh layer. Nonlinearity can pass for dead time."""
+        if self.wanted.features == 0:
+            return []
+        width, found = self.wanted.features or FEATURES, []
+        for i, linear in enumerate(linears):
+            part = progress.part(i / len(linears), (i + 1) / len(linears))
+            fits = [self.trained(self.layered(linear, m, width, input_features), 30, part) for m in self.methods(linear)]
+            found.append(Candidate(min(fits, key=score), linear))
+        return [_simplest(found)]
+
+    def methods(self, linear: Fit[Single]) -> list[str]:
+        """The steps worth trying: RK4 suits a sampled physical plant, but cannot hold very fast poles."""
+        speed = starts.fastest_pole(starts.linear_part(linear.weights[0]), float(self.form.constants["h"]))
+        usable = ["rk4"] * (speed < RK4_REACH) + ["euler"] * (speed > RK4_REACH / 2)
+        return [self.wanted.method] if self.wanted.method else usable
+
+    def layered(self, linear: Fit[Single], method: str, features: int, input_features: bool) -> Fit[Single]:
+        """The linear plant with a silent tanh layer, back on the shortest windows."""
+        matrices, h = starts.linear_part(linear.weights[0]), float(self.form.constants["h"])
+        if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
+            matrices = starts.continuous(matrices, h)
+        settings = {"method": method, "features": features, "input_features": input_features}
+        weights = starts.reshaped(linear.form, matrices, self.seed, **settings)
+        short = linear.recut(stages(weights, self.table.episodes)[0])
+        return Fit(weights, Single.at(weights), short.problems).settled()
+
+    def trained(self, fit: Fit[Single], iterations: int, progress: Progress = SILENT) -> Fit[Single]:
+        lengths = stages(fit.form, self.table.episodes)
+        return fit.recut(lengths[0]).staged(lengths, iterations, progress)

@@ -1,0 +1,145 @@
+"""A learned plant."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import count
+from closedloop_envs.system import Controller, System
+from metaici import simulation
+from metaici.certificate import Certificate, Claim
+from metaici.data.arrays import held
+from metaici.data.checks import Signature, as_episodes
+from metaici.data.episode import Episode, check_controller
+from metaici.differences import jacobian
+from metaici.equilibria import holding_input
+from metaici.estimation import Estimator
+from metaici.evaluation import Evaluation, evaluate
+from metaici.loops import open_loop
+from metaici.operators.contract import Operator, Weights
+from metaici.profile import Profile
+from metaici.simulation import History, LoopResponse
+from metaici.stability import Loop
+
+
+def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray) -> System:
+    """The plant u -> y: the operator's own system, or the one rebuilt from its loop."""
+    if weights.operator.kind == "plant" or controller is None:
+        return weights.system
+    return open_loop(weights.system, controller, setpoint)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """The open-loop dynamics of one plant, in the units of its data. Made by `fit`, `Prior.adapt` or `load`.
+
+    controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
+    notes: what was assumed, and any reason for doubt.
+    """
+
+    weights: Weights
+    signature: Signature
+    controller: Controller | None
+    profile: Profile
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ny(self) -> int:
+        return self.signature.ny
+
+    @property
+    def nu(self) -> int:
+        return self.signature.nu
+
+    @property
+    def dt(self) -> float:
+        return self.signature.dt
+
+    @property
+    def operator(self) -> Operator:
+        """The operator, with every setting that was left open as it was chosen."""
+        return self.weights.operator
+
+    @cached_property
+    def plant(self) -> System:
+        """The plant as `init`, `output` and `step` on NumPy arrays."""
+        return plant_of(self.weights, self.controller, self.profile.setpoint)
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        """The state estimator behind `history` and `evaluate`."""
+        return self.profile.estimator(self.plant)
+
+    def simulate(self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None) -> np.ndarray:
+        """The plant without its controller: (T, nu) inputs give (T + 1, ny) outputs.
+
+        y0: the first output. Hidden states start at rest with it. The default is the data's mean.
+        history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it.
+        A leading batch axis on u or y0, or a list of histories, gives a batch. Nothing is clamped.
+        """
+        return simulation.simulate(self, u, y0, history)
+
+    def simulate_loop(
+        self,
+        *,
+        r: ArrayLike | None = None,
+        setpoint: ArrayLike | None = None,
+        steps: int | None = None,
+        controller: Controller | None = None,
+        y0: ArrayLike | None = None,
+        history: History = None,
+    ) -> LoopResponse:
+        """The plant under its own or another controller; the result has `.y` and `.u`.
+
+        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, and the
+        setpoint to the history's last or the data's median. An integrator starts at the input that holds
+        y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
+        """
+        return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history)
+
+    def evaluate(self, episodes: Episode | Iterable[Episode], *, warmup: int | None = None) -> Evaluation:
+        """Score free runs, in closed and in open loop, against recorded episodes.
+
+        The state is estimated from the first `warmup` samples, which are not scored. 0 starts at rest with
+        the first y. The default suits the plant's speed, and is at most 100 samples or a fifth of an episode.
+        """
+        records = as_episodes(episodes)
+        self.signature.require(records[0], "episodes[0]", "the model")
+        return evaluate(self.plant, self.profile, records, None if warmup is None else count("warmup", warmup, least=0))
+
+    def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
+        """What stability is proved for this model, under its own or another controller, and what is not."""
+        claims = self.operator.certificate(self.weights.params, self.weights.constants)
+        controller = self.controller if controller is None else controller
+        if controller is None:
+            return Certificate((*claims, Claim("local", "not proved", "There is no controller, so no loop.")))
+        check_controller(controller, self.ny, self.nu, self.dt)
+        level = self.profile.setpoint[None] if setpoint is None else held("setpoint", setpoint, 1, self.ny)
+        if level.shape != (1, self.ny):
+            raise ValueError(f"setpoint must be a number, or one for each of {self.ny} outputs; got {setpoint!r}.")
+        loop = Loop(self.plant, controller, level[0], self.profile)
+        return Certificate((loop.local_claim(), *claims, loop.settling_claim()))
+
+    def poles(self, y: ArrayLike | None = None) -> np.ndarray:
+        """The discrete-time poles of the plant at rest with output y (the data's mean by default).
+
+        A pole outside the unit circle is unstable, and log(pole) / dt is its rate.
+        """
+        x, _ = simulation.start(self, y, None)
+        u = holding_input(self.plant, x[None], self.profile)[0]
+        step = jacobian(lambda x: self.plant.step(x, np.tile(u, (len(x), 1))), x, self.profile.state_scale)
+        return np.linalg.eigvals(step)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically. `metaici.load` reads it."""
+        from metaici.files import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        head = f"Model({self.operator}, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, controller={self.controller})"
+        return "\n".join([head, *self.notes])

@@ -1,0 +1,1 @@
+"""Operators: parametric families of plants or loops."""

@@ -1,0 +1,143 @@
+"""The contract of an operator, and an operator with its weights."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+from closedloop_envs.arrays import Array
+from closedloop_envs.system import System
+from metaici.certificate import Claim
+from metaici.data.episode import Episode
+
+Arrays: TypeAlias = dict[str, Array]
+
+
+class Operator(ABC):
+    """A parametric family of systems. It is configuration only: it holds no weights and no controller.
+
+    Subclass it, write `setup` and `build`, and try the result with `metaici.check_operator`.
+    """
+
+    kind: ClassVar[Literal["plant", "loop"]] = "plant"
+    """Whether the system's input is u (a plant) or r (a closed loop, from which the plant is rebuilt)."""
+
+    adaptable: ClassVar[tuple[str, ...]] = ()
+    """The parameters that `Context` may vary between plants. Empty is all of them."""
+
+    learners: ClassVar[tuple[str, ...]] = ("Context", "MAML")
+    """The learners that can train it, the usual one first."""
+
+    @abstractmethod
+    def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
+        """The first parameters, and the constants (scales, a basis), as NumPy arrays."""
+
+    @abstractmethod
+    def build(self, params: Arrays, constants: Arrays) -> System:
+        """The system, in the user's units, from torch tensors. Pure, and twice differentiable in `params`."""
+
+    def penalty(self, params: Arrays, constants: Arrays, y: Array) -> Array:
+        """A term that gradient learners add to their loss on the (..., ny) outputs y."""
+        return 0.0
+
+    def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
+        """The mean and standard deviation of each parameter before any data, for `Context`."""
+        return {name: (p, 10 * max(1.0, np.abs(p).max(initial=0.0))) for name, p in params.items()}
+
+    def state_spread(self, params: Arrays, constants: Arrays) -> Array:
+        """The standard deviation about zero of each state at the start of a record, before any data."""
+        return np.inf
+
+    def dead_time(self) -> int:
+        """How many past inputs end the system's state. The log supplies those, so they are not estimated."""
+        return 0
+
+    def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
+        """What the structure and these NumPy weights prove."""
+        return []
+
+    def compile(self, params: Arrays, constants: Arrays) -> System:
+        """The same system as `build`, from and on NumPy arrays. Override it with something faster."""
+        return _OnNumPy(self, params, constants)
+
+
+def tensors(arrays: Arrays) -> Arrays:
+    """Torch copies of NumPy arrays."""
+    import torch
+
+    return {name: torch.tensor(np.array(value)) for name, value in arrays.items()}
+
+
+@dataclass(frozen=True)
+class _OnNumPy:
+    operator: Operator
+    params: Arrays
+    constants: Arrays
+
+    @cached_property
+    def _system(self) -> System:
+        return self.operator.build(tensors(self.params), tensors(self.constants))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A built system may hold closures, which do not pickle.
+        return _OnNumPy, (self.operator, self.params, self.constants)
+
+    def _call(self, method: str, *arrays: np.ndarray) -> np.ndarray:
+        import torch
+
+        inputs = (torch.from_numpy(np.array(a, dtype=float)) for a in arrays)
+        return getattr(self._system, method)(*inputs).detach().numpy()
+
+    def init(self, y0: np.ndarray) -> np.ndarray:
+        return self._call("init", y0)
+
+    def output(self, x: np.ndarray) -> np.ndarray:
+        return self._call("output", x)
+
+    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        return self._call("step", x, v)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """An operator with NumPy values for its parameters and constants, and whatever its learner keeps."""
+
+    operator: Operator
+    params: Arrays
+    constants: Arrays
+    learned: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def first(cls, operator: Operator, tasks: list[list[Episode]], seed: int) -> "Weights":
+        """The operator's starting point for these data."""
+        params, constants = operator.setup(tasks, seed)
+        params = {name: np.array(value, dtype=float) for name, value in params.items()}
+        return cls(operator, params, {name: np.array(value) for name, value in constants.items()})
+
+    @cached_property
+    def system(self) -> System:
+        """The system, on NumPy arrays."""
+        return self.operator.compile(self.params, self.constants)
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        """All the parameters as one vector."""
+        return self.flatten(self.params)
+
+    def flatten(self, values: Arrays) -> np.ndarray:
+        """One value for each parameter, broadcast to its shape, as a vector in the order of their names."""
+        ordered = sorted(self.params.items())
+        return np.concatenate([np.broadcast_to(values[name], p.shape).ravel() for name, p in ordered])
+
+    def unflatten(self, theta: Array) -> Arrays:
+        """The inverse of `flatten`, for NumPy or torch."""
+        params, start = {}, 0
+        for name, p in sorted(self.params.items()):
+            params[name], start = theta[start : start + p.size].reshape(p.shape), start + p.size
+        return params
+
+    def at(self, theta: np.ndarray) -> "Weights":
+        """These weights with another parameter vector."""
+        return replace(self, params=self.unflatten(theta))

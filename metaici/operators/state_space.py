@@ -1,0 +1,198 @@
+"""The default operator: a linear plant with an optional tanh layer, trained inside the known loop."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+import scipy.linalg
+
+from closedloop_envs.arrays import Array, join, like, namespace
+from closedloop_envs.delay import Delayed
+from closedloop_envs.system import TABLEAUS, System, runge_kutta
+from metaici.certificate import Claim
+from metaici.data.episode import Episode
+from metaici.kernels.plant import CompiledPlant, dense
+from metaici.kernels.state_space import Network
+from metaici.operators.contract import Arrays, Operator
+from metaici.operators.scaling import pace, standard_units
+from closedloop_envs.checks import choice, count
+
+FEATURES = 16
+
+
+@dataclass(frozen=True)
+class StateSpace(Operator):
+    """dx/dt = A x + B u + c + V tanh(W x + b),  y = the first ny states, in scaled units and time.
+
+    A setting left at None is chosen on held-out data by `Context`.
+
+    order: the number of states, at least the number of outputs.
+    features: the width of the tanh layer. 0 is a linear plant.
+    delay: dead time at the input, in samples.
+    method: "rk4", or "euler", under which the equation is a general discrete-time model.
+    input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
+    """
+
+    order: int | None = None
+    features: int | None = None
+    delay: int | None = None
+    method: Literal["rk4", "euler"] | None = None
+    input_features: bool | None = None
+
+    adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V")
+
+    def __post_init__(self) -> None:
+        for name, least in (("order", 1), ("features", 0), ("delay", 0)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, count(name, getattr(self, name), least))
+        choice("method", self.method, None, *TABLEAUS)
+
+    def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
+        """A damped chain of integrators, in which the hidden states are the outputs' rates."""
+        constants = standard_units(tasks)
+        constants["h"] = np.array(pace(tasks, constants["y_scale"]))
+        ny, nu = tasks[0][0].ny, tasks[0][0].nu
+        n = self.order or 2 * ny
+        if n < ny:
+            raise ValueError(f"order must be at least the number of outputs, {ny}; got {n}.")
+        a = np.eye(n, k=ny) - 0.5 * np.eye(n, k=-ny) - 0.5 * np.eye(n)
+        b = np.random.default_rng(seed).normal(0, 0.1, (n, nu))
+        return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_layer(n, nu, seed), constants
+
+    def fresh_layer(self, n: int, nu: int, seed: int) -> Arrays:
+        """V = 0, with W and b spread over the data. Some features see one coordinate, as most physics does."""
+        rng = np.random.default_rng(seed)
+        q, m = FEATURES if self.features is None else self.features, n + nu * bool(self.input_features)
+        directions = rng.normal(size=(q, m))
+        directions[: q // 2] = np.eye(m)[np.arange(q // 2) % m]
+        slopes = np.exp(rng.uniform(np.log(0.5), np.log(1.5), q))
+        w = directions * (slopes / np.linalg.norm(directions, axis=1))[:, None]
+        return {"V": np.zeros((n, q)), "W": w, "b": slopes * rng.uniform(-1.5, 1.5, q)}
+
+    def build(self, params: Arrays, constants: Arrays) -> System:
+        """Works on NumPy arrays too."""
+        plant = _Plant(params, constants, self.method or "rk4")
+        return Delayed(plant, self.delay, params["B"].shape[1], plant.rest_input) if self.delay else plant
+
+    def compile(self, params: Arrays, constants: Arrays) -> System:
+        (n, nu), (q, m), ny = params["B"].shape, params["W"].shape, len(constants["y_scale"])
+        network = Network(
+            dense(np.column_stack([params["A"], params["B"], params["c"]])),
+            *map(dense, (params["V"], params["W"].T, params["b"])),
+            np.concatenate([constants["y_offset"], np.zeros(n - ny), constants["v_offset"]]),
+            np.concatenate([constants["y_scale"], np.ones(n - ny), constants["v_scale"]]),
+            constants["h"] * np.array(TABLEAUS[self.method or "rk4"]),
+            *(n, ny, nu, q, m, self.dead_time()),
+        )
+        return CompiledPlant(network, self.build(params, constants))
+
+    def dead_time(self) -> int:
+        return self.delay or 0
+
+    def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
+        """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
+        linear = {name: (params[name], max(3.0, 0.3 / float(constants["h"]))) for name in ("A", "B", "c")}
+        return linear | {"V": (0.0, 1.0), "W": (params["W"], 1.0), "b": (params["b"], 1.0)}
+
+    def state_spread(self, params: Arrays, constants: Arrays) -> Array:
+        return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
+
+    def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
+        """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""
+        (n, nu), q, tableau = params["B"].shape, len(params["b"]), TABLEAUS[self.method or "rk4"]
+        basis = np.eye(n + nu + 1 + len(tableau) * q)
+        stages = iter(np.split(basis[:, n + nu + 1 :], len(tableau), axis=1))
+
+        def slope(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            forcing = basis[:, [n + nu]] * params["c"] + next(stages) @ params["V"].T
+            return x @ params["A"].T + u @ params["B"].T + forcing
+
+        h, method = float(constants["h"]), self.method or "rk4"
+        step = runge_kutta(slope, basis[:, :n], basis[:, n : n + nu], h, method).T
+        phi, gamma = step[:, :n], step[:, n:]
+        radius = float(np.abs(np.linalg.eigvals(phi)).max())
+        found: dict[str, Array] = {"linear_spectral_radius": radius}
+        if radius < 1 - 1e-7:
+            # In the norm |L'x| with L L' = P, Phi shrinks every state by the factor `rate`.
+            p = scipy.linalg.solve_discrete_lyapunov(phi.T * 2 / (1 + radius), np.eye(n))
+            if np.linalg.eigvalsh(p).min() > 0:
+                root = np.linalg.cholesky(p).T
+                rate = np.linalg.norm(root @ phi @ np.linalg.inv(root), 2)
+                push = np.linalg.norm(root @ gamma, axis=0) / (1 - rate)
+                reach = constants["y_scale"] * np.sqrt(np.diag(np.linalg.inv(p)))[: len(constants["y_scale"])]
+                if rate < 1:
+                    found |= {"y_centre": constants["y_offset"], "u_centre": constants["v_offset"]}
+                    found |= {"bound": reach * push[nu:].sum()}
+                    found |= {"gain": np.outer(reach, push[:nu] / constants["v_scale"])}
+                    statement = (
+                        "In open loop the linear part is stable and tanh is bounded, so from any start "
+                        "limsup |y - y_centre| <= bound + gain sup |u - u_centre|. The bound is loose."
+                    )
+                    return [Claim("bounded", "proved", statement, found)]
+        statement = "The linear part is not shown to be stable, so in open loop y may grow without bound."
+        return [Claim("bounded", "not proved", statement, found)]
+
+
+@dataclass(frozen=True)
+class _Plant:
+    """The state is y in the user's units, then the hidden states."""
+
+    params: Arrays
+    constants: Arrays
+    method: str
+
+    def output(self, x: Array) -> Array:
+        return x[..., : len(self.constants["y_scale"])]
+
+    def step(self, x: Array, v: Array) -> Array:
+        units, ny = self.constants, len(self.constants["y_scale"])
+        scaled = join(self._scaled(x[..., :ny], "y"), x[..., ny:])
+        scaled = runge_kutta(self._slope, scaled, self._scaled(v, "v"), units["h"], self.method)
+        return join(units["y_offset"] + units["y_scale"] * scaled[..., :ny], scaled[..., ny:])
+
+    def init(self, y0: Array) -> Array:
+        return y0 if y0.shape[-1] == len(self.params["A"]) else join(y0, self._rest(y0)[0])
+
+    def rest_input(self, x: Array) -> Array:
+        """The input that holds the plant at the output of x."""
+        return self.constants["v_offset"] + self.constants["v_scale"] * self._rest(self.output(x))[1]
+
+    def _scaled(self, value: Array, symbol: str) -> Array:
+        return (value - self.constants[f"{symbol}_offset"]) / self.constants[f"{symbol}_scale"]
+
+    def _features(self, x: Array, u: Array) -> Array:
+        w = self.params["W"]
+        return namespace(x).tanh(join(x, u)[..., : w.shape[1]] @ w.T + self.params["b"])
+
+    def _slope(self, x: Array, u: Array) -> Array:
+        p = self.params
+        return x @ p["A"].T + u @ p["B"].T + p["c"] + self._features(x, u) @ p["V"].T
+
+    def _rest(self, y0: Array) -> tuple[Array, Array]:
+        """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt.
+
+        Where y0 is no equilibrium (a pendulum off its upright), a zero rate of y comes first.
+        """
+        p, xp, y = self.params, namespace(y0), self._scaled(y0, "y")
+        (n, nu), ny = p["B"].shape, y0.shape[-1]
+        priority = like(np.where(np.arange(n) < ny, 30.0, 1.0), y0)
+        w = p["W"] @ like(np.eye(p["W"].shape[1], n + nu), y0)
+
+        def split(free: Array) -> tuple[Array, Array]:
+            return join(y, free[..., : n - ny]), free[..., n - ny :]
+
+        free = y @ like(np.zeros((ny, n - ny + nu)), y0)
+        damping = 1e-3 + 0 * y[..., :1]
+        error = priority * self._slope(*split(free))
+        for _ in range(60):
+            bend = (p["V"] * (1 - self._features(*split(free)) ** 2)[..., None, :]) @ w
+            slopes = priority[:, None] * (join(p["A"], p["B"]) + bend)[..., ny:]
+            normal = slopes.mT @ slopes + (damping[..., None] + 1e-8) * like(np.eye(free.shape[-1]), y0)
+            move = -xp.linalg.solve(normal, slopes.mT @ error[..., None])[..., 0]
+            if bool(xp.all(xp.abs(move) < 1e-9)):
+                break
+            trial = priority * self._slope(*split(free + move))
+            better = ((trial**2).sum(-1) <= (error**2).sum(-1))[..., None]
+            free, error = xp.where(better, free + move, free), xp.where(better, trial, error)
+            damping = xp.where(better, damping / 10, damping * 30)
+        return free[..., : n - ny], free[..., n - ny :]

@@ -1,0 +1,39 @@
+"""Refusing data on which an operator would give a wrong model."""
+
+import numpy as np
+
+from metaici.data.checks import stack
+from metaici.data.episode import Episode
+from metaici.equilibria import integrates
+from metaici.operators.contract import Weights
+
+
+def require_suitable(weights: Weights, tasks: list[list[Episode]]) -> None:
+    """Check the tasks against an operator at any of its weights."""
+    name, first = type(weights.operator).__name__, tasks[0][0]
+    states = weights.system.init(first.y[0]).shape[-1]
+    for task in tasks:
+        if weights.operator.kind == "loop":
+            _require_one_stable_loop(name, task)
+        if states > first.ny and max(episode.steps for episode in task) == 1:
+            raise ValueError(
+                f"Scattered transitions need a measured state, but this {name} has {states} states for "
+                f"{first.ny} outputs. Use unbroken episodes, or measure the whole state and set order={first.ny}."
+            )
+
+
+def _require_one_stable_loop(name: str, task: list[Episode]) -> None:
+    controller, remedy = task[0].controller, "Use StateSpace, the default operator, which has no such limit."
+    if any(episode.controller != controller for episode in task):
+        raise ValueError(f"{name} learns the loop with its controller inside, so a task needs one controller. {remedy}")
+    if controller is None:
+        return
+    if integrates(controller, task[0].ny):
+        raise ValueError(
+            f"{name} needs a stable controller, but this one integrates or is unstable: the smallest error in the "
+            f"learned loop would grow without bound in the rebuilt plant. {remedy}"
+        )
+    if np.ptp(stack(task, "setpoint"), axis=0).any():
+        raise ValueError(f"{name} learns the loop from r to y, so it needs a constant setpoint. {remedy}")
+    if task[0].replayed.xc.shape[1] and max(episode.steps for episode in task) == 1:
+        raise ValueError(f"With {name}, scattered transitions need a controller without memory. {remedy}")

@@ -1,0 +1,103 @@
+"""What a model remembers of its data: where they lay, and how noisy they were."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from closedloop_envs.system import System
+from metaici.data.checks import stack
+from metaici.data.episode import Episode
+from metaici.differences import variation
+from metaici.estimation import Estimator
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.residuals import FLOOR
+from metaici.loops import Drive, run
+from metaici.operators.scaling import pace
+
+KEPT_STATES = 64
+# The estimator's process noise, as a share of the variance of each state's step. The first is the default.
+PROCESS_NOISE = np.array([1e-2, 1e-6, 1e-4, 1.0, 1e2])
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """All in the user's units, and all arrays, so that it saves as it is."""
+
+    y_range: np.ndarray  # (2, ny): lowest and highest
+    u_range: np.ndarray
+    y_mean: np.ndarray
+    u_mean: np.ndarray
+    r_mean: np.ndarray  # under the model's controller
+    setpoint: np.ndarray  # the median under the model's controller
+    longest: np.ndarray  # steps of the longest episode
+    warmup: np.ndarray  # samples that the estimator needs to settle
+    states: np.ndarray  # (KEPT_STATES, n): plant states from across the data
+    inputs: np.ndarray  # the u at those states
+    state_scale: np.ndarray
+    sensor_variance: np.ndarray
+    process_variance: np.ndarray
+    start_covariance: np.ndarray
+
+    @classmethod
+    def of(cls, plant: System, fit: Fit) -> "Profile":
+        """From a fit on whole episodes, and the plant that it stands for."""
+        (problem, weights), table = fit.pairs[0], fit.problems[0].table
+        episodes, x = table.episodes, problem.states(weights)
+        if table.as_loop:
+            x = np.hstack([x, np.concatenate([e.replayed.xc[: len(e.y)] for e in episodes])])
+        u = np.concatenate([np.vstack([e.u, e.u[-1:]])[: len(e.y)] for e in episodes])
+        known = np.flatnonzero(np.isfinite(x).all(axis=1))
+        kept = known[np.linspace(0, len(known) - 1, KEPT_STATES).astype(int)]
+        pairs = known[:-1][(np.diff(known) == 1) & ~np.isin(known[1:], table.first)]
+
+        y_scale, error = variation(table.y), plant.output(x) - table.y
+        # Half the variance of the error's steps is that of its white part, which is the sensor's.
+        sensor = np.mean((error[pairs + 1] - error[pairs]) ** 2, axis=0) / 2 + (FLOOR * y_scale) ** 2
+        moves = np.mean((x[pairs + 1] - x[pairs]) ** 2, axis=0)
+        offsets = x[kept] - plant.init(table.y[kept])
+        covariance = offsets.T @ offsets / len(kept)
+        own = [e for e in episodes if e.controller == episodes[-1].controller]
+        profile = cls(
+            y_range=np.stack([table.y.min(axis=0), table.y.max(axis=0)]),
+            u_range=np.stack([u.min(axis=0), u.max(axis=0)]),
+            y_mean=table.y.mean(axis=0),
+            u_mean=u.mean(axis=0),
+            r_mean=stack(own, "r").mean(axis=0),
+            setpoint=np.median(stack(own, "setpoint"), axis=0),
+            longest=np.array(max(e.steps for e in episodes)),
+            warmup=np.array(np.clip(round(2 / pace([episodes], y_scale)), 10, 100)),
+            states=x[kept],
+            inputs=u[kept],
+            state_scale=variation(x[known]),
+            sensor_variance=sensor,
+            process_variance=moves,
+            start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
+        )
+        return replace(profile, process_variance=moves * _best_share(profile, plant, own, fit.residuals.gain))
+
+    def estimator(self, plant: System) -> Estimator:
+        """The state estimator for this plant."""
+        return Estimator(plant, self.sensor_variance, self.process_variance, self.start_covariance, self.state_scale)
+
+    def escaped(self, y: np.ndarray) -> np.ndarray:
+        """Which runs of y, (N, T, ny), diverge: they leave the data's range by ten times its width."""
+        low, high = self.y_range
+        return ~((y > low - 10 * (high - low)) & (y < high + 10 * (high - low))).all(axis=(1, 2))
+
+
+def _best_share(profile: Profile, plant: System, episodes: list[Episode], gain: np.ndarray) -> float:
+    """The process noise with which free runs from the estimated state follow the data best."""
+    warmup = min(int(profile.warmup), max(e.steps for e in episodes) // 4)
+    places = [(e, k) for e in episodes for k in range(0, e.steps - 3 * warmup, max(warmup, 1))]
+    if warmup < 3 or not places:
+        return float(PROCESS_NOISE[0])
+    picks = np.unique(np.linspace(0, len(places) - 1, 16).astype(int))
+    pieces = [e[k : k + 3 * warmup] for e, k in (places[i] for i in picks)] * len(PROCESS_NOISE)
+    trials = replace(profile, process_variance=np.outer(np.repeat(PROCESS_NOISE, len(picks)), profile.process_variance))
+    y, u = (np.stack([getattr(piece, name)[: 3 * warmup] for piece in pieces]) for name in "yu")
+    x = trials.estimator(plant).follow(y[:, :warmup], u[:, :warmup])
+    with np.errstate(all="ignore"):
+        simulated = run(plant, x, Drive.logged(pieces, warmup, 3 * warmup)).signals[:, :-1]
+        error = (simulated - np.concatenate([y, u], axis=-1)[:, warmup:]) * gain
+        costs = np.nan_to_num((error**2).reshape(len(PROCESS_NOISE), -1).sum(axis=1), nan=np.inf, posinf=np.inf)
+    return float(PROCESS_NOISE[costs.argmin() if costs.min() < 0.95 * costs[0] else 0])

@@ -1,0 +1,55 @@
+"""The two open-loop tests of the Meta-ICI paper, for any model of its Lienard or pendulum family."""
+
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from metaici.data.collect import collect
+from metaici.evaluation import fit_percent
+from metaici.loops import Drive, run
+from metaici.model import Model
+
+
+def lienard_fit(model: Model, *, c: float = 1.57, seed: int = 12345) -> float:
+    """The mean FIT over 100 fresh inputs of the training kind, applied in open loop from the true y[0]."""
+    env = gym.make("Lienard-ClosedLoop-v0", c=c, noise=0.0)
+    episodes = collect(env, 100, seed=seed)
+    u, y0 = np.stack([e.r for e in episodes]), np.stack([e.y[0] for e in episodes])
+    return float(fit_percent(_true_outputs(env, y0, u), model.simulate(u, y0=y0)).mean())
+
+
+class Rollouts(NamedTuple):
+    """The pendulum's true and predicted states, each (free or step, case, 200 samples, angle or rate)."""
+
+    true: np.ndarray
+    predicted: np.ndarray
+
+    @property
+    def nrmse(self) -> np.ndarray:
+        """rms(error) / sqrt(mean(true^2) + 1e-8), averaged over cases: (free or step, quarter, angle or rate)."""
+        true, predicted = (states.reshape(2, -1, 4, 50, 2) for states in self)
+        with np.errstate(all="ignore"):
+            ratio = np.mean((true - predicted) ** 2, axis=3) / (np.mean(true**2, axis=3) + 1e-8)
+        return np.sqrt(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf)).mean(axis=1)
+
+
+def pendulum_rollouts(
+    model: Model,
+    *,
+    zeta: float = 0.1,
+    omega: float = 2.0,
+    angles: tuple[float, ...] = (0.5, 1.0, 1.8, 2.5, 2.8),
+    steps: tuple[float, ...] = (0.5, 1.0, 1.8, 2.4, 2.9),
+) -> Rollouts:
+    """Free swings from `angles`, and as many responses from rest to constant inputs of size `steps`."""
+    cases = len(angles)
+    y0, u = np.zeros((2 * cases, 2)), np.zeros((2 * cases, 199, 1))
+    y0[:cases, 0], u[cases:, :, 0] = angles, np.reshape(steps, (cases, 1))
+    true = _true_outputs(gym.make("Pendulum-OpenLoop-v0", zeta=zeta, omega=omega), y0, u)
+    return Rollouts(*(states.reshape(2, cases, 200, 2) for states in (true, model.simulate(u, y0=y0))))
+
+
+def _true_outputs(env: gym.Env, y0: np.ndarray, u: np.ndarray) -> np.ndarray:
+    plant, ny = env.get_wrapper_attr("plant"), y0.shape[1]
+    return run(plant, plant.init(y0), Drive.open(u, ny)).signals[..., :ny]
