@@ -5,8 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 
 from closedloop_envs.arrays import Array, join, namespace
-from closedloop_envs.checks import count
-from closedloop_envs.checks import positive
+from closedloop_envs.checks import count, positive
 from closedloop_envs.system import runge_kutta
 
 

@@ -90,9 +90,7 @@ class Gain(BuiltinController):
     k: np.ndarray
     feedback_limit: np.ndarray | None
 
-    def __init__(
-        self, k: ArrayLike, *, feedback_limit: ArrayLike | None = None, limits: Limits = None
-    ) -> None:
+    def __init__(self, k: ArrayLike, *, feedback_limit: ArrayLike | None = None, limits: Limits = None) -> None:
         bound = None if feedback_limit is None else _finite("feedback_limit", feedback_limit)
         if bound is not None and (bound.ndim > 1 or np.any(bound <= 0)):
             raise ValueError(f"feedback_limit must be positive, or one such per input; got {feedback_limit!r}.")
@@ -236,13 +234,10 @@ class LinearController(BuiltinController):
             found = parts[name]
             if found.shape != shape and not (min(shape) <= 1 and found.size == shape[0] * shape[1]):
                 raise ValueError(
-                    f"With {nc} states and d of shape {(nu, nv)}, {name} must have shape {shape}; "
-                    f"got {found.shape}."
+                    f"With {nc} states and d of shape {(nu, nv)}, {name} must have shape {shape}; got {found.shape}."
                 )
             parts[name] = found.reshape(shape)
-        self._store(
-            **parts, dt=positive("dt", dt), limits=_limits(limits), on=choice("on", on, "error", "both")
-        )
+        self._store(**parts, dt=positive("dt", dt), limits=_limits(limits), on=choice("on", on, "error", "both"))
 
     @classmethod
     def from_control(cls, system: Any, *, dt: float | None = None, **options: Any) -> "LinearController":
@@ -270,8 +265,7 @@ class LinearController(BuiltinController):
         signals = np.hstack([np.eye(ny), -np.eye(ny)]) if self.on == "error" else np.eye(2 * ny)
         if self.d.shape[1] != len(signals):
             raise ValueError(
-                f"With {ny} outputs and on={self.on!r}, b and d need {len(signals)} columns; "
-                f"got {self.d.shape[1]}."
+                f"With {ny} outputs and on={self.on!r}, b and d need {len(signals)} columns; got {self.d.shape[1]}."
             )
         return Law.of(len(self.a), ny, len(self.d), a=self.a, b=self.b @ signals, c=self.c, d=self.d @ signals)
 

@@ -72,9 +72,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def with_plant(self, system: System) -> "PlantEnv":
         """A fresh env that differs only in its plant, and holds no reference to this one's."""
-        return PlantEnv(
-            system, self.task, controller=self.controller, noise=self.noise, render_mode=self.render_mode
-        )
+        return PlantEnv(system, self.task, controller=self.controller, noise=self.noise, render_mode=self.render_mode)
 
     def begin(self, rng: np.random.Generator, batch: int, options: dict[str, Any] | None) -> Snapshot:
         """Step 0 of a batch of episodes, under the options of `reset`."""
@@ -130,9 +128,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def _observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
         observation, info = self.simulator.observe(now)
-        return observation[0], {key: value[0] for key, value in info.items()} | {
-            "diverged": bool(now.diverged[0])
-        }
+        return observation[0], {key: value[0] for key, value in info.items()} | {"diverged": bool(now.diverged[0])}
 
 
 def started(now: Snapshot | None) -> Snapshot:

@@ -32,9 +32,7 @@ def register_family(family: Family | str) -> None:
 def sample_tasks(id: str, n: int, *, seed: int | None = None) -> list[dict[str, float]]:
     """n members of the family of `id`, as keywords for `gym.make`. Each parameter is uniform in its range."""
     families = {
-        name: spec.kwargs["family"]
-        for name, spec in gym.registry.items()
-        if spec.entry_point == f"{__name__}:make_env"
+        name: spec.kwargs["family"] for name, spec in gym.registry.items() if spec.entry_point == f"{__name__}:make_env"
     }
     name = str(id).rpartition(":")[2]
     if name not in families:

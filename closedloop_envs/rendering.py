@@ -65,9 +65,7 @@ def frame(
     pitch = min((top - bottom) / len(y), 0.5)
     half = min(0.3 * pitch, 0.08)
     # A value out of range shows just beyond the end of its gauge.
-    places = -1.0 + 2.6 * np.clip(
-        ([y, setpoint] - output_range[0]) / np.ptp(output_range, axis=0), -0.04, 1.04
-    )
+    places = -1.0 + 2.6 * np.clip(([y, setpoint] - output_range[0]) / np.ptp(output_range, axis=0), -0.04, 1.04)
     for i, (value, goal) in enumerate(places.T):
         row = (top + bottom) / 2 + pitch * ((len(y) - 1) / 2 - i)
         canvas.box((-1.0, row - half / 3), (1.6, row + half / 3), FAINT)

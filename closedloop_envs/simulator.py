@@ -43,9 +43,7 @@ class Simulator:
     def __init__(self, plant: System, task: Task, controller: Controller | None, noise: ArrayLike) -> None:
         std = finite("noise", noise)
         if std.shape not in ((), (task.ny,)) or np.any(std < 0):
-            raise ValueError(
-                f"noise must be a standard deviation of 0 or more, or {task.ny} of them; got {noise!r}."
-            )
+            raise ValueError(f"noise must be a standard deviation of 0 or more, or {task.ny} of them; got {noise!r}.")
         self.plant, self.task, self.controller = plant, task, controller
         self.noise: float | np.ndarray = std if std.ndim else float(std)
         self._middle = task.output_range.mean(axis=0)
@@ -107,9 +105,7 @@ class Simulator:
     def render(self, now: Snapshot, row: int) -> np.ndarray:
         """A frame of one episode of the batch."""
         inputs = ", ".join(f"{u:.3g}" for u in now.u[row])
-        caption = f"t = {now.k * self.task.dt:.5g}    " + (
-            "diverged" if now.diverged[row] else f"u = {inputs}"
-        )
+        caption = f"t = {now.k * self.task.dt:.5g}    " + ("diverged" if now.diverged[row] else f"u = {inputs}")
         return frame(self.task.drawing, self.task.output_range, now.output[row], now.setpoint[row], caption)
 
     def _sound(self, x: np.ndarray, output: np.ndarray) -> np.ndarray:
@@ -146,9 +142,7 @@ def _check_plant(plant: System, task: Task) -> int:
 
 def _check_controller(controller: Controller, task: Task) -> None:
     if not isinstance(controller, Controller):
-        raise ValueError(
-            f"The controller must have the methods init and step, as Gain and PID do; got {controller!r}."
-        )
+        raise ValueError(f"The controller must have the methods init and step, as Gain and PID do; got {controller!r}.")
     _check_dt("controller", controller, task)
     problem = f"The controller must map {task.ny} outputs to {task.nu} inputs"
     y = task.output_range.mean(axis=0)[None]

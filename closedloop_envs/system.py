@@ -50,9 +50,7 @@ TABLEAUS = {
 }
 
 
-def runge_kutta(
-    f: Callable[[Array, Array], Array], x: Array, u: Array, h: float, method: str = "rk4"
-) -> Array:
+def runge_kutta(f: Callable[[Array, Array], Array], x: Array, u: Array, h: float, method: str = "rk4") -> Array:
     """k_i = f(x + h node_i k_(i-1), u),  x+ = x + h sum_i weight_i k_i: one step of dx/dt = f(x, u)."""
     (_, weight), *later = TABLEAUS[method]
     k = f(x, u)

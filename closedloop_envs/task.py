@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import finite, interval
-from closedloop_envs.checks import positive
+from closedloop_envs.checks import finite, interval, positive
 from closedloop_envs.excitation import RandomSteps
 from closedloop_envs.rendering import Drawing
 from closedloop_envs.signals import RandomSetpoints, Schedule, Uniform, UnitNoise

@@ -50,9 +50,7 @@ class PlantVectorEnv(VectorEnv):
         self._now = self.template.begin(self.np_random, self.num_envs, options)
         return self._observe(self._now)
 
-    def step(
-        self, actions: ArrayLike
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         simulator, mode = self.template.simulator, self.metadata["autoreset_mode"]
         now = started(self._now)
         if self._over(now) and mode == AutoresetMode.NEXT_STEP:

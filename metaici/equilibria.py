@@ -50,7 +50,11 @@ def integrates(controller: Controller, ny: int) -> bool:
 
         # An integrator that starts at its clamp moves freely one way only, which halves a central difference.
         size = np.ones(len(xc))
-        a = max((jacobian(step, xc + shift, size) for shift in (0, 1e-3, -1e-3)), key=np.linalg.norm) if len(xc) else np.zeros((0, 0))
+        a = (
+            max((jacobian(step, xc + shift, size) for shift in (0, 1e-3, -1e-3)), key=np.linalg.norm)
+            if len(xc)
+            else np.zeros((0, 0))
+        )
     return bool(np.any(np.abs(np.linalg.eigvals(a)) > 1 - 1e-9))
 
 

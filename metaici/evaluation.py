@@ -52,8 +52,8 @@ class Evaluation:
     runs: list[Run]
 
     def __repr__(self) -> str:
-        rows = {"closed loop, y": self.fit_y, "closed loop, u": self.fit_u} if self.fit_u is not None else {}
-        rows["open loop, y"] = self.fit_open_loop
+        closed = {"closed loop, y": self.fit_y, "closed loop, u": self.fit_u} if self.fit_u is not None else {}
+        rows = {**closed, "open loop, y": self.fit_open_loop}
         channels = max(len(self.fit_y), 0 if self.fit_u is None else len(self.fit_u))
         lines = [f"{'Median FIT, %':<16}" + "".join(f"{f'[{i}]':>10}" for i in range(channels))]
         for name, values in rows.items():
@@ -74,13 +74,17 @@ class Evaluation:
         import matplotlib.pyplot as plt
 
         record, start, y, u, y_open_loop, diverged = self.runs[episode]
-        figure, axes = plt.subplots(record.ny + record.nu, sharex=True, layout="constrained", figsize=(8, 1 + 1.8 * (record.ny + record.nu)))
+        figure, axes = plt.subplots(
+            record.ny + record.nu, sharex=True, layout="constrained", figsize=(8, 1 + 1.8 * (record.ny + record.nu))
+        )
         time, closed = record.dt * np.arange(len(record.y) + 1), record.controller is not None
         for symbol, logged, simulated, panels in (("y", record.y, y, axes), ("u", record.u, u, axes[record.ny :])):
             for i, (column, panel) in enumerate(zip(logged.T, panels, strict=False)):
                 panel.plot(time[: len(column)], column, color="0.6", label="data")
                 if closed:
-                    panel.plot(time[start : start + len(simulated)], simulated[:, i], "C0", lw=1, label="model, closed loop")
+                    panel.plot(
+                        time[start : start + len(simulated)], simulated[:, i], "C0", lw=1, label="model, closed loop"
+                    )
                 if symbol == "y" and not diverged:
                     panel.plot(time[start : start + len(y)], y_open_loop[:, i], "C1--", lw=1, label="model, open loop")
                 panel.set_ylabel(f"{symbol}[{i}]")
@@ -95,11 +99,15 @@ def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: i
     for i, episode in enumerate(episodes):
         if warmup is not None and warmup > episode.steps:
             raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
-        alike = (g for g in groups if (episodes[g[0]].steps, episodes[g[0]].controller) == (episode.steps, episode.controller))
+        alike = (
+            g
+            for g in groups
+            if (episodes[g[0]].steps, episodes[g[0]].controller) == (episode.steps, episode.controller)
+        )
         if (group := next(alike, None)) is None:
             groups.append(group := [])
         group.append(i)
-    found = {}
+    found: dict[int, Run] = {}
     for group in groups:
         found.update(zip(group, _runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
     runs = [found[i] for i in range(len(episodes))]

@@ -119,4 +119,6 @@ def _aligned(**arrays: tuple[np.ndarray, int]) -> tuple[list[np.ndarray], bool]:
     if len(set(sizes.values()) - {1}) > 1:
         raise ValueError(f"Batches must be of one size; got {sizes}.")
     batch = max(sizes.values(), default=1)
-    return [np.broadcast_to(array, (batch, *array.shape[array.ndim - axes :])) for array, axes in arrays.values()], bool(sizes)
+    return [
+        np.broadcast_to(array, (batch, *array.shape[array.ndim - axes :])) for array, axes in arrays.values()
+    ], bool(sizes)

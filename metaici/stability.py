@@ -28,12 +28,16 @@ class Loop:
     @cached_property
     def _controller_states(self) -> np.ndarray:
         y, p = self.plant.output(self.profile.states), self.profile
-        return engaged(self.controller, y, np.tile(self.setpoint, (len(y), 1)), np.tile(p.u_mean - p.r_mean, (len(y), 1)))
+        return engaged(
+            self.controller, y, np.tile(self.setpoint, (len(y), 1)), np.tile(p.u_mean - p.r_mean, (len(y), 1))
+        )
 
     @cached_property
     def _scale(self) -> np.ndarray:
         xc = np.abs(self._controller_states).max(axis=0)
-        return np.concatenate([self.profile.state_scale, np.maximum(xc, np.ptp(self.profile.u_range, axis=0).min() * 1e-3)])
+        return np.concatenate(
+            [self.profile.state_scale, np.maximum(xc, np.ptp(self.profile.u_range, axis=0).min() * 1e-3)]
+        )
 
     @cached_property
     def _system(self) -> System:
@@ -47,7 +51,9 @@ class Loop:
         """The rest point (plant state, then controller state) whose y is nearest the data's mean, if any."""
         p, y = self.profile, np.stack([self.setpoint, self.profile.y_mean])
         xc = engaged(self.controller, y, np.tile(self.setpoint, (2, 1)), np.tile(p.u_mean - p.r_mean, (2, 1)))
-        points = least_squares(lambda x: (self._step(x) - x) / self._scale, np.hstack([self.plant.init(y), xc]), self._scale)
+        points = least_squares(
+            lambda x: (self._step(x) - x) / self._scale, np.hstack([self.plant.init(y), xc]), self._scale
+        )
         with np.errstate(all="ignore"):
             points = points[np.abs((self._step(points) - points) / self._scale).max(axis=1) < 1e-9]
         distance = np.abs((self._system.output(points) - p.y_mean) / np.ptp(p.y_range, axis=0)).sum(axis=1)

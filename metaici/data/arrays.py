@@ -9,7 +9,7 @@ def numbers(name: str, value: ArrayLike) -> np.ndarray:
     try:
         if np.iscomplexobj(value):
             raise TypeError("complex values")
-        array = np.array(np.ma.filled(np.ma.asarray(value, dtype=float), np.nan), order="C")
+        array: np.ndarray = np.array(np.ma.filled(np.ma.asarray(value, dtype=float), np.nan), order="C")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers ({error}).") from error
     bad = np.argwhere(~np.isfinite(np.atleast_1d(array)))
@@ -26,8 +26,7 @@ def signal(name: str, value: ArrayLike) -> np.ndarray:
     array = numbers(name, value)
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(
-            f"{name} must have shape (time,) or (time, channel); got {array.shape}. "
-            "Make one Episode for each record."
+            f"{name} must have shape (time,) or (time, channel); got {array.shape}. Make one Episode for each record."
         )
     return array.reshape(len(array), -1)
 

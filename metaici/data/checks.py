@@ -46,8 +46,7 @@ def as_episodes(episodes: Episode | Iterable[Episode], name: str = "episodes") -
     for i, episode in enumerate(found):
         if not isinstance(episode, Episode):
             raise ValueError(
-                f"{name}[{i}] must be an Episode; got {type(episode).__name__}. "
-                "Wrap arrays as Episode(y, u, dt=...)."
+                f"{name}[{i}] must be an Episode; got {type(episode).__name__}. Wrap arrays as Episode(y, u, dt=...)."
             )
         if not episode.steps:
             raise ValueError(f"{name}[{i}] has a single row of y. An episode needs two or more.")

@@ -133,8 +133,7 @@ class Episode:
 
     def __repr__(self) -> str:
         return (
-            f"Episode({self.steps} steps, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, "
-            f"controller={self.controller!r})"
+            f"Episode({self.steps} steps, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, controller={self.controller!r})"
         )
 
 

@@ -30,9 +30,7 @@ def _limit(rows: np.ndarray, i: int, limits: np.ndarray) -> None:
 
 
 @inner
-def law_feedback(
-    law: Law, xc: np.ndarray, y: np.ndarray, setpoint: np.ndarray, s: np.ndarray, c: np.ndarray
-) -> None:
+def law_feedback(law: Law, xc: np.ndarray, y: np.ndarray, setpoint: np.ndarray, s: np.ndarray, c: np.ndarray) -> None:
     """Write s and C. Each row of xc, y, s and c is a dual number: its value, then its derivatives."""
     nc, ny, nu = len(xc), len(y), len(c)
     for i in range(nc):

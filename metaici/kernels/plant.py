@@ -68,7 +68,5 @@ class CompiledPlant:
         signals = np.zeros((len(x0), drive.r.shape[1] + 1, net.ny + net.nu))
         jacobian = np.zeros((*signals.shape, columns))
         arrays = map(dense, (x0, drive.xc0, drive.r, drive.setpoint, drive.forced))
-        state_space.run(
-            net, law, *arrays, drive.closed, drive.steps, signals, states, dense(weight), jacobian
-        )
+        state_space.run(net, law, *arrays, drive.closed, drive.steps, signals, states, dense(weight), jacobian)
         return signals, jacobian

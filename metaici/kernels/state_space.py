@@ -80,9 +80,7 @@ def _slope(net: Network, z: np.ndarray, k: np.ndarray, work: np.ndarray) -> None
 
 
 @inner
-def _advance(
-    net: Network, x: np.ndarray, z: np.ndarray, k: np.ndarray, old: np.ndarray, work: np.ndarray
-) -> None:
+def _advance(net: Network, x: np.ndarray, z: np.ndarray, k: np.ndarray, old: np.ndarray, work: np.ndarray) -> None:
     """One Runge-Kutta step of x in place, under the u held in the last rows of z."""
     for i in range(net.n):
         for p in range(x.shape[1]):

@@ -1,12 +1,14 @@
 """The default learner: related plants differ in a few numbers, found by Levenberg-Marquardt."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
+from closedloop_envs.checks import count
 from metaici.data.episode import Episode
 from metaici.errors import FitError
-from metaici.learning.belief import Belief, Member, Single
+from metaici.learning.belief import Belief, Member
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
@@ -17,7 +19,6 @@ from metaici.learning.windows import Table, excerpt
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.progress import Progress
-from closedloop_envs.checks import count
 
 # Structure is chosen on an excerpt of about this many steps; the last fit then sees all the data.
 SEARCH_ROWS = 12_000
@@ -25,7 +26,6 @@ FAMILY_ROWS = 60_000
 LARGEST_CONTEXT = 6
 # How far -2 log evidence must fall before a plant may leave the family.
 RELEASE_EVIDENCE = 20.0
-DEBUG = False
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,17 @@ class Context:
         fit = _finished(fit, 30, progress.part(0.75, 1))
         family = fit.point
         learned = {"basis": family.root, "sources": family.z, "release": np.minimum(family.belief.std, 1.0)}
-        return replace(fit.form.at(family.mean), learned=learned | {"noise": fit.residuals.variance * fit.residuals.active})
+        return replace(
+            fit.form.at(family.mean), learned=learned | {"noise": fit.residuals.variance * fit.residuals.active}
+        )
 
     def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""
         movable = start.operator.adaptable or tuple(start.params)
         adaptable = np.flatnonzero(start.flatten({name: name in movable for name in start.params}))
-        family = Family(Belief.of(start), adaptable, start.theta, np.zeros((len(adaptable), 0)), np.zeros((len(tasks), 0)))
+        family = Family(
+            Belief.of(start), adaptable, start.theta, np.zeros((len(adaptable), 0)), np.zeros((len(tasks), 0))
+        )
         lengths = stages(start, [episode for task in tasks for episode in task])
         fit = Fit(start, family, [Problem.of(start, task, lengths[0], hold_out=True) for task in tasks]).settled()
         fit = self._grown(fit.staged(lengths[:1], 5, progress.part(0, 0.1)), len(lengths) == 1, progress.part(0.1, 0.6))
@@ -103,13 +107,11 @@ class Context:
             part = progress.part(size / limit, (size + 1) / limit)
             part.report(0, f"context of {size + 1}")
             point, promise = fit.point.grown(fit.normals())
-            if DEBUG: print("size", size, "promise", promise, fit.cost(fit.residuals.gain), fit.residuals.size, fit.residuals.held_size, fit.residuals.margin, fit.residuals.correlation_time)
             cost = fit.cost(fit.residuals.gain)
             price = 2 * (tasks + len(fit.point.adaptable)) + 0.01 * cost
             if self.size is None and promise < price / 2:
                 break
             larger = replace(fit, point=point).minimised(15, 5e-3, part)
-            if DEBUG: print("   ->", larger.residuals.size, larger.residuals.held_size)
             worth = beats(larger, fit, 0.5) if whole else larger.cost(fit.residuals.gain) < cost - price
             if self.size is None and not worth:
                 break
@@ -145,7 +147,9 @@ class Context:
         return replace(fit.weights[0], learned=learned | {"context": fit.point.z[: basis.shape[1]]})
 
 
-def _probe(wanted: StateSpace, first: Weights, tasks: list[list[Episode]], seed: int, progress: Progress) -> list[Weights]:
+def _probe(
+    wanted: StateSpace, first: Weights, tasks: list[list[Episode]], seed: int, progress: Progress
+) -> list[Weights]:
     """Starts for the family, the simpler first, with the median structure of three sources fitted alone."""
     richest = np.argsort([-sum(episode.steps for episode in task) for task in tasks], kind="stable")[:3]
     found = []
@@ -154,7 +158,7 @@ def _probe(wanted: StateSpace, first: Weights, tasks: list[list[Episode]], seed:
         found.append((search, *search.best(progress.part(i / len(richest), (i + 1) / len(richest)))))
     found.sort(key=lambda probe: (len(probe[1].form.params["A"]), probe[1].form.operator.dead_time()))
     search, _, linear = found[(len(found) - 1) // 2]
-    chosen = [fit.form.operator for _, fit, _ in found]
+    chosen = [cast(StateSpace, fit.form.operator) for _, fit, _ in found]
     widths = [0] * (not all(operator.features for operator in chosen)) + [FEATURES]
     inputs = 2 * sum(bool(operator.input_features) for operator in chosen) > len(chosen)
     method = search.methods(linear)[0]
@@ -164,7 +168,9 @@ def _probe(wanted: StateSpace, first: Weights, tasks: list[list[Episode]], seed:
     ]
 
 
-def _release_width(member: Member, basis: np.ndarray, release: np.ndarray, matrix: np.ndarray, gradient: np.ndarray) -> float:
+def _release_width(
+    member: Member, basis: np.ndarray, release: np.ndarray, matrix: np.ndarray, gradient: np.ndarray
+) -> float:
     """The w of greatest evidence for theta ~ N(mean, basis basis' + w^2 diag(release^2)), or 0 if none is clear.
 
     The evidence is that of the problem linearised at `member`, where it has a closed form.
@@ -177,7 +183,6 @@ def _release_width(member: Member, basis: np.ndarray, release: np.ndarray, matri
     widths = np.geomspace(1e-5, 3, 40)
     growth = 1 + np.outer(widths**2, np.maximum(information, 0))
     evidence = (np.outer(widths, along) ** 2 / growth - np.log(growth)).sum(axis=1)
-    if DEBUG: print("evidence", evidence.max(), widths[evidence.argmax()])
     return float(widths[evidence.argmax()]) if evidence.max() > RELEASE_EVIDENCE else 0.0
 
 

@@ -62,5 +62,7 @@ def _padded(tasks: list[list[Episode]]) -> tuple[torch.Tensor, ...]:
     grid = [[task[j % len(task)] for j in range(count)] for task in tasks]
     r = [[e.r[np.minimum(time[:-1], e.steps - 1)] for e in row] for row in grid]
     y = [[e.y[np.minimum(time, e.steps)] for e in row] for row in grid]
-    real = [[(time <= e.steps) & (j < len(task)) for j, e in enumerate(row)] for row, task in zip(grid, tasks, strict=True)]
+    real = [
+        [(time <= e.steps) & (j < len(task)) for j, e in enumerate(row)] for row, task in zip(grid, tasks, strict=True)
+    ]
     return tuple(torch.tensor(np.array(part, dtype=float)) for part in (r, y, real))

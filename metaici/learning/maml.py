@@ -122,7 +122,9 @@ def _per_task(params: Arrays, tasks: int) -> Arrays:
     return {name: p.expand(tasks, *p.shape) for name, p in params.items()}
 
 
-def _descend(loss: Any, params: Arrays, tasks: list[list[Episode]], rate: float, setting: str, keep_graph: bool) -> Arrays:
+def _descend(
+    loss: Any, params: Arrays, tasks: list[list[Episode]], rate: float, setting: str, keep_graph: bool
+) -> Arrays:
     """One gradient step of each task's own parameters."""
     import torch
 

@@ -5,8 +5,6 @@ layer. A larger model is kept only if it lowers the held-out closed-loop error b
 """
 
 from dataclasses import dataclass, replace
-
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +25,6 @@ DELAYS = (0, 1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 85)
 SMOOTHING = (1, 5, 15, 45, 135)
 # RK4 follows a pole faithfully only while |log z| is below about this.
 RK4_REACH = 1.2
-DEBUG = False
 
 
 def score(fit: Fit) -> float:
@@ -76,7 +73,8 @@ class Search:
 
     def best(self, progress: Progress) -> Candidate:
         """The chosen model, fitted without the held-out rows."""
-        orders, chosen, lower, misses = self.orders(), [], None, 0
+        chosen: list[Candidate] = []
+        orders, lower, misses = self.orders(), None, 0
         for i, order in enumerate(orders):
             part = progress.part(0.8 * i / len(orders), 0.8 * (i + 1) / len(orders))
             part.report(0, f"order {order}")
@@ -85,11 +83,16 @@ class Search:
                 continue
             found = [self.plain(linears[-1])]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
-            gained = lower is None or beats(linears[-1], lower) or linears[-1].residuals.size < lower.residuals.size - 0.2
-            if self.wanted.features or (gained and not (chosen and is_white(chosen[-1].fit) and not beats(linears[-1], chosen[-1].fit, 0))):
-                found = found[: not self.wanted.features] + self.nonlinear(linears, bool(self.wanted.input_features), part.part(0.4, 1))
+            gained = (
+                lower is None or beats(linears[-1], lower) or linears[-1].residuals.size < lower.residuals.size - 0.2
+            )
+            if self.wanted.features or (
+                gained and not (chosen and is_white(chosen[-1].fit) and not beats(linears[-1], chosen[-1].fit, 0))
+            ):
+                found = found[: not self.wanted.features] + self.nonlinear(
+                    linears, bool(self.wanted.input_features), part.part(0.4, 1)
+                )
             lower, candidate = linears[-1], _simplest(found)
-            if DEBUG: print(order, *[f"\n   {c.fit.form.operator} {c.fit.residuals.size:.3f} {score(c.fit):.3f} k={c.fit.residuals.correlation_time:.1f} m={c.fit.residuals.margin:.2f} t={time.process_time():.1f}" for c in found])
             if not chosen or beats(candidate.fit, chosen[-1].fit):
                 chosen, misses = [*chosen, candidate], 0
             else:
@@ -115,7 +118,6 @@ class Search:
         progress.report(0, "nonlinear input")
         for i, earlier in enumerate(chosen[:-3:-1]):
             for other in self.nonlinear([earlier.linear], True, progress.part(i / 2, (i + 1) / 2)):
-                if DEBUG: print("   +u", other.fit.form.operator, other.fit.residuals.size, score(other.fit), time.process_time())
                 if not beats(best.fit, other.fit) if i else beats(other.fit, best.fit, 2):
                     best = other
             if best is chosen[-1]:
@@ -223,7 +225,9 @@ class Search:
         width, found = self.wanted.features or FEATURES, []
         for i, linear in enumerate(linears):
             part = progress.part(i / len(linears), (i + 1) / len(linears))
-            fits = [self.trained(self.layered(linear, m, width, input_features), 30, part) for m in self.methods(linear)]
+            fits = [
+                self.trained(self.layered(linear, m, width, input_features), 30, part) for m in self.methods(linear)
+            ]
             found.append(Candidate(min(fits, key=score), linear))
         return [_simplest(found)]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from closedloop_envs.arrays import Array
 from closedloop_envs.system import System
 from metaici.certificate import Claim
 from metaici.data.checks import as_task
@@ -43,7 +44,7 @@ def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *,
     v = torch.tensor((task[0].u if operator.kind == "plant" else task[0].r)[rows])
     constants, theta = tensors(weights.constants), torch.tensor(weights.theta)
 
-    def outputs(system: System, y0: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def outputs(system: System, y0: Array, v: Array) -> Array:
         x = system.init(y0)
         for _ in range(operator.dead_time() + 3):
             x = system.step(x, v)
@@ -73,7 +74,9 @@ def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *,
         twin = None
     require(twin is not None, "it must pickle, for subprocess workers: define its class at module level")
     require(same(y, torch.tensor(outputs(twin, y0.numpy(), v.numpy()))), "compile must give the system of build")
-    require(torch.as_tensor(operator.penalty(weights.unflatten(theta), constants, y0)).ndim == 0, "penalty must be a scalar")
+    require(
+        torch.as_tensor(operator.penalty(weights.unflatten(theta), constants, y0)).ndim == 0, "penalty must be a scalar"
+    )
     claims = operator.certificate(weights.params, weights.constants)
     require(all(isinstance(claim, Claim) for claim in claims), "certificate must return a list of Claim")
 
@@ -85,7 +88,12 @@ def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *,
     shift = torch.zeros(3, dtype=torch.float64, requires_grad=True)
     require(along(shift).requires_grad, "the output must be differentiable in the parameters")
     require(torch.autograd.gradcheck(along, shift, raise_exception=False), "gradients must match finite differences")
-    require(torch.autograd.gradgradcheck(along, shift, grad_outputs=torch.ones((), dtype=torch.float64, requires_grad=True), raise_exception=False), "second derivatives must be exact, for MAML")
+    require(
+        torch.autograd.gradgradcheck(
+            along, shift, grad_outputs=torch.ones((), dtype=torch.float64, requires_grad=True), raise_exception=False
+        ),
+        "second derivatives must be exact, for MAML",
+    )
     try:
         mapped = torch.vmap(lambda t: built(t).output(built(t).step(x, v)))(torch.stack([theta, theta]))[1]
     except RuntimeError as error:

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from closedloop_envs.arrays import Array, join, like, namespace
+from closedloop_envs.checks import choice, count
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
 from metaici.certificate import Claim
@@ -15,7 +16,6 @@ from metaici.kernels.plant import CompiledPlant, dense
 from metaici.kernels.state_space import Network
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
-from closedloop_envs.checks import choice, count
 
 FEATURES = 16
 
@@ -78,7 +78,9 @@ class StateSpace(Operator):
         (n, nu), (q, m), ny = params["B"].shape, params["W"].shape, len(constants["y_scale"])
         network = Network(
             dense(np.column_stack([params["A"], params["B"], params["c"]])),
-            *map(dense, (params["V"], params["W"].T, params["b"])),
+            dense(params["V"]),
+            dense(params["W"].T),
+            dense(params["b"]),
             np.concatenate([constants["y_offset"], np.zeros(n - ny), constants["v_offset"]]),
             np.concatenate([constants["y_scale"], np.ones(n - ny), constants["v_scale"]]),
             constants["h"] * np.array(TABLEAUS[self.method or "rk4"]),

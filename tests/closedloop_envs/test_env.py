@@ -149,9 +149,7 @@ def test_reward_compares_the_noise_free_output_with_the_target_of_the_step(targe
         assert reward == pytest.approx(-((info["state"][0] - goal) ** 2) - 0.001 * 3**2)
 
 
-@pytest.mark.parametrize(
-    ("target", "first"), [(12, [12, 12]), ([11, 14], [11, 14]), ([[9, 15], [1, 2]], [9, 15])]
-)
+@pytest.mark.parametrize(("target", "first"), [(12, [12, 12]), ([11, 14], [11, 14]), ([[9, 15], [1, 2]], [9, 15])])
 def test_target_of_several_outputs(target, first):
     assert_array_equal(gym.make("Tanks-OpenLoop-v0", target=target).reset(seed=0)[0][2:], first)
 
@@ -203,9 +201,7 @@ def test_tracking_under_a_controller_starts_at_the_operating_point_and_settles()
 
 
 def episode(plant, steps, controller=None):
-    env = PlantEnv(
-        plant, Task.tracking((-1, 1), (-1, 1), dt=1), controller=controller, render_mode="rgb_array"
-    )
+    env = PlantEnv(plant, Task.tracking((-1, 1), (-1, 1), dt=1), controller=controller, render_mode="rgb_array")
     env.reset(seed=0, options={"state": [1.0]})
     results = [env.step([0]) for _ in range(steps)]
     env.render()

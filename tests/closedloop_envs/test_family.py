@@ -49,17 +49,13 @@ def test_sampled_tasks_fill_the_ranges_and_make_envs(family, ranges):
         assert_allclose([min(values), max(values)], [low, high], atol=0.01 * (high - low))
 
 
-@pytest.mark.parametrize(
-    ("id", "n", "names"), [("Pendulum-v1", 1, "Lienard"), ("Tanks-OpenLoop-v0", 0, "n must")]
-)
+@pytest.mark.parametrize(("id", "n", "names"), [("Pendulum-v1", 1, "Lienard"), ("Tanks-OpenLoop-v0", 0, "n must")])
 def test_bad_samples_are_refused(id, n, names):
     with pytest.raises(ValueError, match=names):
         sample_tasks(id, n)
 
 
-@pytest.mark.parametrize(
-    ("id", "name"), [("Pendulum-ClosedLoop-v0", "zeta"), ("Tanks-OpenLoop-v0", "outlet")]
-)
+@pytest.mark.parametrize(("id", "name"), [("Pendulum-ClosedLoop-v0", "zeta"), ("Tanks-OpenLoop-v0", "outlet")])
 @pytest.mark.parametrize(
     "change",
     [
