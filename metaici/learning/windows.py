@@ -1,6 +1,7 @@
 """Cutting a task's episodes into batches of windows. No window crosses from one episode to the next."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +107,7 @@ def excerpt(task: list[Episode], rows: int) -> list[Episode]:
     pieces = []
     for episode in task:
         edges = np.linspace(0, len(episode), -(-len(episode) // longest) + 1).astype(int)
-        pieces += [episode[a:b] for a, b in zip(edges[:-1], edges[1:], strict=True)] if len(edges) > 2 else [episode]
+        pieces += [episode[a:b] for a, b in pairwise(edges)] if len(edges) > 2 else [episode]
     ends = np.cumsum([piece.steps for piece in pieces])
     picks = max(1, rows * len(pieces) // ends[-1])
     return [pieces[i] for i in np.unique(np.searchsorted(ends, (np.arange(picks) + 0.5) / picks * ends[-1]))]

@@ -1,0 +1,1 @@
+"""Full-size accuracy and speed. Run each from the project's root: python -m benchmarks.NAME."""

@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from plants import family
+
+from metaici import PID, Gain, StateSpace
+from metaici.kernels.tanh import tanh_in_place
+from metaici.learning.sensitivities import sensitivities
+from metaici.loops import Drive, run
+from metaici.operators.contract import Weights
+
+GAINS = {"kp": [1.0, 0.3], "ki": [2.0, 0.0], "kd": [0.1, 0.0], "dt": 0.05, "limits": (-1, 1)}
+CONTROLLERS = [
+    None,
+    Gain([1.0, 0.5], feedback_limit=0.5),
+    *(PID(**GAINS, anti_windup=kind) for kind in ("clamp", "conditional", "back_calculation")),
+]
+OPERATORS = [
+    StateSpace(order=2, features=0, method="euler"),
+    StateSpace(order=3, features=5, delay=2),
+    StateSpace(order=4, features=3, input_features=True),
+]
+
+
+@pytest.mark.parametrize("controller", CONTROLLERS)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_rollout_and_sensitivities_equal_the_plain_ones(operator, controller):
+    rng = np.random.default_rng(0)
+    weights = Weights.first(operator, family("Pendulum", 1, 2), 0)
+    weights = weights.at(weights.theta + 0.2 * rng.normal(size=len(weights.theta)))
+    x0 = rng.normal(size=(3, operator.order + operator.dead_time()))
+    r, setpoint = rng.normal(size=(3, 12, 1)), rng.normal(size=(3, 12, 2))
+    drive = Drive.open(r, 2)
+    if controller is not None:
+        drive = Drive.under(controller, controller.init(x0[:, :2], setpoint[:, 0]), r, setpoint)
+        drive = drive._replace(closed=rng.random((3, 12)) < 0.8)
+    drive = drive._replace(steps=np.array([12, 7, 1]))
+
+    plain = operator.build(weights.params, weights.constants)
+    for compiled, original in zip(run(weights.system, x0, drive), run(plain, x0, drive), strict=True):
+        assert np.allclose(compiled, original, atol=1e-11)
+    assert np.allclose(weights.system.step(x0, r[:, 0]), plain.step(x0, r[:, 0]), atol=1e-12)
+    weight = rng.random((3, 13, 3)) * (run(plain, x0, drive).signals != 0)
+    expected = sensitivities(replace(weights), x0, drive, weight, True)[1]
+    assert np.allclose(weights.system.sensitivities(x0, drive, weight, True)[1], expected, atol=1e-6)
+
+
+def test_tanh_is_exact_to_rounding():
+    values = np.concatenate([np.linspace(-25, 25, 100_001), [1e300, -np.inf]])
+    expected = np.tanh(values)
+    tanh_in_place(values)
+    assert np.abs(values - expected).max() < 1e-13
+
+
+def test_nan_is_not_hidden():
+    system = Weights.first(StateSpace(order=2), family("Pendulum", 1, 2), 0).system
+    assert np.isnan(system.step(np.array([np.nan, 0.0]), np.zeros(1))).all()

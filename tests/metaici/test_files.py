@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from plants import PI, FirstOrder, Lag, Proportional, oven_episode, record, white
+
+import metaici
+from metaici import archive
+
+KEPT = Path(__file__).parent / "files"
+
+
+def test_a_model_comes_back_whole(oven, tmp_path):
+    oven.save(tmp_path / "oven.safetensors")
+    loaded, log = metaici.load(tmp_path / "oven.safetensors"), oven_episode(2)
+    assert (loaded.controller, loaded.operator, loaded.dt) == (PI, oven.operator, oven.dt)
+    assert np.array_equal(loaded.simulate(log.u, history=log), oven.simulate(log.u, history=log))
+    assert str(loaded.certificate()) == str(oven.certificate())
+
+
+def test_a_prior_comes_back_whole(lienard_prior, tmp_path):
+    lienard_prior.save(tmp_path / "prior")
+    episodes = metaici.collect(gym.make("Lienard-ClosedLoop-v0"))
+    loaded = metaici.load(tmp_path / "prior")
+    assert np.array_equal(loaded.adapt(episodes).weights.theta, lienard_prior.adapt(episodes).weights.theta)
+
+
+def test_a_users_own_parts_are_passed_again(tmp_path):
+    model = metaici.fit(record(Lag(), Proportional(), r=white(40), noise=0.01), operator=FirstOrder())
+    model.save(tmp_path / "own")
+    with pytest.raises(ValueError, match=r"controller=Proportional\("):
+        metaici.load(tmp_path / "own")
+    loaded = metaici.load(tmp_path / "own", controller=Proportional(), operator=FirstOrder())
+    assert np.array_equal(loaded.simulate_loop(r=1, steps=5).y, model.simulate_loop(r=1, steps=5).y)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:20], lambda b: b"", lambda b: b[:-1] + b"\x01"])
+def test_a_damaged_file_is_refused(oven, tmp_path, damage):
+    path = tmp_path / "oven"
+    oven.save(path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match="truncated, damaged"):
+        metaici.load(path)
+
+
+def test_a_file_from_a_later_release_asks_for_an_upgrade(oven, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "FORMAT_VERSION", archive.FORMAT_VERSION + 1)
+        oven.save(tmp_path / "oven")
+    with pytest.raises(ValueError, match="Upgrade"):
+        metaici.load(tmp_path / "oven")
+
+
+def test_a_failed_save_keeps_the_old_file(oven, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("no space")
+
+    (tmp_path / "oven").write_bytes(b"old")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        oven.save(tmp_path / "oven")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

@@ -1,0 +1,100 @@
+"""Small plants with known answers, and their closed-loop data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import scipy.signal
+
+import closedloop_envs
+import metaici
+from closedloop_envs.arrays import like
+
+ROOT = Path(__file__).parents[1]
+PI = metaici.PID(kp=1.0, ki=0.2, dt=1.0, limits=(0, 100))
+
+
+@dataclass(frozen=True)
+class Lag:
+    """y+ - y_rest = pole (y - y_rest) + gain (u - u_rest)."""
+
+    pole: float = 0.9
+    gain: float = 0.2
+    y_rest: float = 0.0
+    u_rest: float = 0.0
+
+    def init(self, y0):
+        return y0
+
+    def output(self, x):
+        return x
+
+    def step(self, x, v):
+        return self.y_rest + self.pole * (x - self.y_rest) + self.gain * (v - self.u_rest)
+
+
+OVEN = Lag(y_rest=300.0, u_rest=50.0)
+
+
+@dataclass(frozen=True)
+class Proportional:
+    """A user's own controller."""
+
+    k: float = 0.7
+
+    def init(self, y0, setpoint0, u0=None):
+        return y0[..., :0]
+
+    def step(self, xc, y, setpoint, r):
+        return xc, r + self.k * (setpoint - y)
+
+
+class FirstOrder(metaici.Operator):
+    """A user's own operator."""
+
+    def setup(self, tasks, seed):
+        return {"pole": 0.5, "gain": 0.1}, {}
+
+    def build(self, params, constants):
+        return Lag(params["pole"], params["gain"])
+
+
+def record(plant, controller, *, r=0.0, setpoint=0.0, y0=0.0, u0=None, noise=0.0, colour=0.0, seed=0, dt=1.0):
+    """One episode of a single-input plant, from a loop written out by hand."""
+    r, setpoint = (np.array(a, dtype=float)[:, None] for a in np.broadcast_arrays(r, setpoint))
+    white = np.random.default_rng(seed).normal(0, noise, len(r) + 1)
+    v = scipy.signal.lfilter([np.sqrt(1 - colour**2)], [1, -colour], white)
+    x = plant.init(np.array([y0], dtype=float))
+    y, u = [plant.output(x) + v[0]], []
+    xc = controller.init(y[0], setpoint[0], None if u0 is None else like(np.array([u0]), x))
+    for k in range(len(r)):
+        xc, applied = controller.step(xc, y[k], setpoint[k], r[k])
+        x = plant.step(x, applied)
+        y, u = [*y, plant.output(x) + v[k + 1]], [*u, applied]
+    return metaici.Episode(y, u, r=r, setpoint=setpoint, dt=dt, controller=controller)
+
+
+def white(steps, seed=0):
+    return np.random.default_rng(seed).normal(size=steps)
+
+
+def oven_episode(seed=0, plant=OVEN, noise=0.1):
+    setpoint = np.repeat(np.random.default_rng(seed).uniform(290, 310, 8), 50)
+    return record(plant, PI, setpoint=setpoint, y0=300.0, u0=50.0, noise=noise, seed=seed)
+
+
+def family(name, tasks, episodes, seed=0):
+    """The closed-loop data of some members of a built-in family."""
+    env_id = f"{name}-ClosedLoop-v0"
+    members = closedloop_envs.sample_tasks(env_id, tasks, seed=seed)
+    return [metaici.collect(gym.make(env_id, **member), episodes, seed=i) for i, member in enumerate(members)]
+
+
+def measured(name):
+    """A folder of measured data. The test is skipped on a machine that lacks it."""
+    folder = ROOT.parent / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"the {name} data are not at hand")
+    return folder
