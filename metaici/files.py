@@ -13,9 +13,7 @@ from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
 from metaici.prior import Prior
 from metaici.profile import Profile
-from metaici.registry import CONTROLLERS, LEARNERS, OPERATORS
-
-_BUILT_IN = {"controller": CONTROLLERS, "operator": OPERATORS, "learner": LEARNERS}
+from metaici.registry import NAMES, built_in, is_built_in
 
 
 def save(thing: Model | Prior, path: str | os.PathLike[str]) -> None:
@@ -39,6 +37,12 @@ def load(
 ) -> Any:
     """The model or prior in a file. A file holds no code, so pass any part of your own again."""
     kind, description, arrays = archive.read(path)
+    if kind == "reduced":
+        from metaici.reduced.files import rebuild
+
+        return rebuild(description, arrays)
+    if kind not in ("model", "prior"):
+        raise ValueError(f"{os.fspath(path)} holds a {kind}, and not a model or a prior.")
     given = {"controller": controller, "operator": operator, "learner": learner}
     parts = {role: _rebuild(role, description.get(role), part) for role, part in given.items()}
     weights = Weights(parts["operator"], *(archive.group(arrays, name) for name in ("params", "constants", "learned")))
@@ -55,7 +59,7 @@ def _describe(role: str, part: Any) -> dict[str, Any] | None:
     if part is None:
         return None
     name = type(part).__name__
-    if _BUILT_IN[role].get(name) is not type(part):
+    if not is_built_in(role, part):
         return {"name": name}
     return {"name": name, "settings": part.settings() if role == "controller" else asdict(part)}
 
@@ -68,9 +72,9 @@ def _rebuild(role: str, saved: dict[str, Any] | None, given: Any) -> Any:
                 f"Pass it again: load(path, {role}={saved['name']}(...))."
             )
         return given
-    if saved is not None and saved["name"] not in _BUILT_IN[role]:
+    if saved is not None and saved["name"] not in NAMES[role]:
         raise ValueError(f"This release has no {role} {saved['name']}, which the file needs. Upgrade metaici.")
-    part = None if saved is None else _BUILT_IN[role][saved["name"]](**saved["settings"])
+    part = None if saved is None else built_in(role, saved["name"])(**saved["settings"])
     if given is not None and given != part:
         raise ValueError(f"The file's {role} is {part!r}, and cannot be replaced by {given!r}. Leave {role} out.")
     return part

@@ -1,21 +1,31 @@
 """The two ways to learn: one plant alone, or the prior of a family."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 from closedloop_envs.checks import count
 from metaici.acceptance import accept
-from metaici.data.checks import Signature, as_task, as_tasks, require_excitation
+from metaici.data.checks import Signature, as_task, require_excitation
 from metaici.data.episode import Episode
-from metaici.learning.contract import Learner
+from metaici.devices import require_device
+from metaici.learning.checkpoint import Checkpoint, stable_name
+from metaici.learning.contract import Job, Learner
+from metaici.learning.team import Team
+from metaici.learning.windows import excerpt
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import require_suitable
 from metaici.prior import Prior
 from metaici.progress import progress_bar
-from metaici.registry import LEARNERS
+from metaici.registry import built_in, is_built_in
+
+Source = Iterable[Episode] | Callable[[], Iterable[Episode]]
+
+# An operator takes its scales from about this many steps of a family, so that every rank can hold them.
+SETUP_ROWS = 60_000
 
 
 def fit(
@@ -26,44 +36,80 @@ def fit(
     order: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
     """The model of one plant from its episodes, with no prior.
 
     operator: `StateSpace()` by default.
     learner: by default the operator's usual one.
     order: the number of states. None leaves it to the operator; `StateSpace` chooses it on held-out data.
+    device: where torch does the training, such as "cuda".
+    checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.
 
     Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
     """
-    task = as_task(episodes)
+    task, seed = as_task(episodes), count("seed", seed, least=0)
     require_excitation(task)
-    operator, learner = _method(operator, learner, order, [task], seed)
+    operator, learner = _method(operator, learner, order)
+    first = Weights.first(operator, [task], seed)
+    require_suitable(first, [task])
+    kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], Team())
     with progress_bar("fit", progress) as bar:
-        weights = learner.fit(operator, task, int(seed), bar)
+        weights = learner.fit(first, task, Job(seed, bar, require_device(device), checkpoint=kept))
     return accept(weights, task)
 
 
 def meta_fit(
-    tasks: Iterable[Iterable[Episode]],
+    tasks: Iterable[Source],
     *,
     operator: Operator | None = None,
     learner: Learner | None = None,
     order: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Prior:
-    """The prior of a family, from one list of episodes for each source plant. Settings are as in `fit`."""
-    sources = as_tasks(tasks)
-    operator, learner = _method(operator, learner, order, sources, seed)
-    with progress_bar("meta_fit", progress) as bar:
-        weights = learner.meta_fit(operator, sources, int(seed), bar)
-    return Prior(weights, Signature.of(sources[0][0]), learner)
+    """The prior of a family, from one list of episodes for each source plant. Settings are as in `fit`.
+
+    Under `torchrun` the ranks share out the tasks, and each returns the same prior. A task may be a function
+    that returns its episodes; only the rank that holds it calls it.
+    """
+    listed, seed = _listed(tasks), count("seed", seed, least=0)
+    operator, learner = _method(operator, learner, order)
+    team = Team.joined(len(listed))
+    own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in team.share]
+    overview = team.gather([excerpt(task, max(100, SETUP_ROWS // team.tasks)) for task in own])
+    signature = Signature.of(overview[0][0])
+    for i, task in enumerate(overview):
+        signature.require(task[0], f"tasks[{i}]", "tasks[0]")
+    first = Weights.first(operator, overview, seed)
+    require_suitable(first, own)
+    kept = Checkpoint.of(checkpoint, _settings("meta_fit", operator, learner, seed), own, team)
+    with progress_bar("meta_fit", progress and team.rank == 0) as bar:
+        weights = learner.meta_fit(first, own, Job(seed, bar, require_device(device), team, kept))
+    return Prior(weights, signature, learner)
 
 
-def _method(
-    operator: Any, learner: Any, order: int | None, tasks: list[list[Episode]], seed: int
-) -> tuple[Operator, Learner]:
-    """The operator and the learner, checked against each other and against the data."""
+def _listed(tasks: Any) -> list[Any]:
+    found = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    if not found:
+        raise ValueError("tasks is empty. Pass one list of episodes for each source plant.")
+    if any(isinstance(task, Episode) for task in found):
+        raise ValueError(
+            "tasks must be a list of lists, one list of episodes for each source plant; got bare episodes. "
+            "If each is from another plant, pass [[episode] for episode in episodes]."
+        )
+    return found
+
+
+def _settings(call: str, operator: Operator, learner: Learner, seed: int) -> str:
+    return f"{call} {stable_name(operator)} {stable_name(learner)} {seed}"
+
+
+def _method(operator: Any, learner: Any, order: int | None) -> tuple[Operator, Learner]:
+    """The operator and the learner, checked against each other."""
     operator = StateSpace() if operator is None else operator
     if not isinstance(operator, Operator):
         raise ValueError(f"operator must be an Operator, such as StateSpace() or REN(); got {operator!r}.")
@@ -72,10 +118,12 @@ def _method(
         if not (is_dataclass(operator) and hasattr(operator, "order")):
             raise ValueError(f"{name} has no `order` setting. Leave order out.")
         operator = replace(operator, order=order)  # type: ignore[call-arg]
-    learner = LEARNERS[operator.learners[0]]() if learner is None else learner
+    learner = built_in("learner", operator.learners[0])() if learner is None else learner
     if isinstance(learner, type) or not isinstance(learner, Learner):
         raise ValueError(f"learner must be a Learner, such as Context() or MAML(); got {learner!r}.")
-    if type(learner) in LEARNERS.values() and type(learner).__name__ not in operator.learners:
-        raise ValueError(f"{type(learner).__name__} cannot train {name}. Use {' or '.join(operator.learners)}.")
-    require_suitable(Weights.first(operator, tasks, count("seed", seed, least=0)), tasks)
+    if is_built_in("learner", learner) and type(learner).__name__ not in operator.learners:
+        raise ValueError(
+            f"{type(learner).__name__} cannot train {name}: {getattr(learner, 'needs', 'it is not made for it')}. "
+            f"Use {' or '.join(operator.learners)}."
+        )
     return operator, learner

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +25,9 @@ from metaici.operators.contract import Operator, Weights
 from metaici.profile import Profile
 from metaici.simulation import History, LoopResponse
 from metaici.stability import Loop
+
+if TYPE_CHECKING:
+    import control
 
 
 def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray) -> System:
@@ -133,6 +137,35 @@ class Model:
         u = holding_input(self.plant, x[None], self.profile)[0]
         step = jacobian(lambda x: self.plant.step(x, np.tile(u, (len(x), 1))), x, self.profile.state_scale)
         return np.linalg.eigvals(step)
+
+    def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
+        """n models drawn from the posterior."""
+        if "posterior" not in self.weights.learned:
+            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
+        root = self.weights.learned["posterior"]
+        draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
+        return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
+
+    def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
+        """The discrete python-control system of small deviations about an operating point.
+
+        Give the output y at rest, the input u, or both. The default is the data's mean y.
+        """
+        from metaici.control.export import linearize
+
+        return linearize(self, y, u)
+
+    def to_control(self) -> "control.NonlinearIOSystem":
+        """The whole model as a discrete python-control system."""
+        from metaici.control.export import to_control
+
+        return to_control(self)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write one step of the model, (x, u) -> (next x, next y), as an ONNX file."""
+        from metaici.control.onnx import export_onnx
+
+        export_onnx(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""

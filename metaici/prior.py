@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
-from metaici.learning.contract import Learner
+from metaici.learning.contract import Job, Learner
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.suitability import require_suitable
@@ -33,7 +33,7 @@ class Prior:
         self.signature.require(task[0], "episodes[0]", "the prior")
         require_suitable(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
-            weights = self.learner.adapt(self.weights, task, bar)
+            weights = self.learner.adapt(self.weights, task, Job(progress=bar))
         return accept(weights, task)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -2,17 +2,20 @@
 
 from typing import Any
 
-from closedloop_envs import PID, Gain, LinearController
-from metaici.learning.context import Context
-from metaici.learning.maml import MAML
-from metaici.operators.ren import REN
-from metaici.operators.state_space import StateSpace
+import metaici
+
+NAMES = {
+    "controller": ("Gain", "PID", "LinearController"),
+    "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic"),
+    "learner": ("Context", "MAML", "HybridMAML"),
+}
 
 
-def _named(*classes: type) -> dict[str, Any]:
-    return {cls.__name__: cls for cls in classes}
+def built_in(role: str, name: str) -> Any:
+    """The built-in class of that name, or None."""
+    return getattr(metaici, name) if name in NAMES[role] else None
 
 
-CONTROLLERS = _named(Gain, PID, LinearController)
-OPERATORS = _named(StateSpace, REN)
-LEARNERS = _named(Context, MAML)
+def is_built_in(role: str, part: object) -> bool:
+    """False for a user's own class, subclasses of ours included."""
+    return built_in(role, type(part).__name__) is type(part)

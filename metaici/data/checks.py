@@ -67,22 +67,6 @@ def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> li
     return task
 
 
-def as_tasks(tasks: Iterable[Iterable[Episode]]) -> list[list[Episode]]:
-    """A non-empty list of tasks of one signature."""
-    found = list(tasks) if isinstance(tasks, Iterable) else [tasks]
-    if not found:
-        raise ValueError("tasks is empty. Pass one list of episodes for each source plant.")
-    if any(isinstance(task, Episode) for task in found):
-        raise ValueError(
-            "tasks must be a list of lists, one list of episodes for each source plant; got bare episodes. "
-            "If each is from another plant, pass [[episode] for episode in episodes]."
-        )
-    checked = [as_task(task, f"tasks[{i}]") for i, task in enumerate(found)]
-    for i, task in enumerate(checked):
-        Signature.of(checked[0][0]).require(task[0], f"tasks[{i}]", "tasks[0]")
-    return checked
-
-
 def require_excitation(task: list[Episode]) -> None:
     """Refuse data in which an input is a fixed linear function of y: any gain then fits them equally well."""
     u = stack(task, "u")

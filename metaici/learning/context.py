@@ -1,7 +1,7 @@
 """The default learner: related plants differ in a few numbers, found by Levenberg-Marquardt."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from closedloop_envs.checks import count
 from metaici.data.episode import Episode
 from metaici.errors import FitError
 from metaici.learning.belief import Belief, Member
+from metaici.learning.contract import Job
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
@@ -16,7 +17,7 @@ from metaici.learning.residuals import rough_gain
 from metaici.learning.staging import begin, followed, stages
 from metaici.learning.structure import Search, beats
 from metaici.learning.windows import Table, excerpt
-from metaici.operators.contract import Operator, Weights
+from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.progress import Progress
 
@@ -41,12 +42,14 @@ class Context:
 
     size: int | None = None
 
+    needs: ClassVar[str] = "it fits by least squares, which has no place for that operator's penalty"
+
     def __post_init__(self) -> None:
         if self.size is not None:
             object.__setattr__(self, "size", count("size", self.size, 0))
 
-    def fit(self, operator: Operator, task: list[Episode], seed: int, progress: Progress) -> Weights:
-        first = Weights.first(operator, [task], seed)
+    def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        operator, seed, progress = first.operator, job.seed, job.progress
         if isinstance(operator, StateSpace):
             sample = excerpt(task, SEARCH_ROWS)
             fit = Search.of(operator, first.constants, sample, seed).best(progress.part(0, 0.8)).fit
@@ -59,11 +62,12 @@ class Context:
         fit = _finished(fit.using_all_data(), 100, progress.part(0.8, 1))
         return replace(fit.weights[0], learned={"posterior": fit.point.posterior_root(fit.normals()[0])})
 
-    def meta_fit(self, operator: Operator, tasks: list[list[Episode]], seed: int, progress: Progress) -> Weights:
+    def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        operator, seed, progress = first.operator, job.seed, job.progress
         if self.size is not None and self.size >= len(tasks):
             raise ValueError(f"A context of size {self.size} needs more than {len(tasks)} source tasks.")
         samples = [excerpt(task, min(SEARCH_ROWS, max(400, FAMILY_ROWS // len(tasks)))) for task in tasks]
-        starts = [Weights.first(operator, tasks, seed)]
+        starts = [first]
         if isinstance(operator, StateSpace):
             starts = _probe(operator, starts[0], tasks, seed, progress.part(0, 0.15))
         best = None
@@ -118,7 +122,8 @@ class Context:
             fit = larger
         return fit
 
-    def adapt(self, prior: Weights, task: list[Episode], progress: Progress) -> Weights:
+    def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
+        progress = job.progress
         basis, sources, release = (prior.learned[name] for name in ("basis", "sources", "release"))
         lengths = stages(prior, task)
         problem = Problem.of(prior, task, lengths[0])

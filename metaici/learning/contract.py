@@ -1,24 +1,41 @@
 """The contract of a learner."""
 
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from metaici.data.episode import Episode
-from metaici.operators.contract import Operator, Weights
-from metaici.progress import Progress
+from metaici.learning.checkpoint import Checkpoint
+from metaici.learning.team import Team
+from metaici.operators.contract import Weights
+from metaici.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    """How one call is to run. Only the seed may change its result."""
+
+    seed: int = 0
+    progress: Progress = SILENT
+    device: str = "cpu"
+    team: Team = field(default_factory=Team)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
 @runtime_checkable
 class Learner(Protocol):
     """A way to find an operator's weights. It is configuration only, and is handed checked data."""
 
-    def fit(self, operator: Operator, task: list[Episode], seed: int, progress: Progress) -> Weights:
-        """The weights of one plant, with no prior."""
+    def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        """The weights of one plant, from the operator's `first` ones and with no prior."""
         ...
 
-    def meta_fit(self, operator: Operator, tasks: list[list[Episode]], seed: int, progress: Progress) -> Weights:
-        """The prior of a family. What `adapt` needs besides the parameters goes in `learned`."""
+    def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        """The prior of a family, the same on every rank. `tasks` are those of `job.team.share`.
+
+        What `adapt` needs besides the parameters goes in `learned`.
+        """
         ...
 
-    def adapt(self, prior: Weights, task: list[Episode], progress: Progress) -> Weights:
+    def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """The weights of one more plant. A posterior N(theta, L L') goes in `learned["posterior"]` as L."""
         ...

@@ -9,7 +9,8 @@ import numpy as np
 from closedloop_envs.checks import count, positive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
-from metaici.operators.contract import Arrays, Operator, Weights, tensors
+from metaici.learning.contract import Job
+from metaici.operators.contract import Arrays, Weights, tensors
 from metaici.progress import Progress
 
 
@@ -45,18 +46,17 @@ class MAML:
             least = 0 if name.endswith(("steps", "epochs")) else 1
             object.__setattr__(self, name, count(name, getattr(self, name), least))
 
-    def fit(self, operator: Operator, task: list[Episode], seed: int, progress: Progress) -> Weights:
+    def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         from metaici.learning.losses import SimulationLoss
 
-        first = Weights.first(operator, [task], seed)
         loss = SimulationLoss.of(first, task)
 
         def objective(params: Arrays, batch: np.ndarray, rng: np.random.Generator) -> Any:
             return loss(_per_task(params, 1), [[task[i] for i in batch]])[0]
 
-        return self._adam(first, objective, len(task), self.fit_batch, seed, progress)
+        return self._adam(first, objective, len(task), self.fit_batch, job.seed, job.progress)
 
-    def meta_fit(self, operator: Operator, tasks: list[list[Episode]], seed: int, progress: Progress) -> Weights:
+    def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
         from metaici.learning.losses import SimulationLoss
 
         if min(map(len, tasks)) < 2:
@@ -64,14 +64,13 @@ class MAML:
                 "MAML adapts on some episodes of a task and scores on others, so each task needs two or more. "
                 "Slice a long episode in two, or use Context."
             )
-        first = Weights.first(operator, tasks, seed)
         loss = SimulationLoss.of(first, [episode for task in tasks for episode in task])
 
         def objective(params: Arrays, batch: np.ndarray, rng: np.random.Generator) -> Any:
             support, query = zip(*(self._split(tasks[i], rng) for i in batch), strict=True)
             return self.meta_loss(loss, params, list(support), list(query))
 
-        return self._adam(first, objective, len(tasks), self.task_batch, seed, progress)
+        return self._adam(first, objective, len(tasks), self.task_batch, job.seed, job.progress)
 
     def meta_loss(self, loss: Any, params: Arrays, support: list[list[Episode]], query: list[list[Episode]]) -> Any:
         """The mean query loss after the inner steps, differentiable in `params`."""
@@ -80,12 +79,12 @@ class MAML:
             adapted = _descend(loss, adapted, support, self.inner_rate, "inner_rate", keep_graph=True)
         return loss(adapted, query).mean()
 
-    def adapt(self, prior: Weights, task: list[Episode], progress: Progress) -> Weights:
+    def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         from metaici.learning.losses import SimulationLoss
 
         loss, params = SimulationLoss.of(prior, task), _per_task(tensors(prior.params), 1)
         for step in range(self.adapt_steps):
-            progress.report(step / self.adapt_steps)
+            job.progress.report(step / self.adapt_steps)
             params = {name: p.detach().requires_grad_() for name, p in params.items()}
             params = _descend(loss, params, [task], self.adapt_rate, "adapt_rate", keep_graph=False)
         return replace(prior, params={name: p[0].detach().numpy() for name, p in params.items()})

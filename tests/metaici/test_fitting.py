@@ -124,8 +124,8 @@ def test_bad_settings_are_refused_with_the_reason(call, message):
 class Stuck(metaici.Context):
     """A learner that hands back a plant whose loop is unstable."""
 
-    def fit(self, operator, task, seed, progress):
-        return metaici.operators.contract.Weights.first(operator, [task], seed).at(np.array([0.2, 1.5]))
+    def fit(self, first, task, job):
+        return first.at(np.array([0.2, 1.5]))
 
 
 def test_a_diverging_model_is_never_a_success():

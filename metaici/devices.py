@@ -1,0 +1,13 @@
+"""The torch device on which work is asked to run."""
+
+
+def require_device(device: object) -> str:
+    """The device's name, once a float64 tensor has been made on it. The CPU needs no torch."""
+    if str(device) != "cpu":
+        import torch
+
+        try:
+            torch.zeros(1, dtype=torch.float64, device=str(device))
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise ValueError(f'device={device!r} cannot be used here ({error}). Pass device="cpu".') from error
+    return str(device)
