@@ -1,7 +1,9 @@
 """One unbroken record of a plant, with the controller that it ran under."""
 
 import copy
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from closedloop_envs.checks import positive
 from closedloop_envs.controllers import BuiltinController
 from closedloop_envs.system import Controller
 from metaici.data.arrays import held, is_constant, signal
+from metaici.data.disturbances import widened
 from metaici.data.replay import Replay, anchored_replay, replay
 
 
@@ -25,6 +28,10 @@ class Episode:
     - with neither, the setpoint is 0 and r = u - C(y). Rows with u at a limit then count as open loop;
     - a missing u is computed from the law, and `u_assumed` says so.
 
+    disturbance: measured signals that act on the plant. They become the last `disturbances` channels of u and
+        of r, and `controller` gains as many idle outputs; `own_controller` is the one that was passed.
+    names: of the channels, such as {"y": ["temp"], "u": ["pwm"]}.
+
     The arrays are read-only copies. `len(episode)` counts input rows, and `episode[a:b]` is an episode.
     """
 
@@ -37,6 +44,11 @@ class Episode:
     controller: Any
     u_assumed: bool
     r_derived: bool
+    referenced: bool  # whether r or a setpoint was given
+    manual: bool  # whether `split` found the controller switched off
+    disturbances: int
+    own_controller: Any
+    names: dict[str, list[str]]
 
     def __init__(
         self,
@@ -47,6 +59,8 @@ class Episode:
         setpoint: ArrayLike | None = None,
         dt: float,
         controller: Controller | None = None,
+        disturbance: ArrayLike | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         outputs, dt = signal("y", y), positive("dt", dt)
         ny = outputs.shape[1]
@@ -67,7 +81,8 @@ class Episode:
             if given[name].shape != (rows, channels):
                 raise ValueError(f"{name} must have shape {(rows, channels)}; got {np.shape(value)}.")  # type: ignore[arg-type]
 
-        derived = controller is not None and r is None and setpoint is None
+        referenced = r is not None or setpoint is not None
+        derived = controller is not None and not referenced
         closed = np.full(rows, controller is not None)
         if controller is not None:
             check_controller(controller, ny, nu, dt)
@@ -77,8 +92,26 @@ class Episode:
             elif derived:
                 given["r"] = replay(controller, xc0, outputs, given["setpoint"], given["u"], True).r
                 closed = ~saturated(controller, given["u"], ny)
+        extra, whole = 0, controller
+        if disturbance is not None:
+            measured = signal("disturbance", disturbance)
+            if len(measured) not in (rows, len(outputs)):
+                raise ValueError(f"disturbance must have the {rows} rows of u; got {np.shape(disturbance)}.")  # type: ignore[arg-type]
+            given |= {name: np.hstack([given[name], measured[:rows]]) for name in ("u", "r")}
+            extra = measured.shape[1]
+            whole = None if controller is None else widened(controller, ny, nu, extra)
         self._set(y=outputs, closed=closed, **given)
-        self.__dict__.update(dt=dt, controller=controller, u_assumed=u is None, r_derived=derived)
+        self.__dict__.update(
+            dt=dt,
+            controller=whole,
+            u_assumed=u is None,
+            r_derived=derived,
+            referenced=referenced,
+            manual=False,
+            disturbances=extra,
+            own_controller=controller,
+            names={role: list(channels) for role, channels in (names or {}).items()},
+        )
 
     def _set(self, **arrays: np.ndarray) -> None:
         for array in arrays.values():
@@ -127,6 +160,38 @@ class Episode:
         part = self[k : k + 1]
         part._set(y=self.y[k : k + 2])
         return part
+
+    def under(self, controller: Controller | None, *, bias: ArrayLike = 0.0) -> "Episode":
+        """The same signals under another controller, with `bias` added to r. A manual stretch stays open loop."""
+        return self if self.manual else self._remade(0, len(self), controller, bias)
+
+    def split(self, manual: ArrayLike) -> list["Episode"]:
+        """One episode for each stretch of one mode. `manual` marks the rows in which u was set by hand.
+
+        Manual stretches are open-loop data. An automatic one finds its controller's state from its own rows,
+        so it does not matter how the controller took over.
+        """
+        mode = np.asarray(manual)
+        if mode.shape not in ((len(self),), (len(self.y),)) or not np.isin(mode, (0, 1)).all():
+            raise ValueError(f"manual must be True or False for each of {len(self)} rows; got shape {mode.shape}.")
+        mode, parts = mode[: self.steps].astype(bool), []
+        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(mode)) + 1), len(self)]):
+            parts.append(self._remade(start, stop, None if mode[start] else self.own_controller))
+            parts[-1].__dict__["manual"] = bool(mode[start])
+        return parts
+
+    def _remade(self, start: int, stop: int, controller: Controller | None, bias: ArrayLike = 0.0) -> "Episode":
+        nu, rows = self.nu - self.disturbances, slice(start, stop)
+        return Episode(
+            self.y[start : stop + 1],
+            None if self.u_assumed else self.u[rows, :nu],
+            r=self.r[rows, :nu] + bias if self.referenced else None,
+            setpoint=self.setpoint[rows] if self.referenced else None,
+            dt=self.dt,
+            controller=controller,
+            disturbance=self.u[rows, nu:] if self.disturbances else None,
+            names=self.names,
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"An Episode is immutable; make a new one to change {name}.")

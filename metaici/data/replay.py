@@ -56,8 +56,13 @@ def best_replay(
     best, exact = attempt(guess), 1e-20 * np.sum(u**2)
     if not guess.size or error(best) <= exact:
         return best
-    # A guess deep in saturation has no gradient, so also try the state that reproduces the first row.
-    best = min(best, attempt(controller.init(y[0], setpoint[0], u[0] - r[0])), key=error)
+    # A guess deep in saturation has no gradient. So also try the state that reproduces the first row, and the one
+    # reached if the signals came in along their first slope.
+    before = np.arange(-guess.size, 0)[:, None]
+    y_in, setpoint_in = (a[0] + before * (a[:2][-1] - a[0]) for a in (y, setpoint))
+    xc_in = controller.init(y_in[0], setpoint_in[0])
+    arrived = replay(controller, xc_in, y_in, setpoint_in, r[0] + 0.0 * before).xc[-1]
+    best = min(best, attempt(controller.init(y[0], setpoint[0], u[0] - r[0])), attempt(arrived), key=error)
     for _ in range(8):
         xc0 = best.xc[0]
         steps = 1e-6 * (np.abs(best.xc).max(axis=0) + np.abs(u).max() * 1e-3 + 1e-30)

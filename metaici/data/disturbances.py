@@ -1,0 +1,44 @@
+"""Measured disturbances as extra inputs: the controller leaves them alone, and r carries them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from closedloop_envs.arrays import Array, join
+from closedloop_envs.controllers import PID, Gain, LinearController
+from closedloop_envs.system import Controller
+
+GAINS: dict[type, tuple[str, ...]] = {PID: ("kp", "ki", "kd"), Gain: ("k",), LinearController: ("c", "d")}
+
+
+@dataclass(frozen=True)
+class Widened:
+    """A user's own controller on the first `nu` inputs. On the others, u = r."""
+
+    controller: Controller
+    nu: int
+
+    def init(self, y0: Array, setpoint0: Array, u0: Array | None = None) -> Array:
+        return self.controller.init(y0, setpoint0, None if u0 is None else u0[..., : self.nu])
+
+    def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
+        xc, u = self.controller.step(xc, y, setpoint, r[..., : self.nu])
+        return xc, join(u, r[..., self.nu :])
+
+
+def widened(controller: Any, ny: int, nu: int, extra: int) -> Controller:
+    """The controller of `nu` inputs, with `extra` more on which C = 0 and there is no limit."""
+    if type(controller) not in GAINS:
+        return Widened(controller, nu)
+    changes: dict[str, Any] = {}
+    for name in GAINS[type(controller)]:
+        gain = getattr(controller, name)
+        if gain.ndim or gain or name in ("k", "kp"):
+            matrix = np.atleast_2d(gain) if gain.ndim else gain * np.eye(nu, ny)
+            changes[name] = np.pad(matrix, ((0, extra), (0, 0)))
+    if controller.limits is not None:
+        changes["limits"] = np.hstack([controller.law(ny).limits, np.outer([-np.inf, np.inf], np.ones(extra))])
+    if getattr(controller, "feedback_limit", None) is not None:
+        changes["feedback_limit"] = np.append(controller.feedback_limit * np.ones(nu), np.ones(extra))
+    return controller.replace(**changes)

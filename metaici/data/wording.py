@@ -1,0 +1,90 @@
+"""Control laws, and the differences between them, in words."""
+
+from typing import Any
+
+import numpy as np
+
+from closedloop_envs.controllers import PID, Gain
+from metaici.data.trials import Trial
+
+# Gains within this share of each other are the same law. A sensor's curvature moves them by a few percent.
+SAME = 0.1
+
+
+def short(value: Any) -> str:
+    """A setting with four digits."""
+    if value is None or isinstance(value, str):
+        return repr(value)
+    if np.size(value) == 1:
+        return f"{np.asarray(value).item():.4g}" if np.isfinite(value).all() else "None"
+    return f"[{', '.join(map(short, value))}]"
+
+
+def describe(controller: Any) -> str:
+    """A PID as a call with four digits and no defaults; any other controller as it prints."""
+    if not isinstance(controller, PID):
+        return repr(controller)
+    usual, own = PID(0, dt=1).settings(), controller.settings()
+    shown = [name for name in own if name in ("kp", "dt") or np.any(np.array(own[name]) != usual[name])]
+    return f"PID({', '.join(f'{name}={short(own[name])}' for name in shown)})"
+
+
+def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:
+    """What a trial assumes beyond its controller. A bias below `negligible` of u's spread is left out."""
+    parts = []
+    if trial.shift:
+        rows = f"{abs(trial.shift)} row{'s' * (abs(trial.shift) > 1)} {'late' if trial.shift > 0 else 'early'}"
+        parts.append(f"u is logged {rows} (read the log with u_shift={trial.shift})")
+    if np.any(np.abs(trial.bias) > negligible * trial.scale):
+        parts.append(f"a bias of {short(trial.bias)} is added to the output (add it to r)")
+    return parts
+
+
+def changes(given: Any, rival: Trial) -> list[str]:
+    """How a rival's law differs from the given controller, where it does by more than a little."""
+    found, ny = rival.controller, rival.records[0].y.shape[1]
+    if found is given:
+        parts = ["the sign is reversed"] * (rival.gain < 0)
+        parts += [f"the gain is {abs(rival.gain):.3g} times the given one"] * _differ(abs(rival.gain), 1)
+        name = "kp" if isinstance(given, PID) else "k"
+        if parts and isinstance(given, PID | Gain):
+            parts[-1] += f" ({name}={short(getattr(given, name) * rival.gain)}, not {short(getattr(given, name))})"
+        return parts
+    if isinstance(given, Gain):
+        given = PID(given.k, dt=found.dt, limits=given.settings()["limits"])
+    if not isinstance(given, PID):
+        return []
+
+    parts = _gain_changes(given, found, ny)
+    u = np.concatenate([record.u for record in rival.records])
+    old, new = given.law(ny).limits, found.law(ny).limits
+    if np.any(np.where(np.isfinite(new), ~np.isclose(old, new), [u.min(axis=0) < old[0], u.max(axis=0) > old[1]])):
+        parts.append(f"the limits are {short(found.limits)}")
+    shown = {"derivative_on": found.kd.any(), "anti_windup": found.ki.any() and found.limits is not None}
+    parts += [f"{n} is {getattr(found, n)!r}" for n in shown if shown[n] and getattr(found, n) != getattr(given, n)]
+    # A filter's effect depends on its time plus dt, so a fraction of a sample is a small change.
+    if (
+        found.kd.any()
+        and abs(np.log((found.derivative_filter + found.dt) / (given.derivative_filter + found.dt))) > 0.7
+    ):
+        parts.append(f"derivative_filter is {short(found.derivative_filter)}")
+    return parts
+
+
+def _gain_changes(given: PID, found: PID, ny: int) -> list[str]:
+    old, new = (dict(zip(("kp", "ki", "kd"), pid._gains(ny), strict=True)) for pid in (given, found))
+    moved = [name for name in old if _differ(old[name], new[name])]
+    parts = [f"{name} is {short(new[name])} (not {short(old[name])})" for name in moved]
+    if any(np.sum(old[name] * new[name]) < 0 for name in moved):
+        return [*parts[:-1], f"{parts[-1]}: the sign is reversed"]
+    # A law that computes with f dt has f times the ki, and 1 / f times the kd.
+    pairs = [(new["ki"], old["ki"]), (old["kd"], new["kd"])]
+    factors = [np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs if a.any() and b.any()]
+    if parts and factors and "kp" not in moved and _differ(factors[0], 1) and not _differ(factors[0], factors[-1]):
+        period = np.mean(factors) * found.dt
+        parts[-1] += f", as when the law computes with a sample time of {period:.2g} in place of {found.dt:.3g}"
+    return parts
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return bool(np.linalg.norm(np.subtract(a, b)) > SAME * max(np.linalg.norm(a), np.linalg.norm(b)))
