@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from metaici.data.checks import as_episodes
-from metaici.data.episode import Episode
+from metaici.data.episode import Episode, saturated
 from metaici.data.trials import Trial, telling
-from metaici.data.wording import changes, describe, requirements
+from metaici.data.wording import changes, describe, requirements, suspicion
 from metaici.differences import variation
 from metaici.errors import FitWarning
 
@@ -31,19 +31,23 @@ class LawCheck:
     agrees: False if the law is clearly not the one that ran.
     explanation: what would account for the difference, if it is worth a word.
     episode: the index of that episode.
+    saturated: how many rows of all the episodes have u at a limit.
     """
 
     residual: float
     agrees: bool = True
     explanation: str = ""
     episode: int = 0
+    saturated: int = 0
 
     def __repr__(self) -> str:
         if np.isnan(self.residual):
             return "The law was not checked: that takes a controller, a logged u, and a setpoint or r."
         verb = "replays" if self.agrees else "does not replay"
         size = f"{100 * self.residual:.{2 if self.residual < 0.01 else 1}f}%"
-        return f"The controller {verb} the logged u: it is off by {size} of u's spread. {self.explanation}".strip()
+        limited = f"u is at a limit in {self.saturated} rows." if self.saturated and self.agrees else ""
+        head = f"The controller {verb} the logged u: it is off by {size} of u's spread."
+        return " ".join(filter(None, [head, self.explanation, limited]))
 
 
 def require_law(task: list[Episode], name: str = "episodes") -> None:
@@ -63,7 +67,9 @@ def check_law(episodes: Episode | Iterable[Episode]) -> LawCheck:
 
     Where they differ, other gains, the other sign, another sample time, limits, a bias and a shifted u are tried.
     """
-    return _check(as_episodes(episodes))
+    task = as_episodes(episodes)
+    rows = sum(int(saturated(e.controller, e.u, e.ny).sum()) for e in task)
+    return replace(_check(task), saturated=rows)
 
 
 def _check(task: list[Episode]) -> LawCheck:
@@ -100,8 +106,8 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     """Whether the episodes' one controller may stand, and what would explain its residual."""
     from metaici.data.recovery import best_pid  # Exact logs never pay for importing its solvers.
 
-    misses = [(((e.u - e.replayed.u)[:, : len(scale)] / scale) ** 2).sum(axis=1) for e in episodes]
-    given = Trial(telling(episodes, misses), scale, episodes[0].own_controller)
+    errors, dt = [(e.u - e.replayed.u)[:, : len(scale)] / scale for e in episodes], episodes[0].dt
+    given = Trial(telling(episodes, [(error**2).sum(axis=1) for error in errors]), scale, episodes[0].own_controller)
     # Rows are lost to a shift, so on few of them anything would fit.
     enough = sum(max(len(record.u) - 2, 0) for record in given.records) >= 20
     best = min((given.but(shift=shift) for shift in (1, 2, -1)), key=lambda trial: trial.residual) if enough else given
@@ -109,7 +115,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     if given.residual < MILD and not shifted:
         return True, ""
     if enough and given.residual > MILD:
-        rivals = [best, _rescaled(given), best_pid(given.records, scale, episodes[0].dt)]
+        rivals = [best, _rescaled(given), best_pid(given.records, scale, dt)]
         # The rivals grow more flexible, so each must earn its place.
         best = min((r.residual * 1.5**i + 1e-5 * i, i, r) for i, r in enumerate(rivals) if r is not None)[2]
     # A rival that beats its own rounding shows that the controller saw the digits that the log has.
@@ -122,7 +128,11 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
             return False, f"That falls to {best.residual:.2%} if {', and '.join(causes)}."
     if excess < DOUBTFUL:
         return True, ""
-    return excess < WRONG, _where(misses[0])
+    u = episodes[0].u[:, : len(scale)]
+    return (
+        excess < WRONG,
+        f"No other gain, sign, sample time or shift of u explains that. {suspicion(u, errors[0], dt)}",
+    )
 
 
 def _rescaled(given: Trial) -> Trial:
@@ -138,17 +148,3 @@ def _rescaled(given: Trial) -> Trial:
         return given
     ratios = logged[moving] / computed[moving]
     return given.but(gain=float(np.quantile(ratios, 0.5, weights=np.abs(computed[moving]), method="inverted_cdf")))
-
-
-def _where(misses: np.ndarray) -> str:
-    """The likely causes of a residual that no other law removes, from how it is spread over the rows."""
-    start, stop = np.searchsorted(np.cumsum(misses), np.array([0.02, 0.98]) * misses.sum())
-    if stop - start < 0.6 * len(misses):
-        return (
-            f"Nearly all of that is in rows {start} to {stop} of the episode. If the loop was in manual there, name "
-            "the mode column; if it was retuned, split the log."
-        )
-    return (
-        "No other gain, sign, sample time or shift of u explains that. Check that the columns are the controller's "
-        "own signals, that any feedforward is given as r, and that the log is as fast as the controller."
-    )

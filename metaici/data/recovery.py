@@ -16,7 +16,7 @@ from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 from metaici.data.replay import ANCHOR_ROWS, replay
 from metaici.data.trials import Record, Trial, telling
-from metaici.data.wording import describe, requirements
+from metaici.data.wording import describe, requirements, suspicion
 from metaici.differences import variation
 from metaici.errors import FitError, FitWarning
 
@@ -59,8 +59,7 @@ def recover(episodes: list[Episode]) -> Trial:
     if whole.excess > ACCEPTED:
         raise FitError(
             f"No PID replays this log. The nearest, {describe(found.controller)}, misses u by {whole.residual:.0%} "
-            "of its standard deviation. The log may hold manual stretches, a retuning or an unlogged feedforward, "
-            "or be slower than the controller."
+            f"of its spread. {suspicion(whole.aligned[0].u, whole.errors[: len(whole.aligned[0].u)], usable[0].dt)}"
         )
     return whole
 
@@ -122,7 +121,7 @@ def _regress(trial: Trial, dt: float, **options: Any) -> _Regression:
     for i, column in enumerate(u.T):
         # The derivative's state is unknown at the start of a record, and fades with its filter.
         free = (column > column.min()) & (column < column.max())
-        free &= age > min(4 * options["derivative_filter"] / dt, age.max() / 4)
+        free &= age > min(1 + 8 * options["derivative_filter"] / dt, age.max() / 4)
         stretch = np.cumsum(~free | (age % ANCHOR_ROWS == 0))[free]
         _, first, size = np.unique(stretch, return_index=True, return_counts=True)
         if len(stretch) - len(first) < FEWEST_ROWS:
@@ -131,7 +130,8 @@ def _regress(trial: Trial, dt: float, **options: Any) -> _Regression:
         rows -= np.repeat(np.add.reduceat(rows, first) / size[:, None], size, axis=0)
         gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))))
         cost += own
-    extras = bool(trial.shift) / 2 + bool(options["derivative_filter"]) + (options["derivative_on"] != "error") / 4
+    # A slow filter can mimic the drift of a rounded integrator, so it has to gain much.
+    extras = bool(trial.shift) / 2 + 5 * bool(options["derivative_filter"]) + (options["derivative_on"] != "error") / 4
     by_term = gains.reshape(len(gains), 3, -1).swapaxes(0, 1)
     return _Regression(cost + extras * np.log(WORTH), by_term, trial.shift, options if by_term[2].any() else {})
 
@@ -182,8 +182,10 @@ def _best_windup(trial: Trial) -> Trial:
         return trial
     times = [None, *trial.controller.dt * np.geomspace(1, 256, 5)]
     others = [_retuned(trial, anti_windup="back_calculation", tracking_time=time) for time in times]
-    best = min([_retuned(trial, anti_windup="conditional"), *others], key=lambda other: other.residual)
-    return trial if _as_good(trial, best) else best
+    best = min(others, key=lambda other: other.residual)
+    for simpler in (_retuned(trial, anti_windup="conditional"), trial):
+        best = simpler if _as_good(simpler, best) else best
+    return best
 
 
 def _polished(trial: Trial) -> Trial:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from closedloop_envs.controllers import PID, Gain
+from metaici.data.repeats import oversampling
 from metaici.data.trials import Trial
 
 # Gains within this share of each other are the same law. A sensor's curvature moves them by a few percent.
@@ -84,6 +85,26 @@ def _gain_changes(given: PID, found: PID, ny: int) -> list[str]:
         period = np.mean(factors) * found.dt
         parts[-1] += f", as when the law computes with a sample time of {period:.2g} in place of {found.dt:.3g}"
     return parts
+
+
+def suspicion(u: np.ndarray, errors: np.ndarray, dt: float) -> str:
+    """The likely cause of errors in u that no law removes, from how they are spread over the rows."""
+    if (times := oversampling(u)) > 1:
+        return (
+            f"u changes only once in {times} rows. If the controller runs that slowly, read the log with "
+            f"resample={times * dt:.4g}."
+        )
+    total = np.cumsum((errors**2).sum(axis=1))
+    start, stop = np.searchsorted(total, np.array([0.02, 0.98]) * total[-1])
+    if stop - start < 0.6 * len(u):
+        return (
+            f"Nearly all of the error is in rows {start} to {stop} of the episode. If the loop was in manual there, "
+            "name the mode column; if it was retuned, split the log."
+        )
+    return (
+        "Check that the columns are the controller's own signals, that the loop was in auto, that any feedforward is "
+        "given as r, and that the log is as fast as the controller."
+    )
 
 
 def _differ(a: Any, b: Any) -> bool:

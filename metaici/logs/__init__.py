@@ -1,0 +1,1 @@
+"""From log files, as people save them, to episodes."""

@@ -1,0 +1,112 @@
+"""From cells to numbers and modes. A cell that holds neither becomes NaN."""
+
+import re
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metaici.logs.table import Table, listing
+
+# A number under each decimal mark, with or without thousands marks.
+_SPELLINGS = {
+    mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    for mark, other in (".,", ",.")
+}
+_DECORATED = re.compile(r"([A-Za-z_]+ ?[:=] ?)?[-+]?[.,]?\d[\d.,' ]*?(?:[eE][-+]?\d+)?( ?[^\d.,\s+\-]{1,6})?")
+
+MANUAL_WORDS = ("manual", "man", "m", "hand", "iman", "rout")
+AUTO_WORDS = ("auto", "automatic", "aut", "a", "cas", "cascade", "rcas")
+TRUTHS = {"true": 1.0, "on": 1.0, "yes": 1.0, "1": 1.0, "false": 0.0, "off": 0.0, "no": 0.0, "0": 0.0}
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Every cell as stripped text, with "" for a missing one."""
+    return column.astype(object).where(column.notna(), "").astype(str).str.strip()
+
+
+def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> dict[int, np.ndarray]:
+    """Columns as floats. They are read together, since one may show which decimal mark another uses."""
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ','; got {decimal!r}.")
+    found, texts = {}, {}
+    for i in wanted:
+        column = table.cells[i]
+        if column.dtype.kind in "cmM":
+            raise ValueError(f"{table.names[i]!r} holds {column.dtype} values, where real numbers are expected.")
+        if column.dtype.kind in "biuf":
+            found[i] = column.to_numpy(dtype=float, na_value=np.nan, copy=True)
+            continue
+        found[i] = np.full(len(column), np.nan)
+        if column.dtype == object:  # A spreadsheet's own numbers have no spelling.
+            typed = column.map(lambda cell: isinstance(cell, Real)).to_numpy(dtype=bool)
+            found[i][typed] = column[typed].astype(float)
+            column = column.mask(typed, "")
+        texts[i] = _bare(as_text(column) if column.dtype != "str" else column.fillna("").str.strip())
+
+    fits = {
+        i: {mark: text.str.fullmatch(pattern).to_numpy(dtype=bool) for mark, pattern in _SPELLINGS.items()}
+        for i, text in texts.items()
+    }
+    votes = {i: int(fit[","].sum()) - int(fit["."].sum()) for i, fit in fits.items()}
+    for i, text in texts.items():
+        vote = votes[i] or sum(votes.values())
+        mark = decimal or ("," if vote > 0 else "." if vote < 0 else _undecided(table, i, text[fits[i][","]]))
+        valid = fits[i][mark]
+        digits = text[valid].str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(",", ".")
+        found[i][valid] = digits.astype(float)
+        _require_legible(table, i, ~valid & text.str.contains(r"\d").to_numpy(dtype=bool), valid)
+    return {i: np.where(np.isfinite(values), values, np.nan) for i, values in found.items()}
+
+
+def _bare(text: pd.Series) -> pd.Series:
+    """Without typographic signs, and without a label or a unit that the cells share, as in "temp:25.3 C"."""
+    if text.str.contains(r"[^ -~]").any():
+        text = text.str.normalize("NFKC").str.replace("[\u2212\u2013]", "-", regex=True).str.replace("\u2019", "'")
+    sample = (_DECORATED.fullmatch(cell) for cell in text.iloc[:: len(text) // 50 + 1])
+    shared = pd.Series([match.groups("") for match in sample if match] or [("", "")]).mode()[0]
+    return text.str.removeprefix(shared[0]).str.removesuffix(shared[1]) if any(shared) else text
+
+
+def _undecided(table: Table, i: int, valid: pd.Series) -> str:
+    """The decimal mark, where every number can be read under both."""
+    doubtful = valid[valid.str.contains(",")]
+    if len(doubtful) and table.decimal is None:
+        raise ValueError(
+            f"{doubtful.iloc[0]!r} in {table.names[i]!r}, {table.place(doubtful.index[0])}, may have a decimal comma "
+            "or a thousands comma. Give decimal=',' or decimal='.'."
+        )
+    return "," if len(doubtful) else "."
+
+
+def _require_legible(table: Table, i: int, garbled: np.ndarray, valid: np.ndarray) -> None:
+    """A few garbled cells are lost samples. Many are a notation that would be lost systematically."""
+    among = garbled & (np.cumsum(valid) > 0) if valid.any() else garbled
+    if among.sum() > max(0.05 * valid.sum(), 10 * valid.any()):
+        row = int(among.argmax() if valid.any() else np.flatnonzero(among)[-1])
+        raise ValueError(
+            f"{among.sum()} cells of {table.names[i]!r} are not plain numbers, such as {table.cells[i][row]!r} in "
+            f"{table.place(row)}. Write them with one decimal mark and one unit."
+        )
+
+
+def modes(table: Table, i: int, role: str, value: Any = None) -> np.ndarray:
+    """1 where the loop is in manual, and 0 where not. `value`, or else true, stands for the mode `role`."""
+    text = as_text(table.cells[i]).str.casefold().str.replace(r"[.,]0+$", "", regex=True)
+    if value is not None:
+        marked = (text == re.sub(r"\.0+$", "", str(value).strip().casefold())).astype(float).where(text != "")
+        if not (marked == 1).any():
+            raise ValueError(f"{table.names[i]!r} is never {value!r}. Its values are {listing(list(text.unique()))}.")
+    else:
+        words = dict.fromkeys(MANUAL_WORDS, float(role == "manual")) | dict.fromkeys(AUTO_WORDS, float(role == "auto"))
+        marked = max((text.map(meanings).astype(float) for meanings in (words, TRUTHS)), key=lambda m: m.count())
+        # Rows above the first mode are titles and units.
+        unknown = marked.isna() & (text != "") & (marked.notna().cummax() | marked.isna().all())
+        if unknown.sum() > 2 or marked.isna().all():
+            raise ValueError(
+                f"{table.names[i]!r} holds {listing(list(text.unique()))}, and it is not clear which mean manual. "
+                f"Give the column with the value, as in {role}=({table.names[i]!r}, VALUE)."
+            )
+    return np.array(marked if role == "manual" else 1 - marked, dtype=float)

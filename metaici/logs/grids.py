@@ -1,0 +1,141 @@
+"""Logs laid out for the eye, in delimited text or a workbook: finding the header and the data below it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from bs4 import UnicodeDammit
+
+from metaici.logs.table import HEAD_ROWS, Column, Table, listing, matches, plain, require_size, wanted_positions
+
+# In order of preference: a comma may be a decimal mark, and a space part of a date.
+SEPARATORS = ("\t", ";", "|", ",", " ")
+_VALUE = re.compile(r"([A-Za-z_]+ ?[:=] ?)?[-+\u2212]?[.,]?\d[\d.,:/eET+\-\s]*\D{0,6}")
+
+
+class Layout(NamedTuple):
+    """Of the first rows of a grid of cells."""
+
+    names: list[str]
+    start: int  # the first row below the header, or the first of the data if there is no header
+    named: int  # how many of the wanted names the header holds
+    values: int  # how many cells of a typical data row look like numbers or times
+    width: int  # how many cells such a row has
+
+
+def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
+    """The header is the row that holds the wanted names. With none, it is the first full row of words."""
+    rows = [row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)] for row in grid]
+    shapes = [(sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row), len(row)) for row in rows]
+    values, width = (Counter(shape for shape in shapes if shape[0]).most_common(1) or [((0, 0), 0)])[0][0]
+    data = shapes.index((values, width)) if values else len(rows)
+
+    asked, header, named = {column for column in wanted if isinstance(column, str)}, None, 0
+    for i, row in enumerate(rows):
+        text = plain("".join(row))
+        found = sum(plain(name) in text and bool(matches(row, name)) for name in asked)
+        if found > named:
+            header, named = i, found
+    if header is None:
+        words = (i for i in range(data) if len(rows[i]) >= max(width, 1) and 2 * shapes[i][0] < len(rows[i]))
+        header = next(words, None)
+    if header is None:
+        start = next((i for i in range(data) if len(rows[i]) == width and 2 * shapes[i][0] > values), data)
+        return Layout([f"column {i}" for i in range(width)], start, 0, values, width)
+    names = [cell.strip() for cell in rows[header]]
+    names[0] = re.sub(r"^[#%]+\s*", "", names[0]) or names[0]
+    return Layout([name or f"column {i}" for i, name in enumerate(names)], header + 1, named, values, width)
+
+
+def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Table:
+    """A table of text cells, split at whichever separator brings out the wanted names and the numbers."""
+    known = [encoding] if encoding else []
+    text = UnicodeDammit(path.read_bytes(), known, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if text.count("\0", 0, 2000) > 4:
+        raise ValueError("It is not text, XLSX, MAT, Parquet or NPZ. If it is text, give its encoding.")
+    require_size(max(text.count("\n"), text.count("\r")), "rows")
+    stream = io.StringIO(text, newline=None)
+    del text
+    head = [stream.readline().rstrip("\n")[:20_000] for _ in range(HEAD_ROWS)]
+    options = {sep: layout([_split(line, sep) for line in head], wanted) for sep in SEPARATORS}
+    sep = max(options, key=lambda sep: _merit(options[sep]))
+    found = options[sep]
+    if not found.values:
+        raise ValueError(f"It has no row of numbers in its first {HEAD_ROWS} lines.")
+    if found.width > len(found.names) and sep in ", ":
+        raise ValueError(
+            f"The header on line {found.start} has {len(found.names)} names, but the rows below have {found.width} "
+            f"cells. If the separator {sep!r} also stands inside values, save the log with semicolons or tabs."
+        )
+    names = found.names + [f"column {i}" for i in range(len(found.names), found.width)]
+
+    # One cell more than the header has shows the rows that ran together; the first shows which are not blank.
+    used = sorted({0, *wanted_positions(names, wanted), len(names)})
+    stream.seek(0)
+    for _ in range(found.start):
+        stream.readline()
+    body = io.BytesIO((sep.join(map(str, range(len(names) + 1))) + "\n" + stream.read()).encode(errors="replace"))
+    stream.close()
+    frame = pd.read_csv(
+        body,
+        sep=r"\s+" if sep == " " else sep,
+        usecols=used,
+        dtype=str,
+        index_col=False,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=sep != "\t",
+    )
+    cells = {i: frame[str(i)].str.strip() for i in used}
+    overlong = cells.pop(len(names)) != ""
+    # Under a tab or a semicolon, a further cell is a remark beside the data.
+    if sep in ", " and overlong.any():
+        cells = {i: column.mask(overlong, "(too many cells)") for i, column in cells.items()}
+    return _table(names, cells, found, "line", "," if sep == ";" else None)
+
+
+def _split(line: str, sep: str) -> list[str]:
+    if sep == " ":
+        line = re.sub(r"^\s*[#%]*\s*", "", line.replace("\t", " "))
+        if "  " in line and re.search(r"[^\W\d] [^\s\d]", line):  # Aligned names may hold single spaces.
+            return re.split(" {2,}", line)
+    return next(csv.reader([line], delimiter=sep, skipinitialspace=sep != "\t"), [])
+
+
+def _merit(found: Layout) -> tuple[int, bool, bool]:
+    return found.named, found.values > 1, found.values > 0
+
+
+def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Table:
+    """A table from the sheet that holds the wanted names. A formula counts as the value saved with it."""
+    with path.open("rb") as file, pd.ExcelFile(file, engine="openpyxl") as book:
+
+        def cells(name: str, rows: int | None = None) -> pd.DataFrame:
+            return book.parse(name, header=None, nrows=rows, dtype=object, na_filter=False)
+
+        if sheet is not None and sheet not in book.sheet_names:
+            raise ValueError(f"There is no sheet {sheet!r}. Its sheets are {listing(book.sheet_names)}.")
+        sheets = book.sheet_names if sheet is None else [sheet]
+        options = {name: layout(cells(name, HEAD_ROWS).map(str).to_numpy().tolist(), wanted) for name in sheets}
+        best = max(map(_merit, options.values()))
+        fitting = [name for name in sheets if _merit(options[name]) == best]
+        found = options[fitting[0]]
+        if not found.values:
+            raise ValueError("It has no row of numbers. If they are formulas, open and save it in a spreadsheet first.")
+        wanted_positions(found.names, wanted)
+        if len(fitting) > 1:
+            raise ValueError(f"The sheets {listing(fitting)} all fit. Choose one with `sheet`.")
+        frame = cells(fitting[0]).iloc[found.start :].reset_index(drop=True)
+    used = {0, *wanted_positions(found.names, wanted)}
+    return _table(found.names, {i: frame[i].fillna("#N/A") for i in used}, found, "row", None)
+
+
+def _table(names: list[str], cells: dict[int, pd.Series], found: Layout, word: str, decimal: str | None) -> Table:
+    blank = np.all([(column == "").to_numpy() for column in cells.values()], axis=0)
+    return Table(names, cells, found.start + 1, word, blank, decimal)

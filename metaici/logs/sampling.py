@@ -1,0 +1,84 @@
+"""From time stamps to a sample time and the places where the record breaks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# A sample time that the user states is kept if the stamps agree with it to within this share.
+AGREEMENT = 0.02
+
+
+class Sampling(NamedTuple):
+    """breaks[k] says that row k + 1 is not the sample after row k."""
+
+    dt: float
+    breaks: np.ndarray
+    regular: bool = True  # If not, the rows have to be resampled.
+    note: str = ""
+
+
+def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
+    """Of rising stamps that may be rounded, jitter, skip or start again. `stated` settles what they leave open."""
+    steps = np.diff(t)
+    usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
+    if rounded := _rounded(steps, usual, stated):
+        return rounded
+
+    dt = float(steps[np.abs(steps - usual) < 0.75 * usual].mean())
+    breaks = np.abs(steps - dt) > 0.5 * dt
+    # A late stamp is followed by an early one, while a lost row delays all that come after it.
+    odd, phase = np.flatnonzero(breaks), t - dt * np.arange(len(t))
+    before, after = (np.clip(odd[:, None] + reach, 0, len(t) - 1) for reach in ([-2, -1, 0], [1, 2, 3]))
+    lasting = np.abs(np.median(phase[after], axis=1) - np.median(phase[before], axis=1)) > 0.6 * dt
+    breaks[odd] = lasting | (steps[odd] > 2.5 * dt) | (steps[odd] < -0.5 * dt)
+    if breaks.sum() > max(0.1 * len(steps), 10) or breaks.all():
+        longest = 5 * np.quantile(steps, 0.9)
+        return Sampling(float(f"{usual:.2g}"), (steps < 0) | (steps > longest), regular=False)
+    kept = steps[~breaks]
+    jitter = kept.std() / kept.mean()
+    note = (
+        f"The time stamps jitter by {jitter:.0%} of a step; the rows are taken as evenly spaced."
+        * (jitter > 0.05).item()
+    )
+    return Sampling(_simplest(kept), breaks, note=note)
+
+
+def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
+    """A clock coarser than the sampling gives two neighbouring steps, of which the rarer recurs evenly.
+
+    Lost rows also give steps of one and two ticks, but at random places.
+    """
+    ticks = np.round(steps / usual, 3)
+    for other in (0.0, 0.5, 2.0):
+        at, common = np.flatnonzero(ticks == other), np.flatnonzero(ticks == 1)
+        rare = min(at, common, key=len)
+        if len(rare) < 5 or len(at) + len(common) < 0.9 * len(steps):
+            continue
+        low, middle, high = np.quantile(np.diff(rare), [0.15, 0.5, 0.85])
+        even = high - low <= max(1, 0.5 * middle) and len(rare) * middle > 0.6 * len(steps)
+        ticking = stated is not None and abs(stated / (usual * min(other, 1.0) or usual) - 1) < 1e-3
+        if even and not ticking:
+            breaks = (ticks != other) & (ticks != 1)
+            dt, tick = _simplest(steps[~breaks]), usual * abs(1 - other)
+            note = f"The time stamps are rounded to {tick:.3g} s; the rows are taken as evenly spaced, {dt:g} s apart."
+            return Sampling(dt, breaks, note=note)
+    return None
+
+
+def _simplest(steps: np.ndarray) -> float:
+    """The mean step, with no more digits than the stamps support."""
+    mean = steps.mean()
+    doubt = np.clip(2 * steps.std() / np.sqrt(len(steps)), 1e-6 * mean, 0.005 * mean)
+    return next(dt for digits in range(1, 17) if abs((dt := float(f"{mean:.{digits}g}")) - mean) <= doubt)
+
+
+def resampled(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[str, np.ndarray]:
+    """Signals on an even grid. Measurements are interpolated, and whatever is set is held."""
+    grid = t[0] + dt * np.arange(int((t[-1] - t[0]) / dt + 1e-6) + 1)
+    latest = np.searchsorted(t, grid + 1e-6 * dt, side="right") - 1
+    return {
+        role: np.column_stack([np.interp(grid, t, channel) for channel in values.T])
+        if role in ("y", "disturbance")
+        else values[latest]
+        for role, values in signals.items()
+    }
