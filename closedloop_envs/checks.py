@@ -1,5 +1,6 @@
 """Checks of the numbers that users pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,16 @@ def finite(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def actions(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A float64 copy of an action of this shape, without NaN. A single input may leave its axis out."""
+    array = numbers("The action", value)
+    if array.shape != shape and (*array.shape, 1) != shape:
+        raise ValueError(f"The action must have shape {shape}; got {array.shape}.")
+    if np.isnan(array).any():
+        raise ValueError("The action must be numbers; got NaN. Check the policy or signal that made it.")
+    return array.reshape(shape)
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, if it is a whole number of `least` or more."""
     if not isinstance(value, int | np.integer) or value < least:
@@ -28,19 +39,51 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def interval(name: str, bounds: Any) -> np.ndarray:
-    """(low, high), each a number or one value per channel, as a read-only (2, channels) array."""
-    problem = f"{name} must be (low, high) with low < high on every channel; got {bounds!r}."
+def sides(name: str, bounds: Any) -> np.ndarray:
+    """(low, high), each a number, one value per channel or None, as a read-only (2,) or (2, channels) array."""
+    problem = f"{name} must be (low, high) with low < high, each a number or one per channel; got {bounds!r}."
     try:
         low, high = bounds
-        sides = np.broadcast_arrays(np.atleast_1d(low), np.atleast_1d(high))
+        both = np.broadcast_arrays(-np.inf if low is None else low, np.inf if high is None else high)
+        array = np.array(both, dtype=float)
     except (TypeError, ValueError) as error:
         raise ValueError(problem) from error
-    array = finite(name, sides)
-    if array.ndim != 2 or not np.all(array[0] < array[1]):
+    if array.ndim > 2 or not np.all(array[0] < array[1]):
         raise ValueError(problem)
     array.flags.writeable = False
     return array
+
+
+def interval(name: str, bounds: Any) -> np.ndarray:
+    """Finite `sides`, as a read-only (2, channels) array."""
+    array = sides(name, bounds)
+    finite(name, array)
+    return array.reshape(2, -1)
+
+
+def setpoint_table(name: str, target: Any, tracked: Sequence[int], usual: np.ndarray) -> np.ndarray:
+    """(steps, ny) setpoints: `target` for the tracked outputs, and the (ny,) `usual` for the others.
+
+    `target` is a number, one value per tracked output, or one such row per step.
+    """
+    values, n = finite(name, target), len(tracked)
+    if values.ndim < 2:
+        values = values.reshape(-1, 1) if n == 1 or values.ndim == 0 else values[None]
+    if values.ndim > 2 or not values.size or (np.ndim(target) and values.shape[1] != n):
+        raise ValueError(
+            f"{name} must be a number or have shape {'(steps,)' if n == 1 else (n,)} or (steps, {n}); "
+            f"got {np.shape(target)}."
+        )
+    table = np.tile(usual, (len(values), 1))
+    table[:, list(tracked)] = values
+    return table
+
+
+def outputs(name: str, listed: Sequence[int], ny: int) -> list[int]:
+    """`listed`, if it names one or more different outputs."""
+    if np.ndim(listed) != 1 or not 0 < len(listed) == len(set(listed) & set(range(ny))):
+        raise ValueError(f"{name} must list different outputs from 0 to {ny - 1}; got {listed!r}.")
+    return [int(i) for i in listed]
 
 
 def positive(name: str, value: Any) -> float:

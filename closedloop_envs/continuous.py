@@ -16,6 +16,9 @@ class ContinuousPlant:
     `dynamics` maps x (..., order) and u (..., nu) to (..., order). A step holds u for `dt` and integrates by
     RK4 in `substeps` equal parts. `rest(y0, **parameters)` gives the state at rest with output y0; without
     it the hidden states start at zero. The plant runs on NumPy and torch if these functions do.
+
+    `pure` promises that `dynamics` depends on nothing but its arguments: no variable that changes and no random
+    numbers. An env then unrolls it, and steps it several times faster.
     """
 
     dynamics: Callable[..., Array]
@@ -26,6 +29,7 @@ class ContinuousPlant:
     parameters: Mapping[str, float] = field(default_factory=dict)
     substeps: int = 1
     rest: Callable[..., Array] | None = None
+    pure: bool = False
 
     def __post_init__(self) -> None:
         positive("dt", self.dt)

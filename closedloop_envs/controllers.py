@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.arrays import Array, join, like, namespace
-from closedloop_envs.checks import choice, finite, positive
+from closedloop_envs.checks import choice, finite, positive, sides
 from closedloop_envs.law import Law
 
 Limits = tuple[ArrayLike | None, ArrayLike | None] | None
@@ -20,6 +20,7 @@ Limits = tuple[ArrayLike | None, ArrayLike | None] | None
 class BuiltinController(ABC):
     """An immutable controller that lowers to a `Law`. Equal settings make equal controllers."""
 
+    pure = True
     dt: float | None
     limits: np.ndarray | None
     _settings: dict[str, Any]
@@ -46,7 +47,7 @@ class BuiltinController(ABC):
         xc = v @ like(rest, v).T
         if u0 is None:
             return xc
-        from_state, from_signals = law.c + law.c_new @ law.a, law.d + law.c_new @ law.b
+        from_state, from_signals = law.unsaturated()
         miss = u0 - xc @ like(from_state, v).T - v @ like(from_signals, v).T
         return xc + miss @ like(np.linalg.pinv(from_state * movable), v).T
 
@@ -61,6 +62,18 @@ class BuiltinController(ABC):
     def feedback(self, xc: Array, y: Array, setpoint: Array) -> Array:
         """C(setpoint, y), before r is added and the actuator limit applied."""
         return self.law(y.shape[-1]).feedback(xc, y, setpoint)[1]
+
+    def linear(self, ny: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """(a, b, c, d) of K: y -> -C, with no limit active. The loop is then K G under negative feedback."""
+        law = self.law(ny)
+        from_state, from_signals = law.unsaturated()
+        return law.a, law.b[:, ny:], -from_state, -from_signals[:, ny:]
+
+    def to_control(self, ny: int = 1) -> Any:
+        """`linear` as a python-control system, for margins and Bode plots."""
+        import control
+
+        return control.ss(*self.linear(ny), self.dt)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's keywords, as plain numbers, lists and strings."""
@@ -306,19 +319,7 @@ def _matrix(name: str, gain: np.ndarray, ny: int) -> np.ndarray:
 
 
 def _limits(limits: Limits) -> np.ndarray | None:
-    if limits is None:
-        return None
-    problem = f"limits must be (low, high) with low < high, each a number or one per input; got {limits!r}."
-    try:
-        low, high = limits
-        sides = np.broadcast_arrays(-np.inf if low is None else low, np.inf if high is None else high)
-        bounds = np.array(sides, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(problem) from error
-    if bounds.ndim > 2 or not np.all(bounds[0] < bounds[1]):
-        raise ValueError(problem)
-    bounds.flags.writeable = False
-    return bounds
+    return None if limits is None else sides("limits", limits)
 
 
 def _per_input(bounds: np.ndarray | None, nu: int) -> np.ndarray:

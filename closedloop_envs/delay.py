@@ -25,6 +25,10 @@ class Delayed:
         count("samples", self.samples, least=0)
         count("nu", self.nu)
 
+    @property
+    def pure(self) -> bool:
+        return getattr(self.system, "pure", False)
+
     def init(self, y0: Array) -> Array:
         inner = self.system.init(y0)
         return join(inner, *[self.rest_input(inner)] * self.samples)

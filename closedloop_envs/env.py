@@ -1,13 +1,16 @@
 """The Gymnasium environment of any plant, true or learned."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from closedloop_envs.channels import split
 from closedloop_envs.checks import numbers
-from closedloop_envs.simulator import Simulator, Snapshot
+from closedloop_envs.simulator import Domain, Simulator, Snapshot
 from closedloop_envs.system import Controller, System
 from closedloop_envs.task import Task
 
@@ -21,7 +24,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     Action: (nu,), clipped to the task's limits.
     Observation: the noisy y that the controller sees next, then the setpoint if the task shows it.
     Reward: the task's, on the output without noise.
-    Info: `u` just applied, the plant's `state`, the `setpoint` of the next step, and `diverged`.
+    Info: `u` just applied, the plant's `state`, the `setpoint` of the next step, and `diverged`. With a
+    `domain`, `out_of_range` says whether an output or a state lies outside it.
     Start: the task's, or `reset(options={"state": x0})`.
     Ending: never by itself; `gym.make` adds a time limit. A run that has diverged stays at its last sound
     state and earns the lowest reward there is.
@@ -36,11 +40,12 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         *,
         controller: Controller | None = None,
         noise: ArrayLike = 0.0,
+        domain: Domain | None = None,
         render_mode: str | None = None,
     ) -> None:
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array'; got {render_mode!r}.")
-        self.simulator = Simulator(plant, task, controller, noise)
+        self.simulator = Simulator(plant, task, controller, noise, domain)
         self.render_mode = render_mode
         # Real time, unless that is too slow or too fast to watch.
         self.metadata = self.metadata | {"render_fps": round(min(max(1 / task.dt, 10), 60))}
@@ -70,6 +75,10 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def dt(self) -> float:
         return self.task.dt
 
+    def usual_excitation(self) -> Callable[[np.random.Generator, int, int], np.ndarray]:
+        """The actions with which to collect data."""
+        return self.task.excitation
+
     def with_plant(self, system: System) -> "PlantEnv":
         """A fresh env that differs only in its plant, and holds no reference to this one's."""
         return PlantEnv(system, self.task, controller=self.controller, noise=self.noise, render_mode=self.render_mode)
@@ -92,10 +101,10 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return self._observe(self._now)
 
     def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        r = self.simulator.clip(action)[None]
-        self._now, reward = self.simulator.step(started(self._now), r, self.np_random)
+        simulator = self.simulator
+        self._now, reward = simulator.step(started(self._now), simulator.read(action), self.np_random)
         observation, info = self._observe(self._now)
-        return observation, float(reward[0]), False, False, info
+        return observation, reward, False, False, info
 
     def render(self) -> Any:
         return self.simulator.render(started(self._now), 0) if self.render_mode else None
@@ -113,22 +122,26 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         r = self.simulator.clip(r, batch, steps)
         y, setpoint = np.empty((batch, steps + 1, self.task.ny)), np.empty((batch, steps, self.task.ny))
         u = np.empty(r.shape)
-        now = self.simulator.reset(rng, batch)
+        env = copy.copy(self)  # `begin` may give the env another plant.
+        now = env.begin(rng, batch, None)
         for k in range(steps):
-            y[:, k], setpoint[:, k] = now.y, now.setpoint
-            now, _ = self.simulator.step(now, r[:, k], rng)
-            u[:, k] = now.u
-        y[:, steps] = now.y
-        if now.diverged.any():
+            y[:, k], setpoint[:, k] = np.transpose(now.y), now.setpoint
+            now, _ = env.simulator.step(now, split(r[:, k]), rng)
+            u[:, k] = np.transpose(now.u)
+        y[:, steps] = np.transpose(now.y)
+        if diverged := batch - np.sum(now.sound):
             raise ValueError(
-                f"{now.diverged.sum()} of {batch} episodes diverged within {steps} steps. "
+                f"{diverged} of {batch} episodes diverged within {steps} steps. "
                 "Use a controller that stabilises the plant, smaller actions or fewer steps."
             )
         return y, u, setpoint
 
     def _observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
-        observation, info = self.simulator.observe(now)
-        return observation[0], {key: value[0] for key, value in info.items()} | {"diverged": bool(now.diverged[0])}
+        simulator, setpoint = self.simulator, now.setpoint.flatten()
+        info = {"u": np.array(now.u), "state": np.array(now.x), "setpoint": setpoint, "diverged": not now.sound}
+        if simulator.domain is not None:
+            info["out_of_range"] = not now.inside
+        return np.array(now.y + setpoint.tolist() if simulator.task.observe_setpoint else now.y), info
 
 
 def started(now: Snapshot | None) -> Snapshot:

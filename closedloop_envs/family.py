@@ -35,7 +35,7 @@ class Family:
 
     Attributes:
         name: the ids are `<name>-ClosedLoop-v0` and `<name>-OpenLoop-v0`.
-        dynamics, order, rest, substeps: as in `ContinuousPlant`; dt and ny are the task's.
+        dynamics, order, rest, substeps, pure: as in `ContinuousPlant`; dt and ny are the task's.
         parameters: the keywords of `dynamics`.
         controller: the default of the closed-loop id.
         closed_loop_task, open_loop_task: the task of each id.
@@ -57,6 +57,7 @@ class Family:
     noise: float = 0.0
     rest: Callable[..., Array] | None = None
     substeps: int = 1
+    pure: bool = False
     delay: int = 0
     rest_input: Callable[..., Array] | None = None
 
@@ -90,6 +91,7 @@ class Family:
             parameters=parameters,
             substeps=self.substeps,
             rest=self.rest,
+            pure=self.pure,
         )
         if self.rest_input is None:
             return plant

@@ -49,6 +49,10 @@ class Law(NamedTuple):
             fields[name][...] = value
         return cls(**fields)
 
+    def unsaturated(self) -> tuple[np.ndarray, np.ndarray]:
+        """The matrices of C in xc and in v, while no limit is active."""
+        return self.c + self.c_new @ self.a, self.d + self.c_new @ self.b
+
     def feedback(self, xc: Array, y: Array, setpoint: Array) -> tuple[Array, Array]:
         """(s, C)."""
         v = join(setpoint, y)

@@ -1,5 +1,6 @@
 """What an episode draws as it goes: its start, its setpoints and its sensor noise."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,19 +15,18 @@ class Uniform:
     high: ArrayLike
 
     def __call__(self, rng: np.random.Generator, batch: int) -> np.ndarray:
-        low, high = np.atleast_1d(self.low), np.atleast_1d(self.high)
-        return rng.uniform(low, high, (batch, len(low)))
+        low, high = np.atleast_1d(self.low, self.high)
+        return low + (high - low) * rng.random((batch, len(low)))  # `uniform` spends longer on its checks.
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """setpoint[k] = values[k], from a (steps, ny) table whose last row is held."""
 
-    values: ArrayLike
+    values: Sequence[ArrayLike] | np.ndarray
 
     def __call__(self, rng: np.random.Generator, k: int, previous: np.ndarray) -> np.ndarray:
-        values = np.asarray(self.values)
-        return np.full_like(previous, values[min(k, len(values) - 1)])
+        return previous if k >= len(self.values) else np.full(previous.shape, self.values[k], dtype=float)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class UnitNoise:
     correlation: float = 0.0
     bound: float = np.inf
 
-    def __call__(self, rng: np.random.Generator, k: int, previous: np.ndarray) -> np.ndarray:
-        e = np.minimum(np.maximum(rng.standard_normal(previous.shape), -self.bound), self.bound)
-        a = self.correlation if k else 0.0
-        return a * previous + (1 - a * a) ** 0.5 * e if a else e
+    def first(self, e: np.ndarray) -> np.ndarray:
+        """v[0]."""
+        return np.minimum(np.maximum(e, -self.bound), self.bound)
+
+    def next(self, e: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        """v[k], from e[k] and v[k-1]."""
+        return self.correlation * previous + (1 - self.correlation**2) ** 0.5 * self.first(e)

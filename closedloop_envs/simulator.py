@@ -1,11 +1,17 @@
 """A batch of episodes, stepped together. Single envs, vector envs and whole rollouts all run on this."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import isnan
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import finite, numbers
+from closedloop_envs.channels import Channels, on_channels, split, stack
+from closedloop_envs.checks import actions, finite
 from closedloop_envs.rendering import frame
 from closedloop_envs.system import Controller, System
 from closedloop_envs.task import Task
@@ -18,18 +24,27 @@ LOWEST_REWARD = -1e10
 DIVERGED_REWARD = -1e15
 
 
-class Snapshot(NamedTuple):
-    """A batch of episodes at step k. Arrays have the batch first, and are never changed in place."""
+class Domain(NamedTuple):
+    """Where a plant can be trusted: (low, high) of its outputs, (2, ny), and of its states, (2, n)."""
+
+    outputs: np.ndarray
+    states: np.ndarray
+
+
+@dataclass(slots=True, eq=False)
+class Snapshot:
+    """A batch of episodes at step k. Nothing in it is ever changed in place."""
 
     k: int
-    x: np.ndarray
-    xc: np.ndarray
-    output: np.ndarray
-    unit_noise: np.ndarray
-    y: np.ndarray
-    u: np.ndarray
-    setpoint: np.ndarray
-    diverged: np.ndarray
+    x: Channels
+    xc: Channels
+    output: Channels
+    unit_noise: Channels
+    y: Channels
+    u: Channels
+    setpoint: np.ndarray  # (batch, ny)
+    sound: Any  # one channel of flags: the run has not diverged
+    inside: Any  # one channel of flags: the run is within the domain
 
 
 class Simulator:
@@ -38,78 +53,131 @@ class Simulator:
 
     r is the action, clipped to the task's limits; without a controller u = r. An episode that diverges is
     flagged, and stays at its last sound step. The simulator itself holds no episode and no generator.
+
+    A plant, controller or reward whose attribute `pure` is true is unrolled. A plant may instead bring its own
+    `step_channels(x, u) -> (next x, its output)`.
     """
 
-    def __init__(self, plant: System, task: Task, controller: Controller | None, noise: ArrayLike) -> None:
+    def __init__(
+        self, plant: System, task: Task, controller: Controller | None, noise: ArrayLike, domain: Domain | None = None
+    ) -> None:
         std = finite("noise", noise)
         if std.shape not in ((), (task.ny,)) or np.any(std < 0):
             raise ValueError(f"noise must be a standard deviation of 0 or more, or {task.ny} of them; got {noise!r}.")
-        self.plant, self.task, self.controller = plant, task, controller
+        self.plant, self.task, self.controller, self.domain = plant, task, controller, domain
         self.noise: float | np.ndarray = std if std.ndim else float(std)
         self._middle = task.output_range.mean(axis=0)
         self._reach = DIVERGED_RANGES * np.ptp(task.output_range, axis=0)
-        self._order = _check_plant(plant, task)
+        self._order, self._ny, self._nu = _check_plant(plant, task), task.ny, task.nu
         if controller is not None:
-            _check_controller(controller, task)
+            check_controller(controller, task.ny, task.nu, task.dt)
+        self._stages: dict[int, tuple[Callable[..., Any], ...]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_stages": {}}  # Unrolled code does not pickle.
+
+    def with_twin(self, plant: System) -> "Simulator":
+        """This simulator with a plant of the same dimensions, at none of the cost of a new one."""
+        twin = copy.copy(self)
+        twin.plant = plant
+        twin._stages = {batch: (twin._mover(batch), *stages[1:]) for batch, stages in self._stages.items()}
+        return twin
 
     def reset(self, rng: np.random.Generator, batch: int, state: ArrayLike | None = None) -> Snapshot:
         """Step 0, from the task's start or from `state`, (n,) or (batch, n)."""
-        task, zero = self.task, np.zeros((batch, self.task.ny))
+        task, zero = self.task, np.zeros((batch, self._ny))
         y0 = task.start(rng, batch)
         with np.errstate(all="ignore"):
             x = self.plant.init(y0) if state is None else self._given_state(state, batch)
             output = self.plant.output(x)
-            diverged = ~self._sound(x, output)
-        x, output = _rows(diverged, 0.0, x), _rows(diverged, y0, output)
-        unit_noise, setpoint = task.unit_noise(rng, 0, zero), task.setpoints(rng, 0, zero)
-        y, u = output + self.noise * unit_noise, np.zeros((batch, task.nu))
-        u0 = None if task.start_input is None else u + np.asarray(task.start_input)
-        xc = np.zeros((batch, 0)) if self.controller is None else self.controller.init(y, setpoint, u0)
-        return Snapshot(0, x, xc, output, unit_noise, y, u if u0 is None else u0, setpoint, diverged)
+            sound, inside = self._judge(x, output, np.zeros((batch, 1)))
+        x, output = np.where(sound[:, None], x, 0.0), np.where(sound[:, None], output, y0)
+        unit_noise, setpoint = task.unit_noise.first(rng.standard_normal(zero.shape)), task.setpoints(rng, 0, zero)
+        y, u = output + self.noise * unit_noise, np.zeros((batch, self._nu))
+        xc = np.zeros((batch, 0)) if self.controller is None else self.controller.init(y, setpoint)
+        if task.start_input is not None:
+            u = u + np.asarray(task.start_input)
+            if self.controller is not None:  # It has been holding y with that input, and meets its setpoint now.
+                xc = xc + self.controller.init(y, y, u) - self.controller.init(y, y)
+        x, xc, output, unit_noise, y, u = map(split, (x, xc, output, unit_noise, y, u))
+        return Snapshot(0, x, xc, output, unit_noise, y, u, setpoint, split(sound), split(inside))
 
-    def step(self, now: Snapshot, r: np.ndarray, rng: np.random.Generator) -> tuple[Snapshot, np.ndarray]:
-        """The next snapshot and the (batch,) reward, for (batch, nu) actions that came from `clip`."""
-        task, k = self.task, now.k + 1
-        with np.errstate(all="ignore"):
-            xc, u = now.xc, r
-            if self.controller is not None:
-                xc, u = self.controller.step(now.xc, now.y, now.setpoint, r)
-            x = self.plant.step(now.x, u)
-            output = self.plant.output(x)
-            reward = task.reward(output, u, now.setpoint)
-            diverged = now.diverged | ~(self._sound(x, output) & (reward >= LOWEST_REWARD))
-        if diverged.any():
-            x, xc = _rows(diverged, now.x, x), _rows(diverged, now.xc, xc)
-            output, u = _rows(diverged, now.output, output), _rows(diverged, now.u, u)
-            reward = np.where(diverged, DIVERGED_REWARD, reward)
-        unit_noise, setpoint = task.unit_noise(rng, k, now.unit_noise), task.setpoints(rng, k, now.setpoint)
-        y = output + self.noise * unit_noise
-        return Snapshot(k, x, xc, output, unit_noise, y, u, setpoint, diverged), reward
+    def step(self, now: Snapshot, r: Channels, rng: np.random.Generator) -> tuple[Snapshot, Any]:
+        """The next snapshot and the reward, which is one channel, for actions that came from `read`."""
+        k, x, xc, y, setpoint = now.k, now.x, now.xc, now.y, now.setpoint
+        batch, goal = len(setpoint), split(setpoint)
+        move, actuate, score, judge, measure = self._stages.get(batch) or self._lower(batch, len(xc))
+        xc, u = actuate(xc, y, goal, r)
+        x, output = move(x, u)
+        (reward,) = score(output, u, goal)
+        sound, inside = judge(x, output, [reward])
+        sound = sound & now.sound
+        if not (sound if batch == 1 else sound.all()):
+            new, old = (x, xc, output, u, [reward]), (now.x, now.xc, now.output, now.u, [DIVERGED_REWARD])
+            x, xc, output, u, (reward,) = old if batch == 1 else map(partial(_where, sound), new, old)
+            inside = inside & sound
+        white = rng.standard_normal(len(y)).tolist() if batch == 1 else rng.standard_normal(setpoint.shape).T
+        unit_noise, y = measure(output, now.unit_noise, white)
+        setpoint = self.task.setpoints(rng, k + 1, setpoint)
+        return Snapshot(k + 1, x, xc, output, unit_noise, y, u, setpoint, sound, inside), reward
+
+    def read(self, action: ArrayLike) -> list[float]:
+        """The checked channels of one episode's action."""
+        if type(action) is np.ndarray and action.shape == (self._nu,) and action.dtype.kind == "f":
+            r = action.tolist()
+            if not any(map(isnan, r)):
+                return r
+        return self.clip(action).tolist()
 
     def clip(self, action: ArrayLike, *leading: int) -> np.ndarray:
         """Actions of shape (*leading, nu), within the limits. A single input may leave its axis out."""
-        r, shape = numbers("The action", action), (*leading, self.task.nu)
-        if r.shape != shape and (*r.shape, 1) != shape:
-            raise ValueError(f"The action must have shape {shape}; got {r.shape}.")
-        if np.isnan(r).any():
-            raise ValueError("The action must be numbers; got NaN. Check the policy or signal that made it.")
-        limits = self.task.action_limits
-        return np.minimum(np.maximum(r.reshape(shape), limits[0]), limits[1])
-
-    def observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
-        """The batched observation and info, as copies that the caller may keep or change."""
-        observation = np.hstack([now.y, now.setpoint]) if self.task.observe_setpoint else now.y.copy()
-        info = {"u": now.u, "state": now.x, "setpoint": now.setpoint, "diverged": now.diverged}
-        return observation, {key: value.copy() for key, value in info.items()}
+        return self._limit(actions(action, (*leading, self._nu)))
 
     def render(self, now: Snapshot, row: int) -> np.ndarray:
         """A frame of one episode of the batch."""
-        inputs = ", ".join(f"{u:.3g}" for u in now.u[row])
-        caption = f"t = {now.k * self.task.dt:.5g}    " + ("diverged" if now.diverged[row] else f"u = {inputs}")
-        return frame(self.task.drawing, self.task.output_range, now.output[row], now.setpoint[row], caption)
+        u, output = (stack(channels, len(now.setpoint))[row] for channels in (now.u, now.output))
+        status = f"u = {', '.join(f'{value:.3g}' for value in u)}" if np.ravel(now.sound)[row] else "diverged"
+        caption = f"t = {now.k * self.task.dt:.5g}    {status}"
+        return frame(self.task.drawing, self.task.output_range, output, now.setpoint[row], caption)
 
-    def _sound(self, x: np.ndarray, output: np.ndarray) -> np.ndarray:
-        return np.isfinite(x).all(axis=-1) & (np.abs(output - self._middle) <= self._reach).all(axis=-1)
+    def _lower(self, batch: int, nc: int) -> tuple[Callable[..., Any], ...]:
+        """The stages of a step, on the channels of such a batch."""
+        n, ny, nu, reward = self._order, self._ny, self._nu, self.task.reward
+        self._stages[batch] = (
+            self._mover(batch),
+            on_channels(self._actuate, (nc, ny, ny, nu), batch, pure=self.controller is None or _pure(self.controller)),
+            on_channels(lambda *signals: (reward(*signals),), (ny, nu, ny), batch, pure=_pure(reward)),
+            on_channels(self._judge, (n, ny, 1), batch, pure=True),
+            on_channels(self._measure, (ny, ny, ny), batch, pure=True),
+        )
+        return self._stages[batch]
+
+    def _mover(self, batch: int) -> Callable[..., Any]:
+        own = getattr(self.plant, "step_channels", None)
+        return own or on_channels(self._move, (self._order, self._nu), batch, pure=_pure(self.plant))
+
+    def _limit(self, r: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(r, self.task.action_limits[0]), self.task.action_limits[1])
+
+    def _actuate(self, xc: np.ndarray, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, ...]:
+        r = self._limit(r)
+        return (xc, r) if self.controller is None else self.controller.step(xc, y, setpoint, r)
+
+    def _move(self, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x = self.plant.step(x, u)
+        return x, self.plant.output(x)
+
+    def _judge(self, x: np.ndarray, output: np.ndarray, reward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which runs are sound, and which of those lie within the domain."""
+        near = (np.abs(output - self._middle) <= self._reach).all(axis=-1)
+        sound = inside = near & np.isfinite(x.sum(axis=-1)) & (reward[:, 0] >= LOWEST_REWARD)
+        for values, (low, high) in zip((output, x), self.domain or (), strict=False):
+            inside = inside & ((values >= low) & (values <= high)).all(axis=-1)
+        return sound, inside
+
+    def _measure(self, output: np.ndarray, previous: np.ndarray, white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        unit_noise = self.task.unit_noise.next(white, previous)
+        return unit_noise, output + self.noise * unit_noise
 
     def _given_state(self, state: ArrayLike, batch: int) -> np.ndarray:
         x = finite("state", state)
@@ -118,15 +186,19 @@ class Simulator:
         return np.full((batch, self._order), x)
 
 
-def _rows(mask: np.ndarray, chosen: ArrayLike, other: np.ndarray) -> np.ndarray:
-    return np.where(mask[:, None], chosen, other)
+def _where(rows: np.ndarray, chosen: Channels, other: Channels) -> Channels:
+    return [np.where(rows, *pair) for pair in zip(chosen, other, strict=True)]
+
+
+def _pure(part: object) -> bool:
+    return getattr(part, "pure", False) is True
 
 
 def _check_plant(plant: System, task: Task) -> int:
     """The size of the plant's state, after one trial step."""
     if not isinstance(plant, System):
         raise ValueError(f"The plant must have the methods init, output and step; got {plant!r}.")
-    _check_dt("plant", plant, task)
+    _check_dt("plant", plant, task.dt)
     problem = f"The plant must have the task's {task.ny} outputs and {task.nu} inputs"
     try:
         with np.errstate(all="ignore"):
@@ -140,24 +212,25 @@ def _check_plant(plant: System, task: Task) -> int:
     return x.shape[-1]
 
 
-def _check_controller(controller: Controller, task: Task) -> None:
+def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> None:
+    """Refuse a controller made for other dimensions or another sample time."""
     if not isinstance(controller, Controller):
         raise ValueError(f"The controller must have the methods init and step, as Gain and PID do; got {controller!r}.")
-    _check_dt("controller", controller, task)
-    problem = f"The controller must map {task.ny} outputs to {task.nu} inputs"
-    y = task.output_range.mean(axis=0)[None]
+    _check_dt("controller", controller, dt)
+    problem = f"The controller must map {ny} outputs to {nu} inputs"
+    y = np.ones((1, ny))
     try:
         # A one-input law would broadcast against a wider r, so a built-in one is asked for its own width.
         law = getattr(controller, "law", None)
-        nu = len(law(task.ny).d) if law else task.nu
-        shape = controller.step(controller.init(y, y), y, y, np.zeros((1, nu)))[1].shape
+        drives = len(law(ny).d) if law else nu
+        shape = controller.step(controller.init(y, y), y, y, np.zeros((1, drives)))[1].shape
     except (ValueError, IndexError) as error:
         raise ValueError(f"{problem}; a trial step failed with: {error}") from error
-    if shape != (1, task.nu):
-        raise ValueError(f"{problem}; it gives {shape[-1]}. Use gains of shape {(task.nu, task.ny)}.")
+    if shape != (1, nu):
+        raise ValueError(f"{problem}; it gives {shape[-1]}. Use gains of shape {(nu, ny)}.")
 
 
-def _check_dt(name: str, part: object, task: Task) -> None:
-    dt = getattr(part, "dt", None)
-    if dt is not None and not np.isclose(dt, task.dt, rtol=1e-6, atol=0):
-        raise ValueError(f"The {name} must have the task's sample time, dt={task.dt}; got dt={dt}.")
+def _check_dt(name: str, part: object, dt: float) -> None:
+    own = getattr(part, "dt", None)
+    if own is not None and not np.isclose(own, dt, rtol=1e-6, atol=0):
+        raise ValueError(f"The {name} must have the env's sample time, dt={dt}; got dt={own}.")

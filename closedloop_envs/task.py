@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import finite, interval, positive
+from closedloop_envs.checks import interval, outputs, positive, setpoint_table
 from closedloop_envs.excitation import RandomSteps
 from closedloop_envs.rendering import Drawing
 from closedloop_envs.signals import RandomSetpoints, Schedule, Uniform, UnitNoise
@@ -22,6 +23,8 @@ class QuadraticReward:
     weights: ArrayLike
     effort: ArrayLike = 0.001
     u_center: ArrayLike = 0.0
+
+    pure: ClassVar[bool] = True
 
     def __call__(self, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> np.ndarray:
         tracking = np.multiply(self.weights, (y - setpoint) ** 2)
@@ -46,8 +49,8 @@ class Task:
         excitation: (rng, batch, steps) -> (batch, steps, nu) actions for collecting data.
         tracked: the outputs that a target is given for.
         observe_setpoint: whether the observation is y followed by the setpoint, and not y alone.
-        start_input: the (nu,) value at which the controller's output starts, if not from its own rest.
-        unit_noise: (rng, k, previous) -> the sensor noise before it is scaled by its standard deviation.
+        start_input: the (nu,) input with which the controller has held the plant until the start, if not 0.
+        unit_noise: the sensor noise before it is scaled by its standard deviation.
         drawing: (canvas, y, setpoint) -> None, a picture to go above the gauges of a frame.
     """
 
@@ -61,15 +64,14 @@ class Task:
     tracked: tuple[int, ...] = (0,)
     observe_setpoint: bool = False
     start_input: ArrayLike | None = None
-    unit_noise: Process = field(default_factory=UnitNoise)
+    unit_noise: UnitNoise = field(default_factory=UnitNoise)
     drawing: Drawing | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dt", positive("dt", self.dt))
         for name in ("output_range", "action_limits"):
             object.__setattr__(self, name, interval(name, getattr(self, name)))
-        if not self.tracked or not set(self.tracked) <= set(range(self.ny)):
-            raise ValueError(f"tracked must list outputs from 0 to {self.ny - 1}; got {self.tracked!r}.")
+        outputs("tracked", self.tracked, self.ny)
 
     @property
     def ny(self) -> int:
@@ -121,14 +123,5 @@ class Task:
         `target` is a number or one value per step; the last is held. With several tracked outputs it is a
         number, one value per tracked output, or one such row per step.
         """
-        values, n = finite("target", target), len(self.tracked)
-        if values.ndim < 2:
-            values = values.reshape(-1, 1) if n == 1 or values.ndim == 0 else values[None]
-        if values.ndim > 2 or not values.size or (np.ndim(target) and values.shape[1] != n):
-            raise ValueError(
-                f"target must be a number or have shape {'(steps,)' if n == 1 else (n,)} or (steps, {n}); "
-                f"got {np.shape(target)}."
-            )
-        table = np.tile(self.output_range.mean(axis=0), (len(values), 1))
-        table[:, list(self.tracked)] = values
+        table = setpoint_table("target", target, self.tracked, self.output_range.mean(axis=0))
         return replace(self, setpoints=Schedule(table))

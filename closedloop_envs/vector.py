@@ -1,5 +1,6 @@
 """Many episodes of one environment, stepped as a batch."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import count
+from closedloop_envs import checks
+from closedloop_envs.channels import split, stack
 from closedloop_envs.env import PlantEnv, started
 from closedloop_envs.simulator import Snapshot
 
@@ -31,16 +33,17 @@ class PlantVectorEnv(VectorEnv):
     ) -> None:
         if not isinstance(template, PlantEnv):
             raise ValueError(f"template must be a PlantEnv; got {template}. Pass env.unwrapped.")
-        self.template = template
-        self.num_envs = count("num_envs", num_envs)
+        self.template = copy.copy(template)  # A reset may give it another plant.
+        self.num_envs = checks.count("num_envs", num_envs)
         unlimited = max_episode_steps in (None, -1)
-        self.max_episode_steps = None if unlimited else count("max_episode_steps", max_episode_steps)
+        self.max_episode_steps = None if unlimited else checks.count("max_episode_steps", max_episode_steps)
         self.metadata = template.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.render_mode = template.render_mode
         self.single_action_space = template.action_space
         self.single_observation_space = template.observation_space
         self.action_space = batch_space(template.action_space, self.num_envs)
         self.observation_space = batch_space(template.observation_space, self.num_envs)
+        self._constant = np.repeat([[False], [True]], self.num_envs, axis=1)
         self._now: Snapshot | None = None
 
     def reset(
@@ -56,14 +59,15 @@ class PlantVectorEnv(VectorEnv):
         if self._over(now) and mode == AutoresetMode.NEXT_STEP:
             observation, info = self.reset()
             return observation, np.zeros(self.num_envs), self._flags(False), self._flags(False), info
-        self._now, reward = simulator.step(now, simulator.clip(actions, self.num_envs), self.np_random)
+        r = checks.actions(actions, (self.num_envs, simulator.task.nu))
+        self._now, reward = simulator.step(now, split(r), self.np_random)
         observation, info = self._observe(self._now)
         over = self._over(self._now)
         if over and mode == AutoresetMode.SAME_STEP:
             final = self._masked({"final_obs": observation, "final_info": info})
             observation, info = self.reset()
             info |= final
-        return observation, reward, self._flags(False), self._flags(over), info
+        return observation, np.atleast_1d(reward), self._flags(False), self._flags(over), info
 
     def render(self) -> Any:
         if self.render_mode is None:
@@ -74,12 +78,17 @@ class PlantVectorEnv(VectorEnv):
         return self.max_episode_steps is not None and now.k >= self.max_episode_steps
 
     def _observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
-        observation, info = self.template.simulator.observe(now)
-        return observation, self._masked(info)
+        simulator, batch = self.template.simulator, self.num_envs
+        info = {"u": stack(now.u, batch), "state": stack(now.x, batch), "setpoint": now.setpoint.copy()}
+        info["diverged"] = ~np.atleast_1d(now.sound)
+        if simulator.domain is not None:
+            info["out_of_range"] = ~np.atleast_1d(now.inside)
+        observation = [*now.y, *now.setpoint.T] if simulator.task.observe_setpoint else now.y
+        return stack(observation, batch), self._masked(info)
 
     def _masked(self, info: dict[str, Any]) -> dict[str, Any]:
         """Gymnasium marks the rows that have a key under that key with an underscore in front."""
         return info | {f"_{key}": self._flags(True) for key in info}
 
     def _flags(self, value: bool) -> np.ndarray:
-        return np.full(self.num_envs, value)
+        return self._constant[int(value)].copy()

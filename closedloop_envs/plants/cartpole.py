@@ -53,6 +53,7 @@ TASK = Task(
 CARTPOLE = Family(
     name="CartPole",
     dynamics=dynamics,
+    pure=True,
     order=4,
     parameters={
         "mass": Parameter(0.15, 0.05, 0.3, valid=(0, np.inf)),

@@ -52,6 +52,7 @@ TASK = Task(
 LIENARD = Family(
     name="Lienard",
     dynamics=dynamics,
+    pure=True,
     order=2,
     parameters={"c": Parameter(1.57, 0.5, 2.0)},
     controller=controller,

@@ -54,6 +54,7 @@ SWING_UP = replace(TASK, action_limits=np.array([-3.0, 3.0]), start=Uniform([-0.
 PENDULUM = Family(
     name="Pendulum",
     dynamics=dynamics,
+    pure=True,
     order=2,
     parameters={"zeta": Parameter(0.1, 0.05, 0.3), "omega": Parameter(2.0, 0.5, 4.5)},
     controller=controller,

@@ -92,6 +92,7 @@ def open_loop_task(*, split: float, outlet: float) -> Task:
 TANKS = Family(
     name="Tanks",
     dynamics=dynamics,
+    pure=True,
     order=4,
     parameters={
         "split": Parameter(0.7, 0.6, 0.8, valid=(0, 1)),

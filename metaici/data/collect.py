@@ -5,49 +5,123 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import ArrayLike
 
-from closedloop_envs import PlantEnv
+from closedloop_envs import ClosedLoop, PlantEnv, PlantVectorEnv
 from closedloop_envs.checks import count
+from closedloop_envs.wrappers import layers, plant_env
 from metaici.data.arrays import numbers
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 
 Excitation = Callable[[np.random.Generator, int, int], np.ndarray]
 
+# What `gym.make` adds. Under any other wrapper the env is stepped, since that wrapper may change what happens.
+_PASSIVE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+_UNKNOWN = (
+    "env must come from closedloop_envs or make_env, or be a ClosedLoop(env, controller); got {}. "
+    "For another source, build Episode objects from its signals."
+)
+
 
 def collect(
-    env: gym.Env,
+    env: gym.Env | VectorEnv,
     episodes: int = 1,
     *,
     seed: int = 0,
     excitation: Excitation | ArrayLike | None = None,
     steps: int | None = None,
 ) -> list[Episode]:
-    """Run `episodes` episodes of an env from `closedloop_envs` or `make_env`, all at once.
+    """Run `episodes` episodes of an env from `closedloop_envs` or `make_env`, a `ClosedLoop`, or a batch of such.
 
     excitation: the actions, which are r under a controller and u without one. It is a function
         (rng, episodes, steps) -> (episodes, steps, nu), a constant, a (steps, nu) array for every episode, or
-        an (episodes, steps, nu) array. The default is the family's.
+        an (episodes, steps, nu) array. The default is the family's, or random steps for a `ClosedLoop`.
     steps: the length of each episode. The default is the array's length, or else the env's time limit.
+        An env that has to be stepped, as a `ClosedLoop` has, may end an episode sooner.
     """
-    episodes, core = count("episodes", episodes), getattr(env, "unwrapped", env)
-    if not isinstance(core, PlantEnv):
-        raise ValueError(
-            f"env must be a single env from closedloop_envs or make_env; got {type(core).__name__}. "
-            "For another source, build Episode objects from its signals."
-        )
-    limit = time_limit(env)
-    rng = np.random.default_rng(seed)
-    r = _actions(core.task.excitation if excitation is None else excitation, rng, episodes, steps, limit, core.task.nu)
-    r = core.simulator.clip(r, episodes, r.shape[1])
-    y, u, setpoint = core.rollout(r, rng)
-    if core.controller is None:
-        return [Episode(y[i], u[i], dt=core.dt) for i in range(episodes)]
-    return [
-        Episode(y[i], u[i], r=r[i], setpoint=setpoint[i], dt=core.dt, controller=core.controller)
-        for i in range(episodes)
-    ]
+    episodes, rng = count("episodes", episodes), np.random.default_rng(seed)
+    if isinstance(env, PlantVectorEnv):
+        return _rolled_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
+    if isinstance(env, VectorEnv):
+        return _stepped(env, rng, episodes, excitation, steps)
+    if not any(isinstance(layer, ClosedLoop) for layer in layers(env)):
+        if not isinstance(getattr(env, "unwrapped", env), PlantEnv):
+            raise ValueError(_UNKNOWN.format(env))
+        core, limit = plant_env(env, "env")
+        if all(type(layer) in _PASSIVE for layer in layers(env)):
+            return _rolled_out(core, limit, rng, episodes, excitation, steps)
+    return _stepped(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
+
+
+def _rolled_out(
+    env: PlantEnv, limit: int | None, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
+) -> list[Episode]:
+    """All episodes at once."""
+    r = _actions(env.usual_excitation() if excitation is None else excitation, rng, episodes, steps, limit, env.task.nu)
+    r = env.simulator.clip(r, episodes, r.shape[1])
+    return [_episode(env.controller, env.dt, *signals) for signals in zip(r, *env.rollout(r, rng), strict=True)]
+
+
+def _stepped(envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None) -> list[Episode]:
+    """Episode i runs in row i % num_envs, from a seed of its own, so the data do not depend on the batch's size."""
+    if not hasattr(envs, "call") or not all(envs.call("has_wrapper_attr", "controller")):
+        raise ValueError(_UNKNOWN.format(envs))
+    space, rows = envs.single_action_space, envs.num_envs
+    bounds, controllers, dts = np.stack([space.low, space.high]), envs.get_attr("controller"), envs.get_attr("dt")
+    excitation = envs.call("usual_excitation")[0] if excitation is None else excitation
+    limited = envs.call("has_wrapper_attr", "_max_episode_steps")[0]
+    limit = max(envs.get_attr("_max_episode_steps")) if limited else None
+    r = _actions(excitation, rng, episodes, steps, limit, len(bounds.T))
+    r, seeds, found = r.clip(*bounds), rng.integers(2**31, size=episodes), []
+    for first in range(0, episodes, rows):
+        batch = np.minimum(first + np.arange(rows), episodes - 1)
+        for i, signals in enumerate(_run(envs, seeds[batch].tolist(), r[batch])[: episodes - first]):
+            found.append(_episode(controllers[i], dts[i], *signals))
+            if not np.allclose(found[-1].replayed.u, found[-1].u, rtol=1e-5, atol=1e-5 * np.ptp(found[-1].u)):
+                raise ValueError(
+                    "The env's u does not follow from its observations and actions by its controller's law. "
+                    "Remove any wrapper that changes them, or put it inside the ClosedLoop."
+                )
+    return found
+
+
+def _run(envs: Any, seeds: list[int], r: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    """(r, y, u, setpoint) of the first episode in each row. Steps after its end belong to another, and are dropped."""
+    mode = envs.metadata["autoreset_mode"]
+    observation, info = envs.reset(seed=seeds)
+    ny = info["setpoint"].shape[1]
+    u: list[np.ndarray] = []
+    y, setpoint = [observation[:, :ny].copy()], []
+    lengths, running = np.zeros(len(r), dtype=int), np.ones(len(r), dtype=bool)
+    while running.any() and len(u) < r.shape[1]:
+        setpoint.append(info["setpoint"])
+        observation, _, terminated, truncated, info = envs.step(r[:, len(u)])
+        ended, last, observation = terminated | truncated, info, observation.copy()
+        if mode == AutoresetMode.SAME_STEP and ended.any():
+            observation[ended] = np.stack(info["final_obs"][ended])
+            last = {
+                key: np.where(ended, info["final_info"][key].T, info[key].T).T
+                for key in ("u", "diverged")
+                if key in info
+            }
+        if np.any(last.get("diverged", False) & running):
+            raise ValueError("An episode diverged. Use a controller that stabilises the plant, or smaller actions.")
+        y.append(observation[:, :ny])
+        u.append(last["u"])
+        lengths, running = lengths + running, running & ~ended
+        if mode == AutoresetMode.DISABLED and ended.any():
+            envs.reset(options={"reset_mask": ended})
+    ys, us, setpoints = (np.stack(signal, axis=1) for signal in (y, u, setpoint))
+    return [(r[i, :n], ys[i, : n + 1], us[i, :n], setpoints[i, :n]) for i, n in enumerate(lengths)]
+
+
+def _episode(controller: Any, dt: float, r: np.ndarray, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> Episode:
+    if controller is None:
+        return Episode(y, u, dt=dt)
+    return Episode(y, u, r=r, setpoint=setpoint, dt=dt, controller=controller)
 
 
 def _actions(
@@ -75,16 +149,3 @@ def sample_transitions(episodes: Episode | Iterable[Episode], n: int, *, seed: i
     picks = np.random.default_rng(seed).choice(ends[-1], n, replace=False)
     owners = np.searchsorted(ends, picks, side="right")
     return [source[i].transition(int(k - ends[i] + source[i].steps)) for i, k in zip(owners, picks, strict=True)]
-
-
-def time_limit(env: gym.Env) -> int | None:
-    """The env's episode length. Wrappers that change its signals are refused, since they would be bypassed."""
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.ActionWrapper | gym.ObservationWrapper | gym.RewardWrapper):
-            raise ValueError(
-                f"{type(env).__name__} changes the env's signals, and would be bypassed. Pass the env without it."
-            )
-        limits += [env._max_episode_steps] if isinstance(env, gym.wrappers.TimeLimit) else []
-        env = env.env
-    return min(limits, default=None)

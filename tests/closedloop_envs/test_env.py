@@ -196,7 +196,7 @@ def test_tracking_under_a_controller_starts_at_the_operating_point_and_settles()
     env = PlantEnv(FirstOrder(0.9, 0.6), task, controller=PID(0.5, 0.1, dt=1, limits=(0, 100)))
     y, u, setpoint = env.rollout(np.zeros((3, 100, 1)), np.random.default_rng(0))
     assert env.action_space == gym.spaces.Box(-10, 10, (1,))
-    assert_allclose(u[:, 0], 50)
+    assert_allclose(u[:, 0], 50 + 0.6 * (setpoint[:, 0] - y[:, 0]))
     assert_allclose(y[:, -1], setpoint[:, -1], atol=1e-4)
 
 

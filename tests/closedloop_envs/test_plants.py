@@ -111,7 +111,7 @@ def test_tanks_follow_setpoints_that_change_every_50_steps():
     y, u, setpoint = env.rollout(env.task.excitation(rng, 8, 200), rng)
     assert (np.flatnonzero(np.diff(setpoint[0, :, 0])) + 1).tolist() == [50, 100, 150]
     assert 1.8 < np.abs(setpoint - y[:, :1]).max() <= 2
-    assert_allclose(u[:, 0], 3)
+    assert_allclose(u[:, 0], 3 + (0.7 + 0.02 * 3) * (setpoint[:, 0] - y[:, 0]))
     assert np.abs(y[:, 50::50] - setpoint[:, ::50]).mean() < 0.2
 
 

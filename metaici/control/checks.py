@@ -1,0 +1,43 @@
+"""Checks of what users pass to envs, MPC and tuning."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs import Task
+from closedloop_envs.checks import finite, sides
+from metaici.data.episode import same_period
+from metaici.model import Model
+
+
+def require_model(model: Any, user: str) -> None:
+    """Refuse anything but a `Model`."""
+    if not isinstance(model, Model):
+        raise ValueError(f"{user} needs a Model; got {type(model).__name__}. For a Prior, call adapt first.")
+
+
+def require_match(model: Model, task: Task, name: str) -> None:
+    """Refuse a task with other dimensions or another sample time than the model's."""
+    if (task.ny, task.nu) != (model.ny, model.nu) or not same_period(task.dt, model.dt):
+        raise ValueError(
+            f"{name} has ny={task.ny}, nu={task.nu}, dt={task.dt:g}, but the model has ny={model.ny}, "
+            f"nu={model.nu}, dt={model.dt:g}. Use an env of the family that the model was learned on."
+        )
+
+
+def per_channel(name: str, value: ArrayLike, channels: int, *, zero: bool = False) -> np.ndarray:
+    """(channels,) numbers above zero, or with `zero` not below it, from one number or one for each channel."""
+    array = finite(name, value)
+    if array.shape not in ((), (channels,)) or np.any(array < 0 if zero else array <= 0):
+        least = "of 0 or more" if zero else "above zero"
+        raise ValueError(f"{name} must be a number {least}, or {channels} of them; got {value!r}.")
+    return array + np.zeros(channels)
+
+
+def bounds(name: str, limits: Any, channels: int) -> np.ndarray:
+    """(2, channels) low and high limits, infinite where there is none."""
+    pairs = sides(name, limits).reshape(2, -1)
+    if pairs.shape[1] not in (1, channels):
+        raise ValueError(f"Each side of {name} must be a number, or {channels} of them; got {limits!r}.")
+    return pairs + np.zeros(channels)

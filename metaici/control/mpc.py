@@ -1,0 +1,290 @@
+"""Nonlinear model predictive control on a learned model."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs import PlantEnv, System
+from closedloop_envs.checks import count, finite, outputs, positive, setpoint_table
+from closedloop_envs.signals import Schedule
+from closedloop_envs.wrappers import plant_env
+from metaici.control.checks import bounds, per_channel, require_match, require_model
+from metaici.control.disturbance import with_disturbances
+from metaici.control.planning import Planner
+from metaici.control.plants import batched
+from metaici.differences import jacobian
+from metaici.equilibria import least_squares
+from metaici.estimation import Estimate, Estimator
+from metaici.model import Model
+
+Cost = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+# Better basins are sought at the first few steps, when the choice matters most, and now and then after that.
+SEARCH_FIRST, SEARCH_EVERY = 3, 20
+
+
+class _Knowledge(NamedTuple):
+    """What MPC needs of a plant, whether learned or given by its equations."""
+
+    estimator: Estimator
+    y_range: np.ndarray
+    u_range: np.ndarray
+    y_usual: np.ndarray
+
+    @classmethod
+    def of_model(cls, model: Model) -> "_Knowledge":
+        require_model(model, "MPC")
+        profile = model.profile
+        estimator = replace(model.estimator, plant=batched([model.plant]))
+        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean)
+
+    @classmethod
+    def of_equations(cls, plant: System, env: PlantEnv) -> "_Knowledge":
+        """The equations are taken as all but exact, and the plant as starting at rest."""
+        task = env.with_plant(plant).task
+        y, y_scale = task.output_range.mean(axis=0), np.ptp(task.output_range, axis=0) / 2
+        sensor = env.noise**2 + (1e-6 * y_scale) ** 2
+        rest = jacobian(plant.init, y, y_scale)
+        scale = np.abs(rest) @ y_scale
+        scale = np.where(scale > 0, scale, y_scale.max())
+        estimator = Estimator(plant, sensor, (1e-5 * scale) ** 2, (rest * sensor) @ rest.T, scale)
+        return cls(estimator, task.output_range, task.action_limits, y)
+
+
+@dataclass
+class _Memory:
+    """One episode so far."""
+
+    rng: np.random.Generator
+    estimate: Estimate
+    u: np.ndarray
+    plan: np.ndarray
+    k: int = 0
+
+
+class MPC:
+    """At each step, minimise over the next `horizon` inputs, and apply the first:
+
+        sum_k cost(y[k+1], u[k], setpoint[k]) + move_weight |(u[k] - u[k-1]) / u_half|^2
+              + output_weight |(y[k+1] beyond output_limits) / y_half|^2
+
+    `y_half` and `u_half` are half the ranges of the model's data. No stability is proved.
+
+    setpoint: a number, one value per tracked output, or one such row per step, which is previewed and whose last
+        row is held. The default is the data's mean. An observation (y, setpoint) overrides it.
+    tracked: the outputs that have a setpoint; by default the first nu.
+    cost: a smooth NumPy function of (..., ny), (..., nu) and (..., ny) arrays that returns (...). The default is
+        |(y - setpoint) / y_half|^2 over the tracked outputs.
+    limits: (low, high) of u; by default the range of the data. They and `rate_limit` are never broken.
+    rate_limit: the largest change of u from one step to the next.
+    reserve: the share of the limits that a plan leaves unused after its first step, for feedback to make up for
+        the model's errors. The best plan without it may only just succeed.
+    move_weight: by default 0.1 with the default cost, and 0 with your own.
+    output_limits: (low, high) of y, with None or infinity for no limit. They are soft.
+    disturbance_steps: about how many steps it takes to learn a constant disturbance. None learns none.
+    iterations: the most refinements of the plan in one step.
+    samples: how many random plans are tried at each of the first 3 steps, and at every 20th. 0 only refines.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        setpoint: ArrayLike | None = None,
+        tracked: tuple[int, ...] | None = None,
+        cost: Cost | None = None,
+        horizon: int = 100,
+        limits: Any = None,
+        rate_limit: ArrayLike | None = None,
+        reserve: float = 0.03,
+        move_weight: ArrayLike | None = None,
+        output_limits: Any = None,
+        output_weight: float = 1e4,
+        disturbance_steps: float | None = 30,
+        iterations: int = 6,
+        samples: int = 128,
+        seed: int = 0,
+    ) -> None:
+        known = model if isinstance(model, _Knowledge) else _Knowledge.of_model(model)
+        self._y_half, self._u_half = (np.ptp(r, axis=0) / 2 for r in (known.y_range, known.u_range))
+        ny, nu, self._y_usual = len(self._y_half), len(self._u_half), known.y_usual
+        self._tracked = outputs("tracked", range(min(ny, nu)) if tracked is None else tracked, ny)
+        self.setpoint = setpoint
+        self._cost = self._tracking if cost is None else cost
+        self.horizon, self._iterations = count("horizon", horizon), count("iterations", iterations)
+        self._samples, self._seed = count("samples", samples, least=0), count("seed", seed, least=0)
+        level = bounds("limits", known.u_range if limits is None else limits, nu)
+        if not np.isfinite(level).all():
+            raise ValueError(f"limits must be finite, as every actuator's are; got {limits!r}.")
+        rate = np.full(nu, np.inf) if rate_limit is None else per_channel("rate_limit", rate_limit, nu)
+        self._limits = np.vstack([level, rate])
+        if not 0 <= reserve < 1:
+            raise ValueError(f"reserve must lie in [0, 1); got {reserve!r}.")
+        self._reserve = reserve
+        move_weight = 0.1 * (cost is None) if move_weight is None else move_weight
+        self._move = per_channel("move_weight", move_weight, nu, zero=True) / self._u_half**2
+        self._output_limits = None if output_limits is None else bounds("output_limits", output_limits, ny)
+        self._output_weight = positive("output_weight", output_weight)
+        self._scale = np.concatenate([known.estimator.state_scale, self._u_half])
+        self._plant, self._dtype = known.estimator.plant, np.dtype(float)
+
+        x = self._plant.init(known.y_usual)
+        steps = None if disturbance_steps is None else positive("disturbance_steps", disturbance_steps)
+        self._estimator = with_disturbances(known.estimator, x, self._holding_input(x), self._u_half, steps)
+        self._check_cost(known.y_usual, level.mean(axis=0))
+        self.reset()
+        with contextlib.suppress(ValueError):  # Loads the compiled code now, and not within the first sample time.
+            self.predict(known.y_usual)
+        self.reset()
+
+    @classmethod
+    def for_env(cls, model: Model | System, env: gym.Env, **settings: Any) -> "MPC":
+        """The controller that maximises the reward of an open-loop env, within its action limits.
+
+        It previews a `target` that is known beforehand. It reads the env's task, and never its plant; to plan
+        with known equations, pass them as `model`. `settings` are those of the constructor.
+        """
+        core, _ = plant_env(env, "env")
+        task = core.task
+        if core.controller is not None:
+            raise ValueError("MPC takes the controller's place, so env must be an open-loop one; got a closed loop.")
+        if isinstance(model, System):
+            known = _Knowledge.of_equations(model, core)
+        else:
+            known = _Knowledge.of_model(model)
+            require_match(model, task, "env")
+        usual = {"cost": partial(_negated, task.reward), "limits": task.action_limits, "tracked": task.tracked}
+        controller = cls(known, **(usual | settings))  # type: ignore[arg-type]
+        controller._dtype = np.dtype(env.action_space.dtype)
+        if "setpoint" not in settings and isinstance(task.setpoints, Schedule):
+            controller._setpoints = np.array(task.setpoints.values, dtype=float)
+        elif "setpoint" not in settings and not task.observe_setpoint:
+            raise ValueError("The env's setpoints are neither known beforehand nor observed. Pass setpoint.")
+        return controller
+
+    @property
+    def setpoint(self) -> np.ndarray:
+        """(steps, tracked outputs), counted from the last reset. Assign to it at any time."""
+        return self._setpoints[:, self._tracked]
+
+    @setpoint.setter
+    def setpoint(self, value: Any) -> None:
+        value = self._y_usual[None, self._tracked] if value is None else value
+        self._setpoints = setpoint_table("setpoint", value, self._tracked, self._y_usual)
+
+    @property
+    def plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """The last step's forecast of y, (horizon + 1, ny), and of u, (horizon, nu); for a batch, of row 0."""
+        if 0 not in self._memories:
+            raise ValueError("There is no plan before the first call of predict.")
+        memory, nu = self._memories[0], len(self._move)
+        plant, _ = self._disturbed(memory.estimate)
+        return plant.output(memory.plan[:, :-nu]), memory.plan[1:, -nu:].copy()
+
+    def reset(self, u: ArrayLike | None = None) -> None:
+        """Begin an episode. `u` is the input now applied; by default, the one that holds the first y at rest."""
+        self._first_u = None if u is None else finite("u", u).reshape(-1)
+        if self._first_u is not None and self._first_u.shape != self._move.shape:
+            raise ValueError(f"u must have shape {self._move.shape}; got {np.shape(u)}.")  # type: ignore[arg-type]
+        self._memories: dict[int, _Memory] = {}
+
+    def predict(
+        self,
+        observation: ArrayLike,
+        state: Any = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = True,
+    ) -> tuple[np.ndarray, None]:
+        """(u, None) for the observation y or (y, setpoint), as an SB3 policy gives it. Call it once per step.
+
+        The rows of a (batch, size) observation are separate episodes, and `episode_start` marks those that begin.
+        """
+        observed, ny = np.atleast_1d(finite("The observation", observation)), len(self._y_half)
+        if observed.ndim > 2 or observed.shape[-1] not in (ny, 2 * ny):
+            raise ValueError(
+                f"The observation must be the {ny} outputs, or those and their setpoints; got shape {observed.shape}."
+            )
+        for row in np.flatnonzero(False if episode_start is None else episode_start):
+            self._memories.pop(int(row), None)
+        with np.errstate(all="ignore"):
+            u = np.stack([self._act(row, values) for row, values in enumerate(np.atleast_2d(observed))])
+        return (u if observed.ndim == 2 else u[0]).astype(self._dtype), None
+
+    def _act(self, row: int, observed: np.ndarray) -> np.ndarray:
+        y, shown = np.split(observed, [len(self._y_half)])
+        memory, estimator = self._memories.get(row), self._estimator
+        if memory is None:
+            memory = self._begin(y)
+        else:
+            estimate = estimator.correct(estimator.predict(memory.estimate, memory.u[None]), y[None])
+            memory = replace(memory, estimate=estimate, plan=np.vstack([memory.plan[1:], memory.plan[-1:]]))
+        ahead = np.minimum(memory.k + np.arange(self.horizon), len(self._setpoints) - 1)
+        goal = self._setpoints[ahead]
+        if shown.size and not np.array_equal(shown, goal[0]):
+            goal = shown
+        plant, x = self._disturbed(memory.estimate)
+        cost = partial(self._stage_cost, goal)
+        limits = self._tightened(memory.u)
+        planner = Planner(plant, cost, np.append(x, memory.u), self._move, limits, self._scale, self._y_half)
+        candidates = memory.plan[None]
+        if self._samples and (memory.k < SEARCH_FIRST or memory.k % SEARCH_EVERY == 0):
+            candidates = np.concatenate([candidates, planner.explore(memory.rng, self._samples)])
+        plan = planner.best(candidates, self._iterations)
+        if plan is None:
+            raise ValueError(
+                f"From y = {y}, every plan overflows in the model or has no finite cost. "
+                "Shorten the horizon, or check the model and the cost there."
+            )
+        self._memories[row] = replace(memory, plan=plan, u=plan[1, len(x) :], k=memory.k + 1)
+        return plan[1, len(x) :]
+
+    def _begin(self, y: np.ndarray) -> _Memory:
+        estimate = self._estimator.start(y[None])
+        _, x = self._disturbed(estimate)
+        u = self._holding_input(x) if self._first_u is None else self._first_u
+        return _Memory(np.random.default_rng(self._seed), estimate, u, np.tile(np.append(x, u), (self.horizon + 1, 1)))
+
+    def _tightened(self, u: np.ndarray) -> np.ndarray:
+        """The limits of each step. Later ones keep the reserve, but always admit u: a steady state may need it."""
+        low, high, _ = self._limits
+        margin, u = self._reserve * (high - low) / 2, u.clip(low, high)
+        limits = np.tile(self._limits, (self.horizon, 1, 1))
+        limits[1:, :2] = np.minimum(low + margin, u), np.maximum(high - margin, u)
+        return limits
+
+    def _disturbed(self, estimate: Estimate) -> tuple[System, np.ndarray]:
+        return self._estimator.plant.split(estimate.x[0])  # type: ignore[attr-defined]
+
+    def _holding_input(self, x: np.ndarray) -> np.ndarray:
+        def motion(u: np.ndarray) -> np.ndarray:
+            return (self._plant.step(np.broadcast_to(x, (*u.shape[:-1], len(x))), u) - x) / self._scale[: len(x)]
+
+        low, high = self._limits[:2]
+        return least_squares(motion, (low + high)[None] / 2, self._u_half)[0].clip(low, high)
+
+    def _tracking(self, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> np.ndarray:
+        return (((y - setpoint) / self._y_half)[..., self._tracked] ** 2).sum(axis=-1)
+
+    def _stage_cost(self, setpoint: np.ndarray, y: np.ndarray, u: np.ndarray) -> np.ndarray:
+        cost = self._cost(y, u, np.broadcast_to(setpoint, y.shape))
+        if self._output_limits is None:
+            return cost
+        return cost + self._output_weight * (((y - y.clip(*self._output_limits)) / self._y_half) ** 2).sum(axis=-1)
+
+    def _check_cost(self, y: np.ndarray, u: np.ndarray) -> None:
+        ys, us = np.tile(y, (5, 7, 1)), np.tile(u, (5, 7, 1))
+        if not callable(self._cost) or np.shape(self._cost(ys, us, ys)) != (5, 7):
+            raise ValueError(
+                "cost(y, u, setpoint) must map arrays with any leading axes to one number for each row. "
+                "Index a channel as y[..., 0], and sum over axis=-1."
+            )
+
+
+def _negated(reward: Cost, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> np.ndarray:
+    return -reward(y, u, setpoint)

@@ -1,0 +1,49 @@
+"""One step of a model as an ONNX graph."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from closedloop_envs.controllers import BuiltinController
+from metaici.loops import open_loop
+from metaici.model import Model
+from metaici.operators.contract import tensors
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.plant = model.operator.build(tensors(model.weights.params), tensors(model.weights.constants))
+        if model.operator.kind == "loop" and model.controller is not None:
+            if not (isinstance(model.controller, BuiltinController) or hasattr(model.controller, "feedback")):
+                raise ValueError(
+                    "A loop operator's plant holds its controller, so that needs a method "
+                    f"feedback(xc, y, setpoint) to be exported; {type(model.controller).__name__} has none."
+                )
+            self.plant = open_loop(self.plant, model.controller, model.profile.setpoint)
+
+    def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = self.plant.step(x, u)
+        return x, self.plant.output(x).clone()
+
+
+def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
+    """Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")
+    example = tuple(torch.tensor(np.array(rows[:3])) for rows in (model.profile.states, model.profile.inputs))
+    torch.onnx.export(
+        _Step(model).eval(),
+        example,
+        Path(path),
+        input_names=["x", "u"],
+        output_names=["next_x", "next_y"],
+        dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
+        dynamo=True,
+        external_data=False,
+        optimize=False,  # Its rewrites treat constants near 0 or 1 as exact. A runtime optimises the graph anyway.
+        verbose=False,
+    )
