@@ -1,0 +1,80 @@
+"""A fitted differential equation in reduced coordinates, at any value of its parameters."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from metaici.reduced.field import Field, Frame
+from metaici.reduced.library import Library
+from metaici.reduced.runs import Run, batches, windows
+from metaici.reduced.stepping import Rotation, RungeKutta, Splitting
+
+# The classes whose quadratic term preserves energy.
+CONSERVING = ("global", "attractor")
+MOST_SUBSTEPS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Dynamics:
+    """dx/dt = theta regressors(x, u, mu), put exactly into its class before anything runs or is certified.
+
+    So the guarantee depends neither on a solver's convergence nor on mu lying near the data.
+
+    rate: the least decay rate that the class allows.
+    """
+
+    library: Library
+    theta: np.ndarray
+    stability: str
+    frame: Frame
+    rate: float
+    dt: float
+    substeps: int = 1
+
+    @property
+    def conserves(self) -> bool:
+        return self.stability in CONSERVING
+
+    def framed(self, mu: np.ndarray) -> Field:
+        """The final field, in the frame's coordinates z."""
+        field = Field.of(self.library, self.theta @ self.library.spread(mu)).within(self.frame)
+        field = field.conserving() if self.conserves else field
+        return field if self.stability == "none" else field.dissipating(self.rate)
+
+    def coefficients(self, mu: np.ndarray) -> np.ndarray:
+        """The final (r, terms) coefficients in x. A term that was pruned stays zero through rounding errors."""
+        fitted = self.theta @ self.library.spread(mu)
+        if self.stability == "none":
+            return fitted
+        final = self.framed(mu).within(self.frame.inverse).coefficients
+        for name, part in self.library.blocks.items():
+            size = np.abs(final[:, slice(None) if name in "cA" else part]).max(axis=1, initial=0, keepdims=True)
+            final[:, part] *= (fitted[:, part] != 0) | (np.abs(final[:, part]) > 1e-9 * size)
+        return final
+
+    def rollout(self, x0: np.ndarray, u: np.ndarray, mu: np.ndarray) -> np.ndarray:
+        """(..., T + 1, r), from (..., r) states under (..., T, nu) inputs."""
+        if self.conserves:
+            field = self.framed(mu)
+            step = Splitting.of(field.linear, None if field.H is None else Rotation(field.skew), self.dt, self.substeps)
+            return self.frame.inverse.coordinates(step.rollout(self.frame.coordinates(x0), u))
+        coefficients, blocks = self.coefficients(mu), self.library.blocks
+        rest = slice(blocks["H"].start, blocks["G"].stop)
+        bends = np.ascontiguousarray(coefficients[:, rest].T)
+        middle = RungeKutta(lambda x: self.library.terms(x, x[..., :0])[..., rest] @ bends) if bends.size else None
+        linear = np.hstack([coefficients[:, blocks[name]] for name in "ABc"])
+        return Splitting.of(linear, middle, self.dt, self.substeps).rollout(x0, u)
+
+    def resolved(self, runs: list[Run], tolerance: float) -> "Dynamics":
+        """With enough substeps to bring the error of a step below this share of its length, on these runs."""
+        sample = batches(windows(runs, 1, 256))[:4]
+        with np.errstate(all="ignore"):
+            coarse, fine = (
+                np.concatenate(
+                    [np.diff(replace(self, substeps=n).rollout(x[:, 0], u, mu), axis=1) for x, u, mu in sample]
+                )
+                for n in (1, 2)
+            )
+            # The step has second order, so halving it removes three quarters of its error.
+            error = np.nan_to_num(4 / 3 * np.linalg.norm(coarse - fine) / (np.linalg.norm(fine) + 1e-300), nan=np.inf)
+            return replace(self, substeps=int(np.clip(np.ceil(np.sqrt(error / tolerance)), 1, MOST_SUBSTEPS)))

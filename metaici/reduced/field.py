@@ -1,0 +1,98 @@
+"""A quadratic vector field, and the coordinates in which its energy is the squared norm."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from metaici.reduced.library import Library
+
+
+class Frame(NamedTuple):
+    """z = root (x - centre). The energy is |z|^2 / 2, so the Lyapunov matrix is Q = root' root."""
+
+    root: np.ndarray
+    centre: np.ndarray
+
+    @classmethod
+    def of(cls, metric: np.ndarray) -> "Frame":
+        """About the origin, with Q scaled to a least eigenvalue of 1, so that |x| <= |z|."""
+        root = np.linalg.cholesky((metric + metric.T) / 2).T
+        return cls(root * np.linalg.norm(np.linalg.inv(root), 2), np.zeros(len(metric)))
+
+    @property
+    def metric(self) -> np.ndarray:
+        return self.root.T @ self.root
+
+    @property
+    def inverse(self) -> "Frame":
+        """The frame that takes z back to x."""
+        return Frame(np.linalg.inv(self.root), -self.root @ self.centre)
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.centre) @ self.root.T
+
+
+class Field(NamedTuple):
+    """dx/dt = c + A x + H(x, x) + B u, with H(x, x)_i = sum_jk H[i, j, k] x_j x_k and H symmetric in j and k.
+
+    H is None in a linear model.
+    """
+
+    c: np.ndarray
+    A: np.ndarray
+    H: np.ndarray | None
+    B: np.ndarray
+
+    @classmethod
+    def of(cls, library: Library, coefficients: np.ndarray) -> "Field":
+        """From the (r, terms) coefficients of the library's terms, without any richer ones."""
+        part, r, tensor = {name: coefficients[:, at] for name, at in library.blocks.items()}, library.order, None
+        if library.degree > 1:
+            tensor = np.zeros((r, r, r))
+            tensor[:, *np.triu_indices(r)] = part["H"] / 2
+            tensor = tensor + tensor.mT
+        return cls(part["c"][:, 0], part["A"], tensor, part["B"])
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """The inverse of `of`."""
+        j, k = np.triu_indices(len(self.A))
+        pairs = [] if self.H is None else [self.H[:, j, k] * np.where(j == k, 1, 2)]
+        return np.column_stack([self.c, self.A, *pairs, self.B])
+
+    @property
+    def linear(self) -> np.ndarray:
+        """[A B c]."""
+        return np.column_stack([self.A, self.B, self.c])
+
+    @property
+    def decay_rate(self) -> float:
+        """lambda, the least eigenvalue of R = -(A + A') / 2."""
+        return float(-np.linalg.eigvalsh(self.A + self.A.T)[-1] / 2)
+
+    @property
+    def skew(self) -> np.ndarray:
+        """The skew blocks S[k] of the energy-preserving part of H, which is sum_k x_k S[k] x."""
+        tensor = np.zeros((len(self.A),) * 3) if self.H is None else self.H.transpose(2, 0, 1)
+        return 2 / 3 * (tensor - tensor.mT)
+
+    def about(self, centre: np.ndarray) -> "Field":
+        """The field of x - centre."""
+        bend = np.zeros_like(self.A) if self.H is None else self.H @ centre
+        return self._replace(c=self.c + (self.A + bend) @ centre, A=self.A + 2 * bend)
+
+    def within(self, frame: Frame) -> "Field":
+        """The field of z."""
+        (c, a, tensor, b), root, back = self.about(frame.centre), frame.root, np.linalg.inv(frame.root)
+        tensor = None if tensor is None else np.tensordot(root, back.T @ tensor @ back, 1)
+        return Field(root @ c, root @ a @ back, tensor, root @ b)
+
+    def conserving(self) -> "Field":
+        """With x' H(x, x) = 0."""
+        tensor = self.skew.transpose(1, 2, 0)
+        return self if self.H is None else self._replace(H=(tensor + tensor.mT) / 2)
+
+    def dissipating(self, rate: float) -> "Field":
+        """With the nearest A whose decay rate is at least `rate`."""
+        values, vectors = np.linalg.eigh((self.A + self.A.T) / 2)
+        return self._replace(A=self.A - vectors * np.maximum(values + rate, 0) @ vectors.T)

@@ -1,0 +1,145 @@
+"""Operator inference as ridge regression, on the weak form of the differential equation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
+
+from metaici.reduced.library import Library
+from metaici.reduced.runs import Run, batches
+
+
+class Estimate(NamedTuple):
+    """A least-squares cost, residual + |theta' - theta|^2 in the inverse of a block-diagonal covariance.
+
+    The blocks run along the flattened (r, columns) theta.
+    """
+
+    theta: np.ndarray
+    covariances: list[np.ndarray]
+    residual: float
+
+
+def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The regressors and rates of sum_k w_k (x[k+1] - x[k]) / dt = theta sum_k w_k (mean regressors over step k).
+
+    w is (1 - s^2)^4 over `width` steps, which averages noise out. The means have fourth order, so a width
+    of 1 is a fourth-order difference scheme. Inputs are held over each step.
+    """
+    regressors, rates = [], []
+    for x, u, mu in batches(runs):
+        f = library.terms(x, x[..., :0])
+        means = (f[:, 1:] + f[:, :-1]) / 2
+        if u.shape[1] >= 3:
+            bend = np.diff(f, 2, axis=1)
+            ends = [2 * bend[:, :1] - bend[:, 1:2], bend, 2 * bend[:, -1:] - bend[:, -2:-1]]
+            bend = np.concatenate(ends, axis=1)
+            means -= (bend[:, 1:] + bend[:, :-1]) / 24
+        rows = np.concatenate([np.diff(x, axis=1) / dt, means, u], axis=-1)
+        if (steps := min(width, u.shape[1])) > 1:
+            w = (1 - np.linspace(-1, 1, steps + 2)[1:-1] ** 2) ** 4
+            rows = sliding_window_view(rows, steps, axis=1)[:, :: max(1, steps // 8)] @ (w / w.sum())
+        rows = rows.reshape(-1, rows.shape[-1])
+        rates.append(rows[:, : library.order])
+        regressors.append(library.regressors(rows[:, library.order :], mu))
+    return np.concatenate(regressors), np.concatenate(rates)
+
+
+def window_width(runs: list[Run]) -> int:
+    """Enough steps to average the noise out of the rates, but no more than the states take to swing."""
+    long = [x for x, _, _ in batches(runs) if x.shape[1] > 8]
+    if not long:
+        return 1
+
+    def pooled(f: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        return np.concatenate([f(x).reshape(-1, x.shape[-1]) for x in long])
+
+    def moves(lag: int) -> np.ndarray:
+        return np.mean(pooled(lambda x: x[:, lag:] - x[:, :-lag]) ** 2, axis=0) - 2 * noise
+
+    # Sixth differences leave almost nothing of a smooth signal, and the median ignores a fast transient.
+    noise = (np.median(np.abs(pooled(lambda x: np.diff(x, 6, axis=1))), axis=0) / 0.6745) ** 2 / scipy.special.comb(
+        12, 6
+    )
+    signal = pooled(lambda x: x).var(axis=0) - noise
+    clear, lag = signal > noise, 1
+    while 8 * lag < max(x.shape[1] for x in long) and not (
+        clear.any() and np.median((moves(lag) > 0.6 * signal)[clear])
+    ):
+        lag += 1 + lag // 4
+    if not clear.any():
+        return 2 * lag
+    # A window of w steps leaves noise of about 8 sigma / w^1.5 in a step. Aim for 0.3% of the step.
+    ratio = np.median(lag * np.sqrt(noise / np.maximum(moves(lag), 1e-300))[clear])
+    width = min((8 * ratio / 0.003) ** (2 / 3), 2 * lag)
+    return round(width) if width >= 4 else 1
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factor of a matrix that is positive semidefinite up to rounding. It changes the diagonal."""
+    diagonal = np.abs(np.diag(matrix))
+    for jitter in 10.0 ** np.arange(-15, 1, 2):
+        np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal * (1 + jitter), 1.0))
+        try:
+            return scipy.linalg.cholesky(matrix.T, lower=True, check_finite=False)
+        except np.linalg.LinAlgError:
+            continue
+    return np.diag(np.sqrt(np.diag(matrix)))
+
+
+def inverse(matrix: np.ndarray, active: np.ndarray) -> np.ndarray:
+    """The inverse of the `active` rows and columns of a normal matrix, with zeros elsewhere."""
+    result, index = np.zeros_like(matrix), np.ix_(active, active)
+    if active.any():
+        root = scipy.linalg.solve_triangular(cholesky(matrix[index]), np.eye(active.sum()), lower=True)
+        result[index] = root.T @ root
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """min |regressors theta' - rates|^2 + |theta diag(ridge)|^2.
+
+    mixed_units: whether each state has a unit of its own. Its equation is then weighted by its own residual.
+    """
+
+    regressors: np.ndarray
+    rates: np.ndarray
+    mixed_units: bool = False
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        return self.regressors.T @ self.regressors
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The norm of each column."""
+        return np.linalg.norm(self.regressors, axis=0)
+
+    def solution(self, ridge: np.ndarray) -> np.ndarray:
+        """theta, through the smaller of the two Gram matrices."""
+        rows, columns = self.regressors.shape
+        if rows >= columns or not ridge.all():
+            factor = cholesky(self._gram + np.diag(ridge**2))
+            return scipy.linalg.cho_solve((factor, True), self.regressors.T @ self.rates).T
+        scaled = self.regressors / ridge
+        return scipy.linalg.cho_solve((cholesky(scaled @ scaled.T + np.eye(rows)), True), self.rates).T @ scaled / ridge
+
+    def estimate(self, ridge: np.ndarray, active: np.ndarray) -> Estimate:
+        """With theta zero outside the (r, columns) mask. Equations with the same terms share one inverse."""
+        normal, right = self._gram + np.diag(ridge**2), self.rates.T @ self.regressors
+        masks, which = np.unique(active, axis=0, return_inverse=True)
+        inverses = [inverse(normal, mask) for mask in masks]
+        covariances, theta = [inverses[k] for k in which.ravel()], np.zeros(active.shape)
+        for _ in range(2):  # The second pass makes up for the rounding errors of an explicit inverse.
+            theta += np.stack([c @ row for c, row in zip(covariances, right - theta @ normal, strict=True)])
+        squares = ((self.regressors @ theta.T - self.rates) ** 2 + 1e-12 * self.rates**2).sum(axis=0)
+        squares += (theta**2) @ ridge**2 + 1e-200
+        if self.mixed_units:
+            return Estimate(theta, [c * s for c, s in zip(covariances, squares, strict=True)], float(len(theta)))
+        return Estimate(theta, covariances, float(squares.sum()))

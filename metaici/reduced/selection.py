@@ -1,0 +1,180 @@
+"""Choosing the ridge weights on held-out rollouts, and telling whether the data allow the class at all."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metaici.reduced.dynamics import Dynamics
+from metaici.reduced.recipe import Recipe, Ridge
+from metaici.reduced.regression import Regression
+from metaici.reduced.runs import Run, batches, windows
+
+LONGEST_ROLLOUT = 500
+# Errors are shares of the states' spread. Rollouts are cut shorter while all are above this, as in chaos.
+LOST = 0.3
+# A model that follows its own data this well contradicts nothing.
+CLOSE = 0.02
+# Up to this order, a Q that the data contradict is learned without being asked for.
+SMALL_ORDER = 10
+# As a `Ridge`, for POD modes. A few measured states are better determined, and start a decade lower.
+USUAL_RIDGE = -4.0
+
+
+def held_out(runs: list[Run], chosen: list[int] | None) -> tuple[list[Run], list[Run]]:
+    """The training and held-out parts: a quarter of the runs or, of one or two runs, two eighths of each."""
+    n = len(runs)
+    if chosen is None and n >= 3:
+        count = round(n / 4)
+        chosen = [int((k + 0.5) * n / count) for k in range(count)]
+    if chosen is not None:
+        return [run for i, run in enumerate(runs) if i not in chosen], [runs[i] for i in chosen]
+    if min(len(run.u) for run in runs) < 16:
+        return runs, runs
+
+    def eighths(*spans: tuple[int, int]) -> list[Run]:
+        return [run.cut(a * len(run.u) // 8, b * len(run.u) // 8) for run in runs for a, b in spans]
+
+    return eighths((0, 2), (3, 5), (6, 8)), eighths((2, 3), (5, 6))
+
+
+def rollout_errors(dynamics: Dynamics, runs: list[Run], horizon: int, units: np.ndarray) -> np.ndarray:
+    """The rms error in `units` on each of some windows. It is infinite where a rollout diverges."""
+    with np.errstate(all="ignore"):
+        errors = [
+            np.sqrt(np.mean(((dynamics.rollout(x[:, 0], u, mu) - x) / units) ** 2, axis=(1, 2)))
+            for x, u, mu in batches(windows(runs, horizon, 24 if horizon > 4 else 512))
+        ]
+    return np.nan_to_num(np.concatenate(errors), nan=np.inf, posinf=np.inf)
+
+
+def beats(errors: np.ndarray, others: np.ndarray) -> bool:
+    """Whether these errors are lower by more than chance: by two standard errors and 2%, or by half."""
+    gains = np.log((others + 1e-12) / (errors + 1e-12))
+    doubt = 2 * gains.std() / np.sqrt(max(len(gains) - 1, 1))
+    return bool(gains.mean() > max(doubt, 0.02) or errors.mean() < others.mean() / 2)
+
+
+class Choice(NamedTuple):
+    """A ridge setting, with its error on held-out windows of `horizon` steps."""
+
+    setting: Ridge
+    error: float
+    horizon: int
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A recipe, fitted to all its runs at the ridge weights that did best on held-out ones, or at `fixed`."""
+
+    recipe: Recipe
+    hold_out: list[int] | None = None
+    fixed: tuple[float, float] | None = None
+    horizon: int | None = None
+
+    @cached_property
+    def regression(self) -> Regression:
+        return self.recipe.regression(self.recipe.runs)
+
+    @property
+    def setting(self) -> Ridge:
+        return self.fixed or self.choice.setting
+
+    @cached_property
+    def dynamics(self) -> Dynamics:
+        return self.recipe.fit(self.regression, self.setting).resolved(self.recipe.runs, 2e-3)
+
+    @cached_property
+    def training_error(self) -> float:
+        """Over the same horizon as the held-out error, if that is fixed."""
+        horizon = self.horizon or LONGEST_ROLLOUT
+        return float(rollout_errors(self.dynamics, self.recipe.runs, horizon, self.recipe.units).mean())
+
+    @cached_property
+    def choice(self) -> Choice:
+        """Of the settings that no other beats, the nearest to the usual one.
+
+        It tries three decades, walks on while the last is the best, and then tries a half decade.
+        """
+        recipe, (training, held) = self.recipe, held_out(self.recipe.runs, self.hold_out)
+        regression, longest = recipe.regression(training), max(len(run.u) for run in held)
+        # A few windows would be a lottery, so one or two held-out pieces are cut into many shorter ones.
+        horizon = self.horizon or min(LONGEST_ROLLOUT, longest if len(recipe.runs) > 2 else max(longest // 3, 1))
+        fitted = cache(lambda setting: recipe.fit(regression, setting).resolved(training, 2e-2))
+        scored = cache(lambda setting, steps: rollout_errors(fitted(setting), held, steps, recipe.units))
+
+        usual = USUAL_RIDGE - recipe.mixed_units
+        tried: list[Any] = [self.fixed] if self.fixed else [usual - 1, usual, usual + 1]
+        while not self.horizon and horizon >= 40 and LOST < min(scored(s, horizon).mean() for s in tried) < np.inf:
+            horizon //= 4
+
+        def wins(setting: float, other: float) -> bool:
+            return beats(scored(setting, horizon), scored(other, horizon))
+
+        def best() -> Any:
+            if not (finite := [s for s in tried if np.isfinite(scored(s, horizon)).all()])[1:]:
+                return finite[0] if finite else max(tried)
+            unbeaten = [s for s in finite if not any(wins(other, s) for other in finite)]
+            return min(unbeaten or finite, key=lambda s: (abs(s - usual), scored(s, horizon).mean()))
+
+        while not self.fixed and -9 < (edge := best()) < 0 and edge in (min(tried), max(tried)):
+            tried.append(edge + (1 if edge == max(tried) else -1))
+        if not self.fixed and best() != usual:
+            tried.append(best() + (0.5 if best() < usual else -0.5))
+        return Choice(best(), float(scored(best(), horizon).mean()), horizon)
+
+    def learning_metric(self) -> "Search":
+        """The same search under a learned Q."""
+        return replace(self, recipe=self.recipe.with_learned_metric(self.regression, self.fixed or USUAL_RIDGE))
+
+    def rival(self, stability: str, constant: bool) -> "Search":
+        """The same search in another class."""
+        library = self.recipe.library
+        library = replace(library, products=library.products | {"c": library.products["A"] * constant})
+        return replace(self, recipe=replace(self.recipe, library=library, stability=stability, frame=None))
+
+    def over(self, horizon: int) -> "Search":
+        """The same search, scored on windows of this length. What is already computed is kept."""
+        same = replace(self, horizon=horizon)
+        vars(same).update({name: getattr(self, name) for name in ("regression", "choice", "dynamics")})
+        return same
+
+
+def examined(search: Search, may_learn: bool, advise: bool = True) -> tuple[Search, str | None]:
+    """The search to keep and, if the data contradict its class, a note that names a class that fits.
+
+    They contradict it if a free model follows the training runs twice as well, and held-out runs better too.
+    """
+    recipe = search.recipe
+    if recipe.stability == "none" or search.training_error < CLOSE:
+        return search, None
+    asked = search.over(search.choice.horizon)
+    plain, shifted = asked.rival("none", constant=False), asked.rival("none", constant=True)
+    free = min(plain, shifted, key=lambda other: other.choice.error)
+
+    def fits(other: Search) -> bool:
+        close = other.training_error <= 2 * free.training_error + CLOSE / 4
+        return close or other.choice.error <= 1.1 * free.choice.error
+
+    def helped(other: Search) -> Search:
+        if fits(other) or not (may_learn and other.recipe.conserves_energy and recipe.library.order <= SMALL_ORDER):
+            return other
+        return learned if fits(learned := other.learning_metric()) else other
+
+    if fits(kept := helped(asked)) or not advise:
+        return kept, None
+    rivals = {
+        name: helped(asked.rival(name, name == "attractor")) for name in {"attractor", "local"} - {recipe.stability}
+    }
+    fitting = sorted((name for name in rivals if fits(rivals[name])), key=lambda name: rivals[name].training_error)
+    names = " or ".join(f'stability="{name}"' for name in fitting or ["none"])
+    note = (
+        f'The data contradict stability="{recipe.stability}": rollouts miss the training runs by '
+        f"{asked.training_error:.1%} of the states' spread, against {free.training_error:.1%} with no constraint, and "
+        f"held-out runs by {asked.choice.error:.1%} against {free.choice.error:.1%}. They fit {names}"
+    )
+    note += "." if fitting or fits(plain) else ", with constant=True."
+    if may_learn and recipe.conserves_energy and recipe.library.order > SMALL_ORDER:
+        note += ' If the energy is not the plain sum of squares, try metric="learn".'
+    return asked, note
