@@ -15,6 +15,8 @@ LARGE = 600
 # Left to itself, POD keeps this share of the energy, in no more than this many modes.
 ENERGY = 0.9999
 USUAL_RANK = 20
+# It keeps this many states, or fewer, as they are.
+FEW_STATES = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,8 +60,8 @@ def pod(
     """The leading right singular vectors of the snapshots, from a list of (time, n) arrays.
 
     rank: the number of modes. With rank = n the states are kept as they are.
-    energy: in place of `rank`, the share of the energy to keep, such as 0.999. With neither, it keeps 99.99%
-        in at most 20 modes, and leaves out modes that are noise in time.
+    energy: in place of `rank`, the share of the energy to keep, such as 0.999. With neither, it keeps up to 10
+        states as they are. Of more it keeps 99.99%, in at most 20 modes and without those that are noise in time.
     centre: True subtracts the mean snapshot first, and an (n,) array subtracts that state.
     seed: of the randomised SVD that large data get.
     """
@@ -79,10 +81,13 @@ def pod(
             f"The states' sum of squares about the centre is {total:g}. Pass runs that move, in sane units."
         )
 
-    if rank == n:
+    if rank == n or (rank is None and energy is None and n <= FEW_STATES):
         sizes = np.linalg.norm(snapshots, axis=0)
-        _require_span(rank, np.linalg.matrix_rank(snapshots / np.where(sizes > 0, sizes, 1)))
-        return POD(np.eye(n), offset, sizes**2 / total)
+        spanned = int(np.linalg.matrix_rank(snapshots / np.where(sizes > 0, sizes, 1)))
+        if spanned == n:
+            return POD(np.eye(n), offset, sizes**2 / total)
+        rank = rank or spanned
+        _require_span(rank, spanned)
     wanted, share = rank or USUAL_RANK, energy or ENERGY
     while True:
         values, modes = _leading(snapshots, wanted, seed)

@@ -35,9 +35,13 @@ class Dynamics:
     def conserves(self) -> bool:
         return self.stability in CONSERVING
 
+    def field(self, mu: np.ndarray) -> Field:
+        """The field as it was fitted, in x."""
+        return Field.of(self.library, self.theta @ self.library.spread(mu))
+
     def framed(self, mu: np.ndarray) -> Field:
         """The final field, in the frame's coordinates z."""
-        field = Field.of(self.library, self.theta @ self.library.spread(mu)).within(self.frame)
+        field = self.field(mu).within(self.frame)
         field = field.conserving() if self.conserves else field
         return field if self.stability == "none" else field.dissipating(self.rate)
 

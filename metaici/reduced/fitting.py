@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from math import comb
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +10,9 @@ from closedloop_envs.checks import choice, count, positive
 from metaici.data.arrays import numbers
 from metaici.errors import FitWarning
 from metaici.reduced.basis import POD, pod, require_rank
-from metaici.reduced.dynamics import CONSERVING
 from metaici.reduced.field import Frame
 from metaici.reduced.library import Library
+from metaici.reduced.memory import MEMORY_GB, require_memory
 from metaici.reduced.model import ReducedModel
 from metaici.reduced.recipe import Recipe, Ridge
 from metaici.reduced.regression import Regression, window_width
@@ -21,10 +20,7 @@ from metaici.reduced.runs import Run, alongside, parameter_rows, records
 from metaici.reduced.selection import Search, examined
 from metaici.reduced.shooting import MOST_COEFFICIENTS, shoot
 
-# Without a rank or an energy, this many states are kept as they are.
-FEW_STATES = 10
 SPARSE_THRESHOLD = 0.02
-MEMORY_GB = 4.0
 
 
 def fit_reduced(
@@ -55,8 +51,7 @@ def fit_reduced(
 
     inputs: a (time, nu) array for each run, with as many rows or one fewer. Row k is held over step k.
     parameters: a number or a vector for each run.
-    rank, energy, centre, seed: as in `pod`; or pass its result as `basis`. With neither rank nor energy,
-        up to 10 independent states are kept as they are.
+    rank, energy, centre, seed: as in `pod`; or pass its result as `basis`.
     terms: "linear" or "quadratic". "cubic", "quartic", "quintic", "sin", "cos", "tanh", or a list of these,
         fit without a certificate.
     stability: "none" is plain operator inference. "local" makes A stable. "global" also makes H preserve
@@ -97,7 +92,7 @@ def fit_reduced(
                 f'stability="{stability}" needs the equilibrium at the centre, so it has no constant term and no '
                 'centre=True. Pass that equilibrium as centre, or use stability="attractor".'
             )
-        _require_memory(library, rows, "none" if library.count("G") else stability, threshold > 0, memory_gb)
+        require_memory(library, rows, "none" if library.count("G") else stability, threshold > 0, memory_gb)
         if shooting is not None and count("shooting", shooting, 2) and order * library.count() > MOST_COEFFICIENTS:
             raise ValueError(
                 f"shooting fits up to {MOST_COEFFICIENTS} coefficients, and order {order} has "
@@ -141,18 +136,7 @@ def fit_reduced(
 def _basis(
     snapshots: list[np.ndarray], basis: Any, rank: int | None, energy: float | None, centre: Any, seed: int
 ) -> POD:
-    n = snapshots[0].shape[1]
     if basis is None:
-        if rank is None and energy is None and n <= FEW_STATES:
-            rows = np.concatenate(snapshots)
-            rank = (
-                int(
-                    np.linalg.matrix_rank(
-                        (rows - rows.mean(axis=0) * (centre is True)) / (np.abs(rows).max(axis=0) + 1e-300)
-                    )
-                )
-                or None
-            )
         return pod(snapshots, rank=rank, energy=energy, centre=centre, seed=seed)
     if not isinstance(basis, POD) or rank not in (None, basis.rank) or energy is not None or centre is not False:
         raise ValueError(f"basis must come from pod, and takes the place of rank, energy and centre; got {basis!r}.")
@@ -172,23 +156,6 @@ def _with_outputs(
         np.concatenate(rows), np.concatenate([y[: len(u)] for y, u in zip(outputs, inputs, strict=True)])
     )
     return replace(model, readout=regression.solution(replace(recipe, library=library).ridge(regression, setting)))
-
-
-def _require_memory(library: Library, rows: int, stability: str, sparse: bool, limit: float) -> None:
-    """Count the largest arrays: the regressors, their Gram matrices and the constraints' Schur complement."""
-    r, columns = library.order, library.count()
-    floats = 3 * rows * columns + 6 * r**3 * (library.degree > 1)
-    if stability == "none" and not sparse:
-        floats += 3 * min(rows, columns) ** 2
-    else:
-        equalities = comb(r + 2, 3) * len(library.products["H"]) * (stability in CONSERVING and library.degree > 1)
-        inequalities = comb(r + 1, 2) * (2 * len(library.products["A"]) - 2 or 1) * (stability != "none")
-        floats += (6 + r * sparse) * columns**2 + 2 * equalities**2 + 6 * inequalities**2
-    if 8e-9 * floats > positive("memory_gb", limit):
-        raise ValueError(
-            f'Order {r} with {r * columns:,} coefficients, {rows} snapshots and stability="{stability}" needs about '
-            f'{8e-9 * floats:,.1f} GB of memory, and the limit is memory_gb={limit:g}. Lower the rank, or use terms="linear".'
-        )
 
 
 def _ridge_weights(regularisation: Any) -> tuple[float, float] | None:
