@@ -66,7 +66,7 @@ def local_claims(field: Field, frame: Frame, h: float) -> list[Claim]:
         Claim("global", "not proved", "Outside that region of attraction a run may diverge."),
     ]
     if field.B.any():
-        # A half step takes rho to a rho + (1 - a) level, with level = |b| / lambda. Both radii are in units of `radius`.
+        # A half step takes rho to a rho + (1 - a) level, with level = |b| / lambda. Both are in units of `radius`.
         a, lost = np.exp(-rate * h / 2), -np.expm1(-rate * h / 2)
 
         def excess(level: float) -> float:
