@@ -29,7 +29,8 @@ def test_one_row_equals_gymnasiums_own_vector_env_across_resets(id):
 
 @pytest.mark.parametrize("id", IDS)
 def test_rows_are_separate_episodes(id):
-    envs, single = gym.make_vec(id, 3, noise=0, target=1), gym.make(id, noise=0, target=1)
+    settings = {"noise": 0, "target": 12 if "Tanks" in id else 1}
+    envs, single = gym.make_vec(id, 3, **settings), gym.make(id, **settings)
     start = envs.reset(seed=0)[1]["state"]
     single.reset(options={"state": start[2]})
     envs.action_space.seed(0)
