@@ -33,82 +33,112 @@ class Network(NamedTuple):
 
 
 @inner
-def _slope(net: Network, z: np.ndarray, k: np.ndarray, work: np.ndarray) -> None:
-    """k = dx/dt at z = (x, u). `work` has two spare rows of q numbers."""
-    n, nu, q, m, width = net.n, net.nu, net.q, net.m, k.shape[1]
-    tanh, through = work[0], work[1]
-    for j in range(q):
-        tanh[j] = net.bias[j]
-    for p in range(m):
-        coordinate = z[p, 0]
-        for j in range(q):
-            tanh[j] += net.w[p, j] * coordinate
-    tanh_in_place(tanh)
+def _advance(net: Network, x: np.ndarray, z: np.ndarray, tanh: np.ndarray, k: np.ndarray) -> None:
+    """One Runge-Kutta step of the values x[:, 0], under the u in z[0, n:]. Keeps each stage's (x, u) and tanh."""
+    n, nu, q = net.n, net.nu, net.q
     for i in range(n):
-        value = net.linear[i, n + nu]
-        for p in range(n + nu):
-            value += net.linear[i, p] * z[p, 0]
-        for j in range(q):
-            value += net.v[i, j] * tanh[j]
-        if width > 1:
+        z[0, i] = x[i, 0]
+    for s in range(len(net.tableau)):
+        if s:
+            for i in range(n + nu):
+                z[s, i] = z[0, i] + net.tableau[s, 0] * k[i] if i < n else z[0, i]
+        layer = tanh[s]
+        if q:
             for j in range(q):
-                through[j] = net.v[i, j] * (1 - tanh[j] * tanh[j])
-            clear(k, i)
-            for p in range(n + nu):
-                partial = net.linear[i, p]
-                if p < m:
-                    for j in range(q):
-                        partial += through[j] * net.w[p, j]
-                add_scaled(k, i, partial, z, p)
-        if width > 1 + n:  # The weights' own terms, in the order A, B, V, W, b, c.
-            row = k[i, 1 + n :]
-            for p in range(n):
-                row[i * n + p] += z[p, 0]
-            for p in range(nu):
-                row[n * n + i * nu + p] += z[n + p, 0]
-            of_v, of_w = row[n * (n + nu) + i * q :], row[n * (n + nu + q) :]
-            of_bias = of_w[q * m :]
-            for j in range(q):
-                of_v[j] += tanh[j]
-                of_bias[j] += through[j]
-            for p in range(m):
-                of_column, coordinate = of_w[p:], z[p, 0]
+                layer[j] = net.bias[j]
+            for p in range(net.m):
+                coordinate = z[s, p]
                 for j in range(q):
-                    of_column[np.uint64(j * m)] += through[j] * coordinate
-            of_bias[q + i] += 1.0
-        k[i, 0] = value
+                    layer[j] += net.w[p, j] * coordinate
+            tanh_in_place(layer)
+        for i in range(n):
+            value = net.linear[i, n + nu]
+            for p in range(n + nu):
+                value += net.linear[i, p] * z[s, p]
+            for j in range(q):
+                value += net.v[i, j] * layer[j]
+            k[i] = value
+            x[i, 0] += net.tableau[s, 1] * value
 
 
 @inner
-def _advance(net: Network, x: np.ndarray, z: np.ndarray, k: np.ndarray, old: np.ndarray, work: np.ndarray) -> None:
-    """One Runge-Kutta step of x in place, under the u held in the last rows of z."""
-    for i in range(net.n):
-        for p in range(x.shape[1]):
-            z[i, p] = old[i, p] = x[i, p]
-    for stage in range(len(net.tableau)):
-        node, weight = net.tableau[stage, 0], net.tableau[stage, 1]
-        if stage:
-            for i in range(net.n):
-                for p in range(x.shape[1]):
-                    z[i, p] = old[i, p] + node * k[i, p]
-        _slope(net, z, k, work)
-        for i in range(net.n):
-            add_scaled(x, i, weight, k, i)
+def _differentiate(
+    net: Network, z: np.ndarray, tanh: np.ndarray, old: np.ndarray, x: np.ndarray, small: np.ndarray, wide: np.ndarray
+) -> None:
+    """The derivatives x[:, 1:] after the step of `_advance`, from those of (x, u) before it, which are `old`.
+
+    Each new state is differentiated backwards through the stages, so that the long rows of derivatives are
+    multiplied once for each step and not for each stage. `small` and `wide` are spare rows of n + nu and q.
+    """
+    n, nu, q, m, width = net.n, net.nu, net.q, net.m, x.shape[1]
+    by_slope, by_stage, by_start, by_layer = small[0], small[1], small[2], wide[m]
+    for i in range(n):
+        value, row = x[i, 0], x[i, 1 + n :]
+        of_v, of_w = row[n * (n + nu) :], row[n * (n + nu + q) :]
+        of_bias, node = of_w[q * m :], 0.0
+        clear(x, i)
+        for p in range(m):
+            clear(wide, p)
+        for p in range(n + nu):
+            by_stage[p], by_start[p] = 0.0, 1.0 if p == i else 0.0
+        for s in range(len(net.tableau) - 1, -1, -1):
+            for j in range(n):
+                by_slope[j] = node * by_stage[j] + (net.tableau[s, 1] if j == i else 0.0)
+            node = net.tableau[s, 0]
+            clear(small, 1)
+            clear(wide, m)
+            for j in range(n):
+                factor = by_slope[j]
+                if factor == 0.0:
+                    continue
+                for p in range(n + nu):
+                    by_stage[p] += factor * net.linear[j, p]
+                add_scaled(wide, m, factor, net.v, j)
+                if width > 1 + n:  # The weights lie in the order A, B, V, W, b, c.
+                    for p in range(n):
+                        row[j * n + p] += factor * z[s, p]
+                    for p in range(nu):
+                        row[n * n + j * nu + p] += factor * z[s, n + p]
+                    of_row = of_v[j * q :]
+                    for p in range(q):
+                        of_row[p] += factor * tanh[s, p]
+                    of_bias[q + j] += factor
+            if q:
+                for j in range(q):
+                    by_layer[j] *= 1 - tanh[s, j] * tanh[s, j]
+                for p in range(m):
+                    total, coordinate = 0.0, z[s, p]
+                    for j in range(q):
+                        total += by_layer[j] * net.w[p, j]
+                        wide[p, j] += by_layer[j] * coordinate
+                    by_stage[p] += total
+                if width > 1 + n:
+                    for j in range(q):
+                        of_bias[j] += by_layer[j]
+            for p in range(n + nu):
+                by_start[p] += by_stage[p]
+        if width > 1 + n:
+            for j in range(q):
+                for p in range(m):
+                    of_w[np.uint64(j * m + p)] = wide[p, j]
+        for p in range(n + nu):
+            add_scaled(x, i, by_start[p], old, p)
+        x[i, 0] = value
 
 
 @jit
 def step(net: Network, state: np.ndarray, u: np.ndarray) -> np.ndarray:
     """The next (batch, n + delay nu) state, in the user's units."""
-    n, nu = net.n, net.nu
-    x, z, k, old = np.empty((n, 1)), np.empty((n + nu, 1)), np.empty((n, 1)), np.empty((n, 1))
-    work, result = np.empty((2, net.q)), np.empty(state.shape)
+    n, nu, stages = net.n, net.nu, len(net.tableau)
+    x, z, tanh, k = np.empty((n, 1)), np.empty((stages, n + nu)), np.empty((stages, net.q)), np.empty(n)
+    result = np.empty(state.shape)
     for row in range(len(state)):
         for i in range(n):
             x[i, 0] = (state[row, i] - net.offset[i]) / net.scale[i]
         for i in range(nu):
             acting = state[row, n + i] if net.delay else u[row, i]
-            z[n + i, 0] = (acting - net.offset[n + i]) / net.scale[n + i]
-        _advance(net, x, z, k, old, work)
+            z[0, n + i] = (acting - net.offset[n + i]) / net.scale[n + i]
+        _advance(net, x, z, tanh, k)
         for i in range(n):
             result[row, i] = net.offset[i] + net.scale[i] * x[i, 0]
         for i in range(n, state.shape[1]):
@@ -139,8 +169,9 @@ def run(
     """
     n, ny, nu, nc, slots = net.n, net.ny, net.nu, xc0.shape[1], net.delay + 1
     width = 1 + jacobian.shape[3]
-    x, z, k = np.empty((n, width)), np.empty((n + nu, width)), np.empty((n, width))
-    old, work, y = np.empty((n, width)), np.empty((2, net.q)), np.empty((ny, width))
+    x, old, y = np.empty((n, width)), np.empty((n + nu, width)), np.empty((ny, width))
+    z, tanh, k = np.empty((len(net.tableau), n + nu)), np.empty((len(net.tableau), net.q)), np.empty(n)
+    small, wide = np.empty((3, n + nu)), np.empty((net.m + 1, net.q))
     xc, s, c, u = np.empty((nc, width)), np.empty((nc, width)), np.empty((nu, width)), np.empty((nu, width))
     ring = np.empty((slots * nu, width))  # The inputs that have yet to act.
     for w in range(len(x0)):
@@ -183,6 +214,11 @@ def run(
                 for p in range(width):
                     ring[newest + i, p] = u[i, p]
                 for p in range(width):
-                    z[n + i, p] = ring[oldest + i, p] / net.scale[n + i]
-                z[n + i, 0] = (ring[oldest + i, 0] - net.offset[n + i]) / net.scale[n + i]
-            _advance(net, x, z, k, old, work)
+                    old[n + i, p] = ring[oldest + i, p] / net.scale[n + i]
+                z[0, n + i] = (ring[oldest + i, 0] - net.offset[n + i]) / net.scale[n + i]
+            _advance(net, x, z, tanh, k)
+            if width > 1:
+                for i in range(n):
+                    for p in range(width):
+                        old[i, p] = x[i, p]
+                _differentiate(net, z, tanh, old, x, small, wide)
