@@ -38,10 +38,17 @@ def emps(folder: Path) -> list[metaici.Episode]:
         data = scipy.io.loadmat(folder / name, squeeze_me=True)
         kp, kv = float(data["kp"]), float(data["kv"])
         cascade = metaici.LinearController(
-            [[0, 0], [1, 0]], [[0, 1], [0, 0]], [[0, kv / 0.002]], [[kv * kp, -kv * kp - kv / 0.002]], dt=1e-3, on="both"
+            [[0, 0], [1, 0]],
+            [[0, 1], [0, 0]],
+            [[0, kv / 0.002]],
+            [[kv * kp, -kv * kp - kv / 0.002]],
+            dt=1e-3,
+            on="both",
         )
         pulses = data.get("pulses_N", 0.0)
-        episodes.append(metaici.Episode(data["qm"], data["vir"], r=pulses, setpoint=data["qg"], dt=1e-3, controller=cascade))
+        episodes.append(
+            metaici.Episode(data["qm"], data["vir"], r=pulses, setpoint=data["qg"], dt=1e-3, controller=cascade)
+        )
     return episodes
 
 

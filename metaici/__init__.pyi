@@ -23,6 +23,7 @@ from .learning.context import Context as Context
 from .learning.hybrid import HybridMAML as HybridMAML
 from .learning.maml import MAML as MAML
 from .logs.minari import read_minari as read_minari
+from .logs.reading import LogWarning as LogWarning
 from .logs.reading import read_log as read_log
 from .loops import close_loop as close_loop
 from .loops import open_loop as open_loop

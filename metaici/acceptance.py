@@ -1,6 +1,7 @@
 """From fitted weights to a `Model`, or to a refusal: no diverging model is handed out as a success."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,10 @@ import numpy as np
 from metaici.data.checks import Signature
 from metaici.data.episode import Episode
 from metaici.errors import FitError, FitWarning
-from metaici.learning.residuals import rough_gain
 from metaici.learning.staging import followed
 from metaici.model import Model, plant_of
 from metaici.operators.contract import Weights
-from metaici.profile import Profile
+from metaici.profile import Profile, leading
 from metaici.stability import Loop
 
 # Below this FIT on its own data, a model comes with a warning.
@@ -20,18 +20,18 @@ POOR_FIT = 25.0
 ADVICE = "Check the controller's gains and sign, and record more data or a stronger excitation."
 
 
-def accept(weights: Weights, task: list[Episode]) -> Model:
+def accept(weights: Weights, task: list[Episode], known_doubts: Sequence[str] = ()) -> Model:
     """The model, after simulating it on its data and beyond them."""
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
-    fit, last = followed(weights, task), task[-1]
-    error = (np.sqrt(fit.residuals.variance) * rough_gain(fit.problems[0].table))[: last.ny]
-    if not error.max() < 10:
+    fit, last = followed(weights, task), leading(task)
+    error = (np.sqrt(fit.residuals.variance) / fit.variation)[: last.ny]
+    if fit.diverged or not error.max() < 10:
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
     plant = plant_of(weights, last.controller, last.setpoint[0])
-    model = Model(weights, Signature.of(last), last.controller, Profile.of(plant, fit))
+    model = Model(weights, Signature.of(last), last.controller, Profile.of(plant, fit), names=last.names)
 
-    doubts = []
+    doubts = list(known_doubts)
     if last.controller is not None:
         loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
         if loop.diverges():

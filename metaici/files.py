@@ -24,7 +24,11 @@ def save(thing: Model | Prior, path: str | os.PathLike[str]) -> None:
     if isinstance(thing, Prior):
         archive.write(path, "prior", description | {"learner": _describe("learner", thing.learner)}, arrays)
     else:
-        own = {"controller": _describe("controller", thing.controller), "notes": list(thing.notes)}
+        own = {
+            "controller": _describe("controller", thing.controller),
+            "notes": list(thing.notes),
+            "names": thing.names,
+        }
         archive.write(path, "model", description | own, arrays | archive.prefixed(profile=asdict(thing.profile)))
 
 
@@ -52,7 +56,7 @@ def load(
     if controller is not None:
         check_controller(controller, *signature)
     profile = Profile(**archive.group(arrays, "profile"))
-    return Model(weights, signature, parts["controller"], profile, tuple(description["notes"]))
+    return Model(weights, signature, parts["controller"], profile, tuple(description["notes"]), description["names"])
 
 
 def _describe(role: str, part: Any) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ from closedloop_envs.checks import count
 from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task, require_excitation
 from metaici.data.episode import Episode
+from metaici.data.laws import require_law
 from metaici.devices import require_device
 from metaici.learning.checkpoint import Checkpoint, stable_name
 from metaici.learning.contract import Job, Learner
@@ -50,14 +51,16 @@ def fit(
     Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
     """
     task, seed = as_task(episodes), count("seed", seed, least=0)
+    require_law(task)
     require_excitation(task)
     operator, learner = _method(operator, learner, order)
     first = Weights.first(operator, [task], seed)
     require_suitable(first, [task])
     kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], Team())
     with progress_bar("fit", progress) as bar:
-        weights = learner.fit(first, task, Job(seed, bar, require_device(device), checkpoint=kept))
-    return accept(weights, task)
+        job = Job(seed, bar, require_device(device), checkpoint=kept)
+        weights = learner.fit(first, task, job)
+    return accept(weights, task, job.doubts)
 
 
 def meta_fit(
@@ -80,6 +83,8 @@ def meta_fit(
     operator, learner = _method(operator, learner, order)
     team = Team.joined(len(listed))
     own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in team.share]
+    for i, task in zip(team.share, own, strict=True):
+        require_law(task, f"tasks[{i}]")
     overview = team.gather([excerpt(task, max(100, SETUP_ROWS // team.tasks)) for task in own])
     signature = Signature.of(overview[0][0])
     for i, task in enumerate(overview):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,7 @@ class Model:
 
     controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
     notes: what was assumed, and any reason for doubt.
+    names: of the channels, where the episodes had them.
     """
 
     weights: Weights
@@ -50,6 +51,7 @@ class Model:
     controller: Controller | None
     profile: Profile
     notes: tuple[str, ...] = ()
+    names: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def ny(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
+from metaici.data.laws import require_law
 from metaici.learning.contract import Job, Learner
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
@@ -31,10 +32,11 @@ class Prior:
         """The model of one more plant, from its episodes. Raises `FitError` if that model diverges."""
         task = as_task(episodes)
         self.signature.require(task[0], "episodes[0]", "the prior")
+        require_law(task)
         require_suitable(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
-            weights = self.learner.adapt(self.weights, task, Job(progress=bar))
-        return accept(weights, task)
+            weights = self.learner.adapt(self.weights, task, job := Job(progress=bar))
+        return accept(weights, task, job.doubts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""

@@ -41,7 +41,7 @@ class Profile:
     @classmethod
     def of(cls, plant: System, fit: Fit) -> "Profile":
         """From a fit on whole episodes, and the plant that it stands for."""
-        (problem, weights), table = fit.pairs[0], fit.problems[0].table
+        problem, weights, table = fit.problems[0], fit.weights[0], fit.problems[0].table
         episodes, x = table.episodes, problem.states(weights)
         if table.as_loop:
             x = np.hstack([x, np.concatenate([e.replayed.xc[: len(e.y)] for e in episodes])])
@@ -56,7 +56,7 @@ class Profile:
         moves = np.mean((x[pairs + 1] - x[pairs]) ** 2, axis=0)
         offsets = x[kept] - plant.init(table.y[kept])
         covariance = offsets.T @ offsets / len(kept)
-        own = [e for e in episodes if e.controller == episodes[-1].controller]
+        own = [e for e in episodes if e.controller == leading(episodes).controller]
         profile = cls(
             y_range=np.stack([table.y.min(axis=0), table.y.max(axis=0)]),
             u_range=np.stack([u.min(axis=0), u.max(axis=0)]),
@@ -73,7 +73,7 @@ class Profile:
             process_variance=moves,
             start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
         )
-        return replace(profile, process_variance=moves * _best_share(profile, plant, own, fit.residuals.gain))
+        return replace(profile, process_variance=moves * _best_share(profile, plant, own, fit.residuals.weighting[0]))
 
     def estimator(self, plant: System) -> Estimator:
         """The state estimator for this plant."""
@@ -83,6 +83,11 @@ class Profile:
         """Which runs of y, (N, T, ny), diverge: they leave the data's range by ten times its width."""
         low, high = self.y_range
         return ~((y > low - 10 * (high - low)) & (y < high + 10 * (high - low))).all(axis=(1, 2))
+
+
+def leading(episodes: list[Episode]) -> Episode:
+    """The last episode that has a controller, which becomes the model's; or else the last."""
+    return next((episode for episode in reversed(episodes) if episode.controller is not None), episodes[-1])
 
 
 def _best_share(profile: Profile, plant: System, episodes: list[Episode], gain: np.ndarray) -> float:

@@ -66,7 +66,8 @@ class CompiledPlant:
         net = self.network
         law = Law.of(0, net.ny, net.nu) if drive.controller is None else drive.controller.law(net.ny)
         signals = np.zeros((len(x0), drive.r.shape[1] + 1, net.ny + net.nu))
-        jacobian = np.zeros((*signals.shape, columns))
+        jacobian = (np.zeros if drive.steps.min() < drive.r.shape[1] else np.empty)((*signals.shape, columns))
+        jacobian[:, -1] = 0.0
         arrays = map(dense, (x0, drive.xc0, drive.r, drive.setpoint, drive.forced))
         state_space.run(net, law, *arrays, drive.closed, drive.steps, signals, states, dense(weight), jacobian)
         return signals, jacobian

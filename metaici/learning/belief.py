@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from metaici.learning.gauss_newton import damped_solve
-from metaici.learning.problem import Reduced
+from metaici.learning.problem import Normal
 from metaici.operators.contract import Weights
 
 
@@ -65,18 +65,14 @@ class Single:
     def penalty(self) -> float:
         return float(np.sum(((self.theta - self.belief.mean) / self.belief.std) ** 2))
 
-    def moved(self, normals: list[Reduced], damping: float) -> "Single":
+    def moved(self, normals: list[Normal], damping: float) -> "Single":
         precision = self.belief.std**-2.0
         gradient = normals[0].gradient + precision * (self.theta - self.belief.mean)
         step = damped_solve(normals[0].matrix + np.diag(precision), gradient, damping)
         return replace(self, theta=self.theta - step)
 
-    def reweighted(self, normals: list[Reduced]) -> "Single":
+    def reweighted(self, normals: list[Normal]) -> "Single":
         return replace(self, belief=self.belief.reweighted((self.theta - self.belief.mean) ** 2, normals[0].matrix))
-
-    def posterior_root(self, normal: Reduced) -> np.ndarray:
-        """L with L L' the Laplace approximation of the parameters' covariance."""
-        return _posterior_root(np.diag(self.belief.std), normal)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,20 +91,11 @@ class Member:
     def penalty(self) -> float:
         return float(self.z @ self.z)
 
-    def moved(self, normals: list[Reduced], damping: float) -> "Member":
+    def moved(self, normals: list[Normal], damping: float) -> "Member":
         if not self.z.size:
             return self
         matrix = self.root.T @ normals[0].matrix @ self.root + np.eye(len(self.z))
         return replace(self, z=self.z - damped_solve(matrix, self.root.T @ normals[0].gradient + self.z, damping))
 
-    def reweighted(self, normals: list[Reduced]) -> "Member":
+    def reweighted(self, normals: list[Normal]) -> "Member":
         return self
-
-    def posterior_root(self, normal: Reduced) -> np.ndarray:
-        """L with L L' the Laplace approximation of the parameters' covariance."""
-        return _posterior_root(self.root, normal)
-
-
-def _posterior_root(prior_root: np.ndarray, normal: Reduced) -> np.ndarray:
-    information, directions = np.linalg.eigh(prior_root.T @ normal.matrix @ prior_root)
-    return prior_root @ directions / np.sqrt(1 + np.maximum(information, 0))

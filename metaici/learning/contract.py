@@ -12,13 +12,17 @@ from metaici.progress import SILENT, Progress
 
 @dataclass(frozen=True)
 class Job:
-    """How one call is to run. Only the seed may change its result."""
+    """How one call is to run. Only the seed may change its result.
+
+    doubts: the learner adds a sentence here for each thing that the user should be warned of.
+    """
 
     seed: int = 0
     progress: Progress = SILENT
     device: str = "cpu"
     team: Team = field(default_factory=Team)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    doubts: list[str] = field(default_factory=list)
 
 
 @runtime_checkable

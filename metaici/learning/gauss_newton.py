@@ -1,15 +1,23 @@
 """Levenberg-Marquardt over one or many tasks, on windows that lengthen in stages."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from metaici.learning.problem import Problem, Reduced
-from metaici.learning.residuals import Residuals, rough_gain
+from metaici.learning.problem import Normal, Problem
+from metaici.learning.residuals import Residuals, rough_weighting
+from metaici.learning.team import Team
 from metaici.operators.contract import Weights
 from metaici.progress import SILENT, Progress
+from metaici.threads import spread
+
+T = TypeVar("T")
+
+# A fall of -2 log likelihood by less than this is far within the noise.
+NEGLIGIBLE = 0.1
 
 
 class Point(Protocol):
@@ -25,11 +33,11 @@ class Point(Protocol):
         """-2 log prior."""
         ...
 
-    def moved(self, normals: list[Reduced], damping: float) -> Self:
+    def moved(self, normals: list[Normal], damping: float) -> Self:
         """The point after one damped Gauss-Newton step."""
         ...
 
-    def reweighted(self, normals: list[Reduced]) -> Self:
+    def reweighted(self, normals: list[Normal]) -> Self:
         """The same parameters, under prior widths that the data support better."""
         ...
 
@@ -51,54 +59,62 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
 class Fit(Generic[P]):
     """A fit in progress. `form` gives the operator and its constants; `point` the parameters.
 
-    `least_variance` is a floor under the noise level of each channel, for data too few to show it.
+    least_variance: a floor under the noise level of each channel, for data too few to show it.
+    team: `problems` are this rank's share. Costs and residuals are pooled, so all ranks decide alike.
     """
 
     form: Weights
     point: P
     problems: list[Problem]
     least_variance: np.ndarray | float = 0.0
+    team: Team = field(default_factory=Team)
+    damping: float = 1e-4
 
     @cached_property
     def weights(self) -> list[Weights]:
         """Each task's weights."""
         return [self.form.at(theta) for theta in self.point.thetas]
 
-    @property
-    def pairs(self) -> list[tuple[Problem, Weights]]:
-        return list(zip(self.problems, self.weights, strict=True))
+    def each(self, function: Callable[[Problem, Weights], T]) -> list[T]:
+        """function(problem, weights) of every task."""
+        compiled = hasattr(self.weights[0].system, "compiles")
+        return spread(lambda pair: function(*pair), list(zip(self.problems, self.weights, strict=True)), compiled)
+
+    @cached_property
+    def variation(self) -> np.ndarray:
+        """The spread of each channel of (y, u) in a typical task."""
+        return self.team.sum(sum(problem.table.variation for problem in self.problems)) / self.team.tasks
 
     @cached_property
     def residuals(self) -> Residuals:
-        found = Residuals.of(self.pairs)
+        found = Residuals.of(self.team.sum(np.sum(self.each(Problem.moments), axis=0)), self.variation)
         return found._replace(variance=np.maximum(found.variance, self.least_variance))
 
     @property
     def diverged(self) -> bool:
         """Whether the simulation is so far off that Gauss-Newton has nothing to go on."""
-        typical = np.min([rough_gain(problem.table) for problem in self.problems], axis=0)
-        return not np.all(self.residuals.variance * typical**2 < 1e8)
+        return not np.all(self.residuals.loss < 1e8 * self.variation**2)
 
-    def cost(self, gain: np.ndarray) -> float:
-        return self.point.penalty + sum(float(p.costs(w, gain).sum()) for p, w in self.pairs)
+    def cost(self, weighting: np.ndarray) -> float:
+        return self.point.penalty + float(self.team.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum()))))
 
-    def normals(self, gain: np.ndarray | None = None) -> list[Reduced]:
-        """Each task's normal equations, its first states eliminated."""
-        gain = self.residuals.gain if gain is None else gain
-        return [problem.linearize(weights, gain).eliminate(0.0) for problem, weights in self.pairs]
+    def normals(self, weighting: np.ndarray | None = None) -> list[Normal]:
+        """Each task's normal equations."""
+        used = self.residuals.weighting if weighting is None else weighting
+        return self.each(lambda problem, weights: problem.normal(weights, used))
 
-    def settled(self, gain: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
+    def settled(self, weighting: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
         """With the first states fitted to the present weights."""
-        problems = [p.settle(w, 100 * rough_gain(p.table) if gain is None else gain, iterations) for p, w in self.pairs]
-        return replace(self, problems=problems)
+        used = rough_weighting(self.variation) if weighting is None else weighting
+        return self._on(self.each(lambda problem, weights: problem.settle(weights, used, iterations)))
 
     def recut(self, length: int) -> "Fit[P]":
         """On windows of another length."""
-        return replace(self, problems=[problem.recut(weights, length) for problem, weights in self.pairs])
+        return self._on(self.each(lambda problem, weights: problem.recut(weights, length)))
 
     def using_all_data(self) -> "Fit[P]":
         """With the held-out rows put back."""
-        return replace(self, problems=[replace(problem, hold_out=False) for problem in self.problems])
+        return self._on([replace(problem, hold_out=False) for problem in self.problems])
 
     def staged(self, lengths: list[int], iterations: int, progress: Progress = SILENT) -> "Fit[P]":
         """Minimise on each window length in turn. The first must be the present one."""
@@ -107,47 +123,61 @@ class Fit(Generic[P]):
             fit = fit.recut(length) if i else fit
             if fit.diverged:
                 break
-            fit = fit.minimised(iterations, 2e-3, progress.part(i / len(lengths), (i + 1) / len(lengths)))
+            part = progress.part(i / len(lengths), (i + 1) / len(lengths))
+            fit = fit.minimised(iterations, 3e-3 if length == lengths[-1] else 1e-2, part)
         return fit
 
     def minimised(self, iterations: int, tolerance: float, progress: Progress = SILENT) -> "Fit[P]":
-        """Levenberg-Marquardt, until two steps in a row each gain less than `tolerance` of the cost.
+        """Levenberg-Marquardt with Nielsen's damping, until steps gain less than `tolerance` of the cost.
 
         The noise levels and the prior's widths are estimated anew whenever the cost has halved, and every
         few steps: the objective is the posterior with those at their most likely values.
         """
-        fit, damping, stalls, age = self, 1e-4, 0, 0
+        fit, damping, stalls, age = self, min(self.damping, 1e-3), 0, 0
         cost = reference = np.inf
         for iteration in range(iterations):
             progress.report(iteration / iterations)
             refresh = age % 8 == 0 or cost < reference / 2
             if refresh:
-                gain = fit.residuals.gain
-            with np.errstate(all="ignore"):
-                normals = [problem.linearize(weights, gain) for problem, weights in fit.pairs]
-            if not all(np.isfinite(normal.tt).all() and np.isfinite(normal.xx).all() for normal in normals):
+                weighting = fit.residuals.weighting
+            normals = fit.normals(weighting)
+            if self.team.sum(not all(np.isfinite(normal.matrix.trace() + normal.saving) for normal in normals)):
                 break
             if refresh:
                 if iteration:
-                    fit = replace(fit, point=fit.point.reweighted([n.eliminate(0.0) for n in normals]))
-                cost = reference = fit.cost(gain)
+                    fit = replace(fit, point=fit.point.reweighted(normals))
+                cost = reference = fit.cost(weighting)
                 age = 0
-            for _ in range(12):
-                trial = fit._stepped([normal.eliminate(damping) for normal in normals], damping)
-                trial_cost = trial.cost(gain)
-                if trial_cost < cost:
+            for attempt in range(8):
+                trial, promise = fit._stepped(normals, damping)
+                if abs(promise) < NEGLIGIBLE:
+                    return fit
+                gain = cost - trial.cost(weighting)
+                if gain > 0:
                     break
-                damping *= 5
+                damping *= 4 * 2**attempt
             else:
                 break
-            stalls = stalls + 1 if cost - trial_cost < tolerance * cost else 0
-            fit, cost, damping, age = trial, trial_cost, max(damping / 5, 1e-12), age + 1
-            if stalls >= 2 + (damping > 1e-6):
+            agreement = min(gain / abs(promise), 1.0)
+            # A step that kept its promise and was small may only have been damped too much.
+            stalls = stalls + (1 if agreement < 0.9 or damping < 1e-7 else 0.5) if gain < tolerance * cost else 0
+            damping = max(damping * max(0.1, 1 - (2 * agreement - 1) ** 3), 1e-12)
+            fit, cost, age = trial, cost - gain, age + 1
+            if stalls >= 2:
                 break
         return fit
 
-    def _stepped(self, normals: list[Reduced], damping: float) -> "Fit[P]":
-        point = self.point.moved(normals, damping)
-        moves = zip(self.problems, normals, point.thetas - self.point.thetas, strict=True)
-        problems = [replace(p, starts=p.starts + normal.start_step(move)) for p, normal, move in moves]
-        return replace(self, point=point, problems=problems)
+    def _on(self, problems: list[Problem]) -> "Fit[P]":
+        fit = replace(self, problems=problems)
+        fit.__dict__["weights"] = self.weights
+        return fit
+
+    def _stepped(self, normals: list[Normal], damping: float) -> tuple["Fit[P]", float]:
+        """The fit one step on, and the fall in cost that the linearisation promises."""
+        point, share = self.point.moved(normals, damping), 1 / (1 + damping)
+        moves = list(zip(self.problems, normals, point.thetas - self.point.thetas, strict=True))
+        problems = [p.starting_at(p.starts + normal.start_step(move, share)) for p, normal, move in moves]
+        promise = float(self.team.sum(sum(normal.gain(move, share) for _, normal, move in moves)))
+        return replace(
+            self, point=point, problems=problems, damping=damping
+        ), promise + self.point.penalty - point.penalty

@@ -14,7 +14,7 @@ from metaici.operators.contract import Weights, tensors
 
 
 def sensitivities(
-    weights: Weights, x0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
+    weights: Weights, x0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool, device: str = "cpu"
 ) -> tuple[np.ndarray, np.ndarray]:
     """The signals (y, u), (N, T + 1, ny + nu), and the derivatives of weight times them.
 
@@ -30,7 +30,7 @@ def sensitivities(
         (batch, n), nc, size = start.shape, drive.xc0.shape[1], of_weights * len(weights.theta)
         free = 0 if from_init else n - weights.operator.dead_time() * nu
         (h_x, h_theta), (f_x, f_u, f_theta), init_theta = _operator_jacobians(
-            weights, states, signals[..., ny:], x0 if from_init else None, of_weights
+            weights, states, signals[..., ny:], x0 if from_init else None, of_weights, device
         )
         law = _controller_jacobians(drive, controller_states[:, :-1], signals[:, :-1, :ny])
 
@@ -51,23 +51,24 @@ def sensitivities(
 
 
 def _operator_jacobians(
-    weights: Weights, x: np.ndarray, u: np.ndarray, y0: np.ndarray | None, of_weights: bool
+    weights: Weights, x: np.ndarray, u: np.ndarray, y0: np.ndarray | None, of_weights: bool, device: str
 ) -> tuple[list[np.ndarray], list[np.ndarray], Any]:
     """d output / d(x, theta), d step / d(x, u, theta) and d init / d theta."""
     import torch
     from torch.func import jacrev, vmap
 
-    constants, theta = tensors(weights.constants), torch.tensor(weights.theta)
+    constants = {name: value.to(device) for name, value in tensors(weights.constants).items()}
+    theta = torch.tensor(weights.theta, device=device)
 
     def derivatives(method: str, *arrays: np.ndarray) -> list[np.ndarray]:
         def call(*values: torch.Tensor) -> torch.Tensor:
             system = weights.operator.build(weights.unflatten(values[-1]), constants)
             return getattr(system, method)(*values[:-1])
 
-        rows = [torch.tensor(a.reshape(-1, a.shape[-1])) for a in arrays]
+        rows = [torch.tensor(a.reshape(-1, a.shape[-1]), device=device) for a in arrays]
         wanted = jacrev(call, argnums=tuple(range(len(rows) + of_weights)))
         found = vmap(wanted, in_dims=(*[0] * len(rows), None), chunk_size=512)(*rows, theta)
-        shaped = [j.numpy().reshape(*arrays[0].shape[:-1], *j.shape[1:]) for j in found]
+        shaped = [j.cpu().numpy().reshape(*arrays[0].shape[:-1], *j.shape[1:]) for j in found]
         return shaped if of_weights else [*shaped, shaped[0][..., :0]]
 
     return derivatives("output", x), derivatives("step", x, u), 0.0 if y0 is None else derivatives("init", y0)[1]

@@ -7,6 +7,7 @@ free first states bring when the noise is coloured. So every fit starts short an
 import numpy as np
 
 from metaici.data.episode import Episode
+from metaici.errors import FitError
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
@@ -16,10 +17,15 @@ from metaici.operators.state_space import StateSpace
 
 
 def stages(weights: Weights, episodes: list[Episode]) -> list[int]:
-    """Window lengths that grow about fourfold. A loop has no free first state, so it takes whole episodes."""
-    longest, first = min(max(episode.steps for episode in episodes), LONGEST_WINDOW), 10
+    """The `window_lengths` for these episodes."""
+    return window_lengths(weights, max(episode.steps for episode in episodes))
+
+
+def window_lengths(weights: Weights, longest: int) -> list[int]:
+    """Lengths that grow about fourfold. A loop has no free first state, so it takes whole episodes."""
+    longest, first = min(longest, LONGEST_WINDOW), 10
     if isinstance(weights.operator, StateSpace):
-        states_per_output = -(-len(weights.params["A"]) // episodes[0].ny)
+        states_per_output = -(-len(weights.params["A"]) // len(weights.constants["y_scale"]))
         first = max(4 * states_per_output, min(round(1 / float(weights.constants["h"])), 25))
     first += 2 * weights.operator.dead_time()
     if weights.operator.kind == "loop" or longest <= 1.5 * first:
@@ -28,15 +34,24 @@ def stages(weights: Weights, episodes: list[Episode]) -> list[int]:
     return [round(length) for length in np.geomspace(first, longest, count + 1)]
 
 
-def begin(weights: Weights, table: Table, hold_out: bool = True) -> Fit[Single]:
+def begin(weights: Weights, table: Table, hold_out: bool = True, device: str = "cpu") -> Fit[Single]:
     """A fit from these weights on the shortest windows, their first states already in place."""
-    problem = Problem.of(weights, table, stages(weights, table.episodes)[0], hold_out)
+    problem = Problem.of(weights, table, stages(weights, table.episodes)[0], hold_out, device)
     return Fit(weights, Single.at(weights), [problem]).settled()
 
 
-def followed(weights: Weights, episodes: list[Episode]) -> Fit[Single]:
+def followed(weights: Weights, episodes: list[Episode], hold_out: bool = False, device: str = "cpu") -> Fit[Single]:
     """These weights on whole episodes, with only the first states fitted."""
-    fit = begin(weights, Table.of(episodes, weights.operator.kind == "loop"), hold_out=False)
+    fit = begin(weights, Table.of(episodes, weights.operator.kind == "loop"), hold_out, device)
     for length in stages(weights, episodes)[1:]:
-        fit = fit.recut(length).settled(fit.residuals.gain if not fit.diverged else None)
+        fit = fit.recut(length).settled(fit.residuals.weighting if not fit.diverged else None)
     return fit
+
+
+def require_convergence(fit: Fit) -> None:
+    """Refuse to go on with a fit that has diverged."""
+    if fit.diverged:
+        raise FitError(
+            "The model's closed loop diverged on the data that it was being fitted to. Check each episode's "
+            "controller (its gains, and that C is negative feedback), or record more."
+        )

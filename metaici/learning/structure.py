@@ -204,7 +204,7 @@ class Search:
 
     def standardised(self, fit: Fit[Single]) -> Fit[Single]:
         """The same linear plant, with hidden states of unit size for the tanh layer to work on."""
-        (problem, weights), units = fit.pairs[0], self.form.constants
+        problem, weights, units = fit.problems[0], fit.weights[0], self.form.constants
         matrix, shift = starts.standardising(weights, problem.states(weights))
         moved = starts.reshaped(weights, starts.transformed(starts.linear_part(weights), matrix, shift))
         ny, first = len(units["y_scale"]), problem.starts.copy()

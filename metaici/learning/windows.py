@@ -1,17 +1,19 @@
 """Cutting a task's episodes into batches of windows. No window crosses from one episode to the next."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metaici.data.episode import Episode
+from metaici.differences import variation
 from metaici.loops import Drive
 
 # A batch's Jacobian is formed whole, so these two bound the memory in use.
 LONGEST_WINDOW = 20_000
-BATCH_ROWS = 4096
+BATCH_ROWS = 2048
 # Every fourth of this many stretches of a task is held out, so that each part of a log has a say.
 BLOCKS = 16
 
@@ -20,11 +22,20 @@ class Windows(NamedTuple):
     """N windows of at most T steps under one controller."""
 
     drive: Drive
-    rows: np.ndarray  # (N, T + 1): where each sample lies in the task's table
+    first: np.ndarray  # (N,): the row of the task's table at which each starts
     logged: np.ndarray  # (N, T + 1, ny + nu): y, then u
-    scored: np.ndarray  # like `logged`: which entries a simulation should match
-    held: np.ndarray  # like `logged`: which of those are kept out of training
+    role: np.ndarray  # like `logged`: 0 where there is nothing to match, 1 in training, 2 if held out
     past: np.ndarray  # (N, delay nu): the inputs that have yet to act at the start
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where each sample lies in the task's table, (N, T + 1)."""
+        return _rows(self.first, self.drive.steps)
+
+    @property
+    def scored(self) -> np.ndarray:
+        """Which entries of `logged` a simulation should match."""
+        return self.role > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,47 +67,66 @@ class Table:
         u, closed = column("r" if as_loop else "u"), column("closed") & (not as_loop)
         return cls(episodes, as_loop, first, column("y"), u, column("r"), column("setpoint"), closed, held)
 
+    @cached_property
+    def variation(self) -> np.ndarray:
+        """The spread of each channel of (y, u)."""
+        return np.concatenate([variation(self.y), variation(self.u)])
+
+    @cached_property
+    def _by_controller(self) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+        """Each controller, the indices of its episodes, and its state in every row of theirs, end to end."""
+        groups: list[tuple[Any, list[int]]] = []
+        for i, episode in enumerate(self.episodes):
+            controller = None if self.as_loop else episode.controller
+            same = (members for known, members in reversed(groups) if known is controller or known == controller)
+            if (members := next(same, None)) is None:
+                groups.append((controller, members := []))
+            members.append(i)
+        found = []
+        for controller, members in groups:
+            own = [self.episodes[i] for i in members]
+            states = [e.y[:, :0] if controller is None else e.replayed.xc[: len(e.y)] for e in own]
+            found.append((controller, np.array(members), np.concatenate(states)))
+        return found
+
     def cut(self, length: int, delay: int = 0) -> list[Windows]:
         """Windows of up to `length` steps. An episode's first `delay` rows only fill the input's queue."""
-        controllers: list[Any] = []
-        groups: dict[tuple[int, int], list[tuple[int, np.ndarray, np.ndarray]]] = {}
-        for i, episode in enumerate(self.episodes):
-            span = episode.steps - delay
-            if span < 1:
-                continue
-            controller = None if self.as_loop else episode.controller
-            if controller not in controllers:
-                controllers.append(controller)
-            count = -(-span // min(length, LONGEST_WINDOW))
-            edges = delay + np.arange(count + 1) * span // count
+        batches, sizes = [], np.diff(self.first, append=len(self.y))
+        for controller, members, states in self._by_controller:
+            span = np.maximum(sizes[members] - 1 - delay, 0)
+            counts = -(-span // min(length, LONGEST_WINDOW))
+            owner = np.repeat(np.arange(len(members)), counts)
+            place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+            begin, end = (delay + (place + side) * span[owner] // counts[owner] for side in (0, 1))
+            starts, steps = self.first[members][owner] + begin, end - begin
+            xc0 = states[(np.cumsum(sizes[members]) - sizes[members])[owner] + begin]
             # Only windows of like length share a batch, so padding stays under half.
-            key = (controllers.index(controller), (span // count).bit_length())
-            groups.setdefault(key, []).append((i, edges[:-1], np.diff(edges)))
-        batches = []
-        for (index, _), members in groups.items():
-            controller = controllers[index]
-            starts = np.concatenate([self.first[i] + at for i, at, _ in members])
-            steps = np.concatenate([count for _, _, count in members])
-            xc0 = np.zeros((len(starts), 0))
-            if controller is not None:
-                xc0 = np.concatenate([self.episodes[i].replayed.xc[at] for i, at, _ in members])
-            size = max(1, BATCH_ROWS // int(steps.max()))
-            for part in (slice(k, k + size) for k in range(0, len(starts), size)):
-                batches.append(self._batch(controller, xc0[part], starts[part], steps[part], delay))
+            octave = np.frexp(span[owner] // counts[owner])[1]
+            for alike in (np.flatnonzero(octave == value) for value in np.unique(octave)):
+                parts = min(len(alike), -(-len(alike) * int(steps[alike].max()) // BATCH_ROWS))
+                for part in np.array_split(alike, parts):
+                    batches.append(self._batch(controller, xc0[part], starts[part], steps[part], delay))
         return batches
 
     def _batch(self, controller: Any, xc0: np.ndarray, starts: np.ndarray, steps: np.ndarray, delay: int) -> Windows:
-        time = np.arange(steps.max() + 1)
-        rows = starts[:, None] + np.minimum(time, steps[:, None])
-        acting = rows[:, :-1]
+        rows, ny = _rows(starts, steps), self.y.shape[1]
+        time, acting = np.arange(rows.shape[1]), rows[:, :-1]
         drive = Drive(
             controller, xc0, self.r[acting], self.setpoint[acting], self.u[acting], self.closed[acting], steps
         )
-        has_y, has_u = time <= steps[:, None], (time < steps[:, None]) & self.closed[rows]
-        scored = np.stack([has_y] * self.y.shape[1] + [has_u] * self.u.shape[1], axis=-1)
         logged = np.concatenate([self.y[rows], self.u[rows]], axis=-1)
+        role, kind = np.zeros(logged.shape, dtype=np.int8), 1 + self.held[rows]
+        role[..., :ny] = (kind * (time <= steps[:, None]))[..., None]
+        # A measured disturbance is an input that no controller moves, so it has no error.
+        driven = role.shape[2] - self.episodes[0].disturbances
+        role[..., ny:driven] = (kind * ((time < steps[:, None]) & self.closed[rows]))[..., None]
         past = self.u[starts[:, None] + np.arange(-delay, 0)].reshape(len(starts), -1)
-        return Windows(drive, rows, logged, scored, scored & self.held[rows][..., None], past)
+        return Windows(drive, starts, logged, role, past)
+
+
+def _rows(starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Padding repeats a window's last row."""
+    return starts[:, None] + np.minimum(np.arange(steps.max() + 1), steps[:, None])
 
 
 def excerpt(task: list[Episode], rows: int) -> list[Episode]:

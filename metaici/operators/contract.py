@@ -1,7 +1,7 @@
 """The contract of an operator, and an operator with its weights."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -140,4 +140,12 @@ class Weights:
 
     def at(self, theta: np.ndarray) -> "Weights":
         """These weights with another parameter vector."""
-        return replace(self, params=self.unflatten(theta))
+        moved = Weights(self.operator, self.unflatten(theta), self.constants, self.learned)
+        moved.__dict__["theta"] = theta
+        return moved
+
+    @cached_property
+    def adaptable(self) -> np.ndarray:
+        """The indices in `theta` of the parameters that vary between plants."""
+        names = self.operator.adaptable or tuple(self.params)
+        return np.flatnonzero(self.flatten({name: name in names for name in self.params}))

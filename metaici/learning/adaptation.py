@@ -1,0 +1,125 @@
+"""`Context`'s adaptation: a plant as a member of the family or, where the data say otherwise, outside it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy.special
+
+from metaici.data.episode import Episode
+from metaici.learning.belief import Member
+from metaici.learning.calibration import WIDTHS, error_at, evidence
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.posterior import embedded, information, posterior, square_root
+from metaici.learning.problem import Problem
+from metaici.learning.residuals import rough_weighting
+from metaici.learning.staging import require_convergence, stages
+from metaici.learning.windows import Table
+from metaici.operators.contract import Weights
+from metaici.operators.state_space import StateSpace
+
+# How far -2 log evidence must fall before a plant may leave the family.
+RELEASE_EVIDENCE = 20.0
+# A plant is outside if leaving the family lowers its log rms error by this much, or if its z is this unlikely.
+OUTSIDE_GAIN = 0.1
+OUTSIDE_CHANCE = 1e-3
+# The sources that are tried as a start.
+STARTS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """A prior of `Context`, and the data of one more plant."""
+
+    prior: Weights
+    task: list[Episode]
+
+    def member(self, delay: int | None = None) -> Fit[Member]:
+        """The best member of the family, from the source that suits the data best. `delay` replaces the prior's."""
+        form, learned = self.prior, self.prior.learned
+        if delay is not None:
+            form = replace(form, operator=replace(form.operator, delay=delay))  # type: ignore[type-var]
+        lengths, basis = stages(form, self.task), learned["basis"] * learned["scale"]
+        weighting = rough_weighting(self._table.variation)
+        problem = Problem.of(form, self._table, lengths[0]).settle(form, weighting)
+        starts = _far_apart(learned["sources"]) / learned["scale"]
+        z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
+        fit = Fit(form, Member(form.theta, basis, z), [problem], least_variance(self.prior, self.task), damping=1e-6)
+        return fit.staged(lengths, 20)
+
+    def refined(self, member: Fit[Member]) -> tuple[Fit[Member], float]:
+        """The member with the other weights freed as far as the evidence asks, and that width."""
+        learned, width = self.prior.learned, float(self.prior.learned["width"])
+        known = np.hstack([member.point.root, self._root(self._error(member))])
+        fit = self._within(member, known, width)
+        for _ in range(4):
+            if fit.diverged:
+                break
+            normal = fit.normals()[0]
+            pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
+            costs = evidence(normal.matrix, pull, known, learned["release"])
+            if costs[width <= WIDTHS].min() > costs[0.99 * width <= WIDTHS][0] - RELEASE_EVIDENCE:
+                break
+            width = float(WIDTHS[costs.argmin()])
+            fit = self._within(fit, known, width)
+        return fit, width
+
+    def with_best_delay(self, member: Fit[Member]) -> Fit[Member]:
+        """The member under the dead time that suits the data best."""
+        if not isinstance(self.prior.operator, StateSpace):
+            return member
+        own, best = self.prior.operator.dead_time(), member
+        longest = max(episode.steps for episode in self.task)
+        for direction in (1, -1):
+            delay = own
+            while 0 <= (delay := delay + direction * max(1, abs(delay - own) // 3)) <= longest // 3:
+                other = self.member(delay)
+                if other.diverged or (not best.diverged and other.residuals.size > best.residuals.size - 0.01):
+                    if abs(delay - own) > 1 and not best.diverged:
+                        break
+                else:
+                    best = other
+        return best
+
+    def unlikely(self, member: Fit[Member]) -> bool:
+        """Whether its z lies far beyond the sources'."""
+        z = member.point.z
+        return bool(z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE)
+
+    def weights(self, member: Fit[Member], fit: Fit[Member], width: float) -> Weights:
+        """`fit` with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
+        require_convergence(fit)
+        a, release = self.prior.adaptable, self.prior.learned["release"]
+        basis = member.point.root[a]
+        root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
+        return replace(fit.weights[0], learned=posterior(root, *information(fit, root)))
+
+    @cached_property
+    def _table(self) -> Table:
+        return Table.of(self.task, self.prior.operator.kind == "loop")
+
+    def _error(self, member: Fit[Member]) -> np.ndarray:
+        return error_at(self.prior.learned["error"], member.point.z * self.prior.learned["scale"])
+
+    def _root(self, covariance: np.ndarray) -> np.ndarray:
+        return embedded(square_root(covariance), self.prior.adaptable, len(self.prior.theta))
+
+    def _within(self, fit: Fit[Member], known: np.ndarray, width: float) -> Fit[Member]:
+        """Minimise under the prior N(mean, known known' + width^2 diag(release^2))."""
+        root = np.linalg.qr(np.hstack([known, np.diag(width * self.prior.learned["release"])]).T, mode="r").T
+        z = np.linalg.solve(root, fit.point.thetas[0] - self.prior.theta)
+        return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimised(40, 2e-3)
+
+
+def least_variance(weights: Weights, task: list[Episode]) -> np.ndarray:
+    """A floor under the noise level, from that of earlier data. A few samples can show one far too low."""
+    return weights.learned["noise"] * (1.0 if sum(episode.steps for episode in task) < 20 else 0.01)
+
+
+def _far_apart(points: np.ndarray) -> np.ndarray:
+    """The point nearest the origin, and then each time the one furthest from those chosen."""
+    chosen, distance = [np.linalg.norm(points, axis=1).argmin()], np.full(len(points), np.inf)
+    while len(chosen) < min(STARTS, len(points)) and points.size:
+        distance = np.minimum(distance, np.linalg.norm(points - points[chosen[-1]], axis=1))
+        chosen.append(distance.argmax())
+    return points[chosen]

@@ -1,0 +1,187 @@
+"""`Context`'s meta-training: the structure from a few sources, the family on excerpts, then all the data."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from metaici import archive
+from metaici.data.episode import Episode
+from metaici.errors import FitError
+from metaici.learning.belief import Belief
+from metaici.learning.calibration import Sources, own_error
+from metaici.learning.checkpoint import State
+from metaici.learning.contract import Job
+from metaici.learning.family import Family
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.problem import Problem
+from metaici.learning.staging import followed, require_convergence, window_lengths
+from metaici.learning.structure import Search, beats
+from metaici.learning.windows import LONGEST_WINDOW, excerpt
+from metaici.operators.contract import Weights
+from metaici.operators.state_space import FEATURES, StateSpace
+from metaici.progress import Progress
+
+# Steps of one source on which the structure is searched, and of all sources on which the context grows.
+PROBE_ROWS = 2000
+FAMILY_ROWS = 12_000
+LARGEST_CONTEXT = 6
+# The last fit runs in rounds, between which it can be checkpointed.
+ROUNDS, ROUND_ITERATIONS = 6, 4
+# With more sources than this, the held-out rows of each say as much about the context's size as leaving one out.
+FEW_SOURCES = 12
+
+
+@dataclass(frozen=True)
+class MetaTraining:
+    """One run on this rank's `tasks`. `size` is the context's, or None to choose it."""
+
+    first: Weights
+    tasks: list[list[Episode]]
+    size: int | None
+    job: Job
+
+    def prior(self) -> Weights:
+        progress, team = self.job.progress, self.job.team
+        if self.size is not None and self.size >= team.tasks:
+            raise ValueError(f"A context of size {self.size} needs more than {team.tasks} source tasks.")
+        saved = self.job.checkpoint.load()
+        fit, done = self._restored(saved) if saved else (self._on_all_data(self._drafted()), 0)
+        while done < ROUNDS:
+            self.job.checkpoint.save(lambda fit=fit, done=done: self._state(fit, done), now=not done)  # type: ignore[misc]
+            progress.report(0.65 + 0.3 * done / ROUNDS, "all data")
+            require_convergence(fit)
+            before, fit = fit.residuals.size, fit.minimised(ROUND_ITERATIONS, 3e-4)
+            done = done + 1 if before - fit.residuals.size > 2e-3 else ROUNDS
+        self.job.checkpoint.save(lambda: self._state(fit, done), now=True)
+        progress.report(0.95, "leaving sources out")
+        return self._calibrated(fit)
+
+    def _drafted(self) -> Fit[Family]:
+        """The best family on excerpts of the data."""
+        progress, starts = self.job.progress, [self.first]
+        if isinstance(self.first.operator, StateSpace):
+            starts = self._probed(self.first.operator, progress.part(0, 0.2))
+        samples = [excerpt(task, max(300, FAMILY_ROWS // self.job.team.tasks)) for task in self.tasks]
+        best = None
+        for i, start in enumerate(starts):
+            fit = self._family(start, samples, progress.part(0.2, 0.65).part(i / len(starts), (i + 1) / len(starts)))
+            best = fit if best is None or beats(fit, best) else best
+        assert best is not None
+        require_convergence(best)
+        return best
+
+    def _probed(self, wanted: StateSpace, progress: Progress) -> list[Weights]:
+        """Starts for the family, the simpler first, with the structure that most of three sources show alone."""
+        team = self.job.team
+        steps = team.gather([sum(episode.steps for episode in task) for task in self.tasks])
+        richest = np.argsort(-np.array(steps), kind="stable")[:3]
+        own = [(i, excerpt(task, PROBE_ROWS)) for i, task in zip(team.share, self.tasks, strict=True) if i in richest]
+        found, shapes = [], []
+        for i, (_, sample) in enumerate(team.gather(own)):
+            search = Search.of(wanted, self.first.constants, sample, self.job.seed)
+            try:
+                fit, linear = search.best(progress.part(i / 3, (i + 1) / 3))
+            except FitError:
+                if i + 1 == len(richest) and not found:
+                    raise
+                continue
+            found.append((cast(StateSpace, fit.form.operator), search, linear))
+            shapes.append(replace(found[-1][0], method=None))
+            if shapes[-1] in shapes[:-1]:
+                break
+        found.sort(key=lambda probe: (probe[0].order, probe[0].delay))
+        _, search, linear = found[(len(found) - 1) // 2]
+        widths = [0] * (not all(shape.features for shape in shapes)) + [FEATURES]
+        inputs = 2 * sum(bool(shape.input_features) for shape in shapes) > len(shapes)
+        method = search.methods(linear)[0]
+        return [
+            search.layered(linear, method, width, inputs and width > 0).form
+            for width in (widths if wanted.features is None else [wanted.features])
+        ]
+
+    def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
+        """From one model of all the plants, add directions on short windows and again on whole episodes."""
+        team, a = self.job.team, start.adaptable
+        family = Family(Belief.of(start), a, start.theta, np.zeros((len(a), 0)), np.zeros((len(tasks), 0)), team)
+        lengths = window_lengths(start, max(team.gather([max(e.steps for task in tasks for e in task)])))
+        problems = [Problem.of(start, task, lengths[0], True, self.job.device) for task in tasks]
+        fit = Fit(start, family, problems, team=team).settled().staged(lengths[:1], 4, progress.part(0, 0.1))
+        fit = self._grown(fit, len(lengths) == 1, progress.part(0.1, 0.6))
+        if len(lengths) > 1 and not fit.diverged:
+            fit = fit.recut(lengths[1]).staged(lengths[1:], 15, progress.part(0.6, 0.8))
+            fit = self._grown(fit, True, progress.part(0.8, 1))
+        return fit
+
+    def _grown(self, fit: Fit[Family], whole: bool, progress: Progress) -> Fit[Family]:
+        """A short window may lie wholly in held-out rows, so there a direction must only pay for its unknowns."""
+        tasks, width = self.job.team.tasks, len(fit.point.adaptable)
+        limit = min(LARGEST_CONTEXT, tasks - 1, width) if self.size is None else self.size
+        while (size := fit.point.size) < limit and not fit.diverged:
+            part, weighting = progress.part(size / limit, (size + 1) / limit), fit.residuals.weighting
+            part.report(0, f"context of {size + 1}")
+            (point, promise), cost = fit.point.grown(fit.normals()), fit.cost(weighting)
+            price = 2 * (tasks + width) + 0.01 * cost
+            if self.size is None and promise < price / 2:
+                break
+            larger = replace(fit, point=point, damping=1e-4).minimised(15, 1e-2, part)
+            if self.size is None and not (beats(larger, fit, 0.5) if whole else larger.cost(weighting) < cost - price):
+                break
+            fit = larger
+        return fit
+
+    def _on_all_data(self, draft: Fit[Family]) -> Fit[Family]:
+        pairs = dict(zip(draft.problems, self.tasks, strict=True))
+
+        def whole(problem: Problem, weights: Weights) -> Problem:
+            if problem.table.episodes is pairs[problem]:
+                return replace(problem, hold_out=False)
+            return followed(weights, pairs[problem], device=self.job.device).problems[0]
+
+        return replace(draft, problems=draft.each(whole))
+
+    def _calibrated(self, fit: Fit[Family]) -> Weights:
+        family, normals, team = fit.point, fit.normals(), self.job.team
+        release = np.minimum(family.belief.std, 1.0)
+        sources = Sources.of(family, normals, release)
+        found = sources.calibrated(family.size)
+        if self.size is None and team.tasks <= FEW_SOURCES and 1 < family.size < team.tasks - 1:  # noqa: SIM102
+            if sources.calibrated(family.size - 1).cost < found.cost:
+                smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
+                if not smaller.diverged:
+                    return self._calibrated(smaller)
+        starts = np.concatenate(team.gather([problem.table.y[:1] for problem in fit.problems]))
+        learned = {
+            "basis": family.root,
+            "sources": np.array(team.gather(list(family.z))),
+            "error": own_error(family, normals),
+            "scale": np.array(found.scale),
+            "width": np.array(found.width),
+            "release": release,
+            "noise": fit.residuals.variance * fit.residuals.active,
+            "first_outputs": starts,
+        }
+        return replace(fit.form.at(family.mean), learned=learned)
+
+    def _state(self, fit: Fit[Family], done: int) -> State:
+        family, team = fit.point, self.job.team
+        arrays = archive.prefixed(
+            params=fit.form.at(family.mean).params,
+            belief=asdict(family.belief),
+            family={"basis": family.basis, "z": np.array(team.gather(list(family.z)))},
+            starts={str(i): starts for i, starts in enumerate(team.gather([p.starts for p in fit.problems]))},
+        )
+        chosen = asdict(fit.form.operator) if isinstance(fit.form.operator, StateSpace) else None
+        return {"done": done, "damping": fit.damping, "operator": chosen}, arrays
+
+    def _restored(self, state: State) -> tuple[Fit[Family], int]:
+        (description, arrays), team = state, self.job.team
+        operator = StateSpace(**description["operator"]) if description["operator"] else self.first.operator
+        form = Weights(operator, archive.group(arrays, "params"), self.first.constants)
+        belief, z = Belief(**archive.group(arrays, "belief")), arrays["family/z"][team.share.start : team.share.stop]
+        family = Family(belief, form.adaptable, form.theta, arrays["family/basis"], z, team)
+        problems = [
+            Problem.of(form, task, LONGEST_WINDOW, device=self.job.device).starting_at(arrays[f"starts/{i}"])
+            for i, task in zip(team.share, self.tasks, strict=True)
+        ]
+        return Fit(form, family, problems, team=team, damping=description["damping"]), description["done"]

@@ -1,0 +1,75 @@
+"""The Gaussian posterior of one plant's parameters.
+
+With theta = mean + root z, z ~ N(0, I), and A = I + J'J, the estimate's error has the covariance
+
+    A^-1 (I + J' Sigma J) A^-1,
+
+Sigma being that of the errors e. In a loop they are coloured, and the error in u is a filtered copy of that in
+y, so Sigma is far from the identity for which this would be A^-1.
+"""
+
+import numpy as np
+import scipy.fft
+
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.windows import Windows
+
+# With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
+MANY_WINDOWS = 40
+# Shorter windows than this have no spectrum to speak of.
+SHORTEST = 12
+
+
+def information(fit: Fit, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
+    problem, memory = fit.problems[0], fit.residuals.correlation_time
+    # Residuals below the floor on the noise level are luck, and must not shrink Sigma.
+    luck = float(np.max(fit.residuals.variance / fit.residuals.loss, initial=1.0))
+
+    def of(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> np.ndarray:
+        error, slopes = rows[..., 0], rows[..., 1:] @ root
+        flat = slopes.reshape(-1, root.shape[1])
+        gram, (windows, times, channels) = flat.T @ flat, batch.role.shape
+        if len(problem.starts) >= MANY_WINDOWS:
+            gradients = (error[:, None] @ slopes)[:, 0]
+            return np.array([gram, luck * gradients.T @ gradients])
+        if times < SHORTEST:
+            return np.array([gram, gram])
+        error, slopes = (a[:, : times * channels].reshape(windows, times, channels, -1) for a in (error, slopes))
+        reach = min(times // 2, round(max(3 * times**0.5, 6 * memory)))
+        return np.array([gram, luck * _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))])
+
+    gram, scatter = np.sum(problem.linearized(fit.weights[0], fit.residuals.weighting, of), axis=0)
+    return gram, scatter
+
+
+def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -> np.ndarray:
+    """J' Sigma J for stationary errors, whose cross-spectrum is smoothed by a triangular window of `reach` lags."""
+    size = scipy.fft.next_fast_len(error.shape[1] + reach, real=True)
+    e, j = (scipy.fft.rfft(a, size, axis=1) for a in (error, slopes))
+    lags = np.minimum(np.arange(size), np.arange(size, 0, -1))
+    covariance = scipy.fft.irfft((e @ e.conj().mT).sum(axis=0) / samples, size, axis=0)
+    spectrum = scipy.fft.rfft(covariance * np.maximum(1 - lags / reach, 0)[:, None, None], axis=0)
+    # Every frequency but the first and the Nyquist one stands for its negative too.
+    spectrum[1 : (size + 1) // 2] *= 2
+    return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
+
+
+def posterior(root: np.ndarray, gram: np.ndarray, scatter: np.ndarray) -> dict[str, np.ndarray]:
+    """What a model keeps: `posterior`, the L with L L' the covariance of theta, and the `root` of its prior."""
+    identity = np.eye(len(gram))
+    factor = np.linalg.solve(identity + gram, square_root(identity + scatter))
+    return {"posterior": root @ factor, "root": root}
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """The symmetric square root of a matrix that is positive semidefinite up to rounding."""
+    values, vectors = np.linalg.eigh(covariance)
+    return vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
+
+
+def embedded(block: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    """`block` as those rows of a matrix with `size` rows."""
+    whole = np.zeros((size, block.shape[1]))
+    whole[rows] = block
+    return whole

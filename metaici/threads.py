@@ -1,0 +1,36 @@
+"""Running compiled work on all cores. The kernels release the interpreter's lock, so plain threads serve."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_NAME = "metaici"
+
+
+def cores() -> int:
+    """OMP_NUM_THREADS if it is set, as under torchrun, or else the cores that this process may use."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(asked))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int, size: int) -> ThreadPoolExecutor:
+    """One for each process id, because a forked child inherits a pool but none of its threads."""
+    return ThreadPoolExecutor(size, _NAME)
+
+
+def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = True) -> list[R]:
+    """[function(item) for item in items], on threads. The result does not depend on their number."""
+    if not worthwhile or len(items) < 2 or (size := cores()) < 2 or threading.current_thread().name.startswith(_NAME):
+        return [function(item) for item in items]
+    stride = -(-len(items) // (2 * size))
+    parts = [items[start : start + stride] for start in range(0, len(items), stride)]
+    done = _pool(os.getpid(), size).map(lambda part: [function(item) for item in part], parts)
+    return [result for part in done for result in part]
