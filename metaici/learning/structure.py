@@ -26,6 +26,9 @@ SMOOTHING = (1, 5, 15, 45, 135)
 # RK4 follows a pole faithfully only while |log z| is below about this.
 RK4_REACH = 1.2
 
+# For a least-squares start: the states of each output, the smoothing and the dead time.
+Recipe = tuple[np.ndarray, int, int]
+
 
 def score(fit: Fit) -> float:
     """The held-out error, as a mean log rms; infinite for a fit that diverged."""
@@ -34,7 +37,18 @@ def score(fit: Fit) -> float:
 
 def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
     """Whether the larger model is worth its size."""
-    return score(larger) < score(smaller) - margins * larger.residuals.margin
+    if larger.diverged or smaller.diverged:
+        return not larger.diverged
+    new, old = larger.residuals, smaller.residuals
+    held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
+    margin = max(new.margin, old.margin)
+    # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
+    samples = 3 * new.held_rows / old.correlation_time
+    price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
+    if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
+        margin = 0.01
+    # A gain on the trained rows that the held-out ones do not share is overfitting.
+    return held_gain > margins * margin + 0.2 * max(0.0, trained_gain - held_gain)
 
 
 def is_white(fit: Fit) -> bool:
@@ -98,7 +112,7 @@ class Search:
             else:
                 misses += 1
                 # An output may need a state that shows its worth only once the others have theirs.
-                if misses > self.table.y.shape[1] or is_white(chosen[-1].fit):
+                if misses >= max(2, self.table.y.shape[1]) or is_white(chosen[-1].fit):
                     break
         if not chosen or chosen[-1].fit.diverged:
             raise FitError(
@@ -110,7 +124,7 @@ class Search:
     def with_input_features(self, chosen: list[Candidate], progress: Progress) -> Candidate:
         """The last of `chosen`, unless u belongs in the tanh layer. Such a plant may then need fewer states.
 
-        It takes a double margin, because these models extrapolate worse.
+        It takes a triple margin, because these models extrapolate worse.
         """
         best = chosen[-1]
         if self.wanted.input_features is not None:
@@ -118,7 +132,7 @@ class Search:
         progress.report(0, "nonlinear input")
         for i, earlier in enumerate(chosen[:-3:-1]):
             for other in self.nonlinear([earlier.linear], True, progress.part(i / 2, (i + 1) / 2)):
-                if not beats(best.fit, other.fit) if i else beats(other.fit, best.fit, 2):
+                if not beats(best.fit, other.fit) if i else beats(other.fit, best.fit, 3):
                     best = other
             if best is chosen[-1]:
                 break
@@ -145,10 +159,12 @@ class Search:
         ny, least = self.table.y.shape[1], self.delays()[0]
         even = order // ny + (np.arange(ny) < order % ny)
         shares = [np.roll(even, shift) for shift in range(min(ny, 3) if order % ny else 1)]
-        screened = {delay: self.screened(shares, delay) for delay in self.delays()}
-        candidates = screened[least][:2]
-        delayed = [fits[0] for delay, fits in screened.items() if delay != least and fits]
-        candidates += sorted(delayed, key=lambda fit: fit.residuals.size)[:1]
+        widths = [width for width in SMOOTHING if width == 1 or width * self.form.constants["h"] < 4]
+        screened = self.screened([(share, width, least) for share in shares for width in widths])
+        candidates = [fit for fit, _ in screened[:2]]
+        if screened:
+            share, width, _ = screened[0][1]
+            candidates += [fit for fit, _ in self.screened([(share, width, d) for d in self.delays()[1:]])[:1]]
         if lower is not None:
             below = lower.weights[0]
             for pole in (-0.1, -min(3.0, 0.5 / float(self.form.constants["h"]))):
@@ -169,19 +185,17 @@ class Search:
                 found.append(best)
         return [self.standardised(fit.minimised(60, 1e-4)) for fit in found]
 
-    def screened(self, shares: list[np.ndarray], delay: int) -> list[Fit[Single]]:
-        """Least-squares starts with this dead time, the best on short windows first."""
-        fits = []
-        for orders in shares:
-            for width in SMOOTHING:
-                linear = starts.regressed(self.form, self.table, orders, width, delay)
-                if linear is not None and (width == 1 or width * self.form.constants["h"] < 4):
-                    weights = starts.reshaped(self.form, linear, delay=delay)
-                    # All on the same windows, or their errors could not be compared.
-                    length = stages(starts.reshaped(self.form, linear), self.table.episodes)[0]
-                    problem = Problem.of(weights, self.table, 2 * length, True)
-                    fits.append(Fit(weights, Single.at(weights), [problem]).settled(iterations=2))
-        return sorted((fit for fit in fits if not fit.diverged), key=lambda fit: fit.residuals.size)
+    def screened(self, recipes: list[Recipe]) -> list[tuple[Fit[Single], Recipe]]:
+        """The least-squares start of each recipe, the best on short windows first."""
+        found = []
+        for orders, width, delay in recipes:
+            if (linear := starts.regressed(self.form, self.table, orders, width, delay)) is not None:
+                weights = starts.reshaped(self.form, linear, delay=delay)
+                # All on the same windows, or their errors could not be compared.
+                length = stages(starts.reshaped(self.form, linear), self.table.episodes)[0]
+                fit = Fit(weights, Single.at(weights), [Problem.of(weights, self.table, 2 * length, True)])
+                found.append((fit.settled(iterations=2), (orders, width, delay)))
+        return sorted((pair for pair in found if not pair[0].diverged), key=lambda pair: pair[0].residuals.size)
 
     def with_best_delay(self, fit: Fit[Single]) -> Fit[Single]:
         """Climb to the neighbouring dead times while the error falls."""
