@@ -39,8 +39,8 @@ class Profile:
     start_covariance: np.ndarray
 
     @classmethod
-    def of(cls, plant: System, fit: Fit) -> "Profile":
-        """From a fit on whole episodes, and the plant that it stands for."""
+    def of(cls, plant: System, fit: Fit, tuned: bool = True) -> "Profile":
+        """From a fit on whole episodes, and the plant that it stands for. `tuned` is for the estimator."""
         problem, weights, table = fit.problems[0], fit.weights[0], fit.problems[0].table
         episodes, x = table.episodes, problem.states(weights)
         if table.as_loop:
@@ -54,7 +54,7 @@ class Profile:
         # Half the variance of the error's steps is that of its white part, which is the sensor's.
         sensor = np.mean((error[pairs + 1] - error[pairs]) ** 2, axis=0) / 2 + (FLOOR * y_scale) ** 2
         moves = np.mean((x[pairs + 1] - x[pairs]) ** 2, axis=0)
-        offsets = x[kept] - plant.init(table.y[kept])
+        offsets = x[kept] - plant.init(table.y[kept]) if tuned else 0 * x[kept]
         covariance = offsets.T @ offsets / len(kept)
         own = [e for e in episodes if e.controller == leading(episodes).controller]
         profile = cls(
@@ -73,7 +73,8 @@ class Profile:
             process_variance=moves,
             start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
         )
-        return replace(profile, process_variance=moves * _best_share(profile, plant, own, fit.residuals.weighting[0]))
+        share = _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned else PROCESS_NOISE[0]
+        return replace(profile, process_variance=moves * share)
 
     def estimator(self, plant: System) -> Estimator:
         """The state estimator for this plant."""

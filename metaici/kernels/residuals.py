@@ -52,12 +52,21 @@ def moments(signals: np.ndarray, logged: np.ndarray, role: np.ndarray, top: int)
             knee = KNEE * np.sqrt(power / max(sums[0, c], 1.0)) + 1e-300
         for w in range(windows):
             for t in range(rows):
-                sums[1, c] += _huber(error[w, t], knee)
-                error[w, t] = min(max(error[w, t], -knee), knee)
-                sums[4, c] += error[w, t] * error[w, t]
+                if role[w, t, c] == 0:
+                    continue
+                miss, around = signals[w, t, c] - logged[w, t, c], 0.0
+                # An outlier stands alone. A burst of large errors is the model's own fault, and counts in full.
+                for other in (t - 3, t + 3):
+                    if abs(miss) > knee and 0 <= other < rows and role[w, other, c]:
+                        around = max(around, abs(signals[w, other, c] - logged[w, other, c]))
+                loss = _huber(miss, max(knee, 2 * around))
+                if role[w, t, c] <= top:
+                    sums[1, c] += loss
                 if role[w, t, c] == 2:
                     sums[2, c] += 1
-                    sums[3, c] += _huber(signals[w, t, c] - logged[w, t, c], knee)
+                    sums[3, c] += loss
+                error[w, t] = min(max(error[w, t], -knee), knee)
+                sums[4, c] += error[w, t] * error[w, t]
             for i in range(len(LAGS)):
                 if LAGS[i] >= rows:
                     break

@@ -15,8 +15,9 @@ from metaici.learning.contract import Job
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.meta import MetaTraining
 from metaici.learning.posterior import embedded, information, posterior
+from metaici.learning.ranking import beats
 from metaici.learning.staging import begin, followed, require_convergence, stages
-from metaici.learning.structure import Search, beats
+from metaici.learning.structure import Search
 from metaici.learning.windows import Table, excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import StateSpace

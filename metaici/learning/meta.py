@@ -15,8 +15,9 @@ from metaici.learning.contract import Job
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
+from metaici.learning.ranking import beats
 from metaici.learning.staging import followed, require_convergence, window_lengths
-from metaici.learning.structure import Search, beats
+from metaici.learning.structure import Search
 from metaici.learning.windows import LONGEST_WINDOW, excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace

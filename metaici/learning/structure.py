@@ -5,7 +5,6 @@ layer. A larger model is kept only if it lowers the held-out closed-loop error b
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from metaici.learning import starts
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
+from metaici.learning.ranking import Candidate, beats, is_white, score
 from metaici.learning.staging import begin, stages
 from metaici.learning.windows import Table
 from metaici.operators.contract import Weights
@@ -30,45 +30,18 @@ RK4_REACH = 1.2
 Recipe = tuple[np.ndarray, int, int]
 
 
-def score(fit: Fit) -> float:
-    """The held-out error, as a mean log rms; infinite for a fit that diverged."""
-    return np.inf if fit.diverged else fit.residuals.held_size
-
-
-def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
-    """Whether the larger model is worth its size."""
-    if larger.diverged or smaller.diverged:
-        return not larger.diverged
-    new, old = larger.residuals, smaller.residuals
-    held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
-    margin = max(new.margin, old.margin)
-    # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
-    samples = 3 * new.held_rows / old.correlation_time
-    price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
-    if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
-        margin = 0.01
-    # A gain on the trained rows that the held-out ones do not share is overfitting.
-    return held_gain > margins * margin + 0.2 * max(0.0, trained_gain - held_gain)
-
-
-def is_white(fit: Fit) -> bool:
-    """Whether the errors have no memory left for a further state to explain."""
-    return not fit.diverged and fit.residuals.correlation_time < 1.3
-
-
-class Candidate(NamedTuple):
-    """A fitted model, and the linear plant that it grew from."""
-
-    fit: Fit[Single]
-    linear: Fit[Single]
-
-
 def _simplest(candidates: list[Candidate]) -> Candidate:
-    """The first, unless a later one beats it."""
+    """The first, unless a later one improves on it."""
     best, *others = candidates
     for other in others:
-        best = other if beats(other.fit, best.fit) else best
+        best = other if other.improves_on(best) else best
     return best
+
+
+def _paid_off(linear: Fit[Single], lower: Fit[Single], chosen: list[Candidate]) -> bool:
+    if is_white(chosen[-1].fit) and not beats(linear, chosen[-1].fit, 0):
+        return False
+    return score(linear) < score(lower) - linear.residuals.margin or linear.residuals.size < lower.residuals.size - 0.2
 
 
 @dataclass(frozen=True)
@@ -92,28 +65,23 @@ class Search:
         for i, order in enumerate(orders):
             part = progress.part(0.8 * i / len(orders), 0.8 * (i + 1) / len(orders))
             part.report(0, f"order {order}")
-            linears = self.linear(order, lower, part.part(0, 0.4))
-            if not linears:
+            if not (linears := self.linear(order, lower, part.part(0, 0.4))):
                 continue
-            found = [self.plain(linears[-1])]
+            found = [] if self.wanted.features else [self.plain(linears[-1])]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
-            gained = (
-                lower is None or beats(linears[-1], lower) or linears[-1].residuals.size < lower.residuals.size - 0.2
-            )
-            if self.wanted.features or (
-                gained and not (chosen and is_white(chosen[-1].fit) and not beats(linears[-1], chosen[-1].fit, 0))
-            ):
-                found = found[: not self.wanted.features] + self.nonlinear(
-                    linears, bool(self.wanted.input_features), part.part(0.4, 1)
-                )
+            if self.wanted.features or lower is None or _paid_off(linears[-1], lower, chosen):
+                found += self.nonlinear(linears, bool(self.wanted.input_features), part.part(0.4, 1))
             lower, candidate = linears[-1], _simplest(found)
-            if not chosen or beats(candidate.fit, chosen[-1].fit):
+            if not chosen or candidate.improves_on(chosen[-1]):
                 chosen, misses = [*chosen, candidate], 0
             else:
                 misses += 1
-                # An output may need a state that shows its worth only once the others have theirs.
-                if misses >= max(2, self.table.y.shape[1]) or is_white(chosen[-1].fit):
-                    break
+            # An output may need a state that shows its worth only once the others have theirs.
+            if misses >= max(2, self.table.y.shape[1]):
+                break
+            # With many rows, a further state can pay off although it is too faint to colour the errors.
+            if is_white(chosen[-1].fit) and (misses or len(self.table.y) < 3000):
+                break
         if not chosen or chosen[-1].fit.diverged:
             raise FitError(
                 "No model could be fitted: every start diverged in closed loop, or the episodes are too short "
@@ -132,7 +100,7 @@ class Search:
         progress.report(0, "nonlinear input")
         for i, earlier in enumerate(chosen[:-3:-1]):
             for other in self.nonlinear([earlier.linear], True, progress.part(i / 2, (i + 1) / 2)):
-                if not beats(best.fit, other.fit) if i else beats(other.fit, best.fit, 3):
+                if not best.improves_on(other) if i else other.improves_on(best, 3):
                     best = other
             if best is chosen[-1]:
                 break
@@ -178,7 +146,9 @@ class Search:
         fits.sort(key=lambda fit: fit.residuals.size)
         found = [fit for fit in fits if fit.form.operator.dead_time() == least][:1]
         if fits:
-            best = self.with_best_delay(fits[0])
+            delayed = [fit.residuals.size for fit in fits if fit.form.operator.dead_time() != least]
+            promising = min(delayed, default=-np.inf) < fits[0].residuals.size + 0.05
+            best = self.with_best_delay(fits[0]) if promising else fits[0]
             if best.form.operator.dead_time() == least:
                 found = [best]
             elif not found or beats(best, found[0]):

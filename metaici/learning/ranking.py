@@ -1,0 +1,80 @@
+"""Deciding between two fitted models of the same data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from metaici.learning.belief import Single
+from metaici.learning.gauss_newton import Fit
+from metaici.profile import Profile, leading
+from metaici.stability import Loop
+
+# A held-out error lower by this much outweighs doubts about a model's behaviour.
+DECISIVE = 0.15
+
+
+def score(fit: Fit) -> float:
+    """The held-out error, as a mean log rms; infinite for a fit that diverged."""
+    return np.inf if fit.diverged else fit.residuals.held_size
+
+
+def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
+    """Whether the larger model is worth its size."""
+    if larger.diverged or smaller.diverged:
+        return not larger.diverged
+    new, old = larger.residuals, smaller.residuals
+    held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
+    margin = max(new.margin, old.margin)
+    # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
+    samples = 3 * new.held_rows / old.correlation_time
+    price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
+    if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
+        margin = 0.01
+    # A gain on the trained rows that the held-out ones do not share is overfitting.
+    return held_gain > margins * margin + 0.2 * max(0.0, trained_gain - held_gain)
+
+
+def is_white(fit: Fit) -> bool:
+    """Whether the errors have no memory left for a further state to explain."""
+    return not fit.diverged and fit.residuals.correlation_time < 1.3
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A fitted plant, and the linear plant that it grew from."""
+
+    fit: Fit[Single]
+    linear: Fit[Single]
+
+    def improves_on(self, old: "Candidate", margins: float = 1.0) -> bool:
+        """Whether to prefer it to a simpler one. The held-out error decides, unless one of them misbehaves."""
+        mine, theirs = (len(c.fit.form.params["A"]) for c in (self, old))
+        # With a tanh layer, each further state is also a further way to extrapolate badly.
+        margins += 0.5 * max(0, mine - theirs) * bool(old.fit.form.params["b"].size)
+        if not beats(self.fit, old.fit, margins):
+            return old.runs_away and not self.runs_away
+        if self.runs_away or old.runs_away:
+            return old.runs_away
+        hunts = self._loop and old._loop and self._loop.spectral_radius > 1 > old._loop.spectral_radius
+        drifts = old._open_loop_miss < 0.2 and self._open_loop_miss > 2 * old._open_loop_miss + 0.02
+        return not (hunts or drifts) or score(self.fit) < score(old.fit) - DECISIVE
+
+    @cached_property
+    def runs_away(self) -> bool:
+        """Whether its loop diverges on its data, or when it runs on past them."""
+        return self.fit.diverged or (self._loop is not None and self._loop.diverges())
+
+    @cached_property
+    def _loop(self) -> Loop | None:
+        plant, controller = self.fit.weights[0].system, leading(self.fit.problems[0].table.episodes).controller
+        profile = Profile.of(plant, self.fit, tuned=False)
+        return None if controller is None else Loop(plant, controller, profile.setpoint, profile)
+
+    @cached_property
+    def _open_loop_miss(self) -> float:
+        """The rms error under the logged u, as a share of y's spread. It is small only if the disturbances are."""
+        problem, ny = self.fit.problems[0], len(self.fit.form.constants["y_scale"])
+        opened = [b._replace(drive=b.drive._replace(closed=np.zeros_like(b.drive.closed))) for b in problem.batches]
+        loss = replace(self.fit, problems=[replace(problem, batches=opened)]).residuals.loss
+        return float(np.max(np.sqrt(loss[:ny]) / self.fit.variation[:ny]))
