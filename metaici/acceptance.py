@@ -8,6 +8,7 @@ import numpy as np
 
 from metaici.data.checks import Signature
 from metaici.data.episode import Episode
+from metaici.data.excitation import REMEDY, UNEXCITED
 from metaici.errors import FitError, FitWarning
 from metaici.learning.staging import followed
 from metaici.model import Model, plant_of
@@ -20,16 +21,20 @@ POOR_FIT = 25.0
 ADVICE = "Check the controller's gains and sign, and record more data or a stronger excitation."
 
 
-def accept(weights: Weights, task: list[Episode], known_doubts: Sequence[str] = ()) -> Model:
-    """The model, after simulating it on its data and beyond them."""
+def accept(
+    weights: Weights, task: list[Episode], known_doubts: Sequence[str] = (), earlier: Model | None = None
+) -> Model:
+    """The model, after simulating it on its data and beyond them. `earlier` is the one that these data update."""
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
     fit, last = followed(weights, task), leading(task)
-    error = (np.sqrt(fit.residuals.variance) / fit.variation)[: last.ny]
+    spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
+    error = np.sqrt(fit.residuals.variance[: last.ny]) / spread
     if fit.diverged or not error.max() < 10:
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
     plant = plant_of(weights, last.controller, last.setpoint[0])
-    model = Model(weights, Signature.of(last), last.controller, Profile.of(plant, fit), names=last.names)
+    profile = Profile.of(plant, fit) if earlier is None else earlier.profile.extended(task)
+    model = Model(weights, Signature.of(last), last.controller, profile, (), last.names, last.disturbances)
 
     doubts = list(known_doubts)
     if last.controller is not None:
@@ -42,6 +47,10 @@ def accept(weights: Weights, task: list[Episode], known_doubts: Sequence[str] = 
                 f"{loop.spectral_radius:.5f}), though it stays bounded. Trust it only if the real loop hunts too."
             )
     if (worst := 100 * (1 - error.max())) < POOR_FIT:
+        if any(doubt.startswith(UNEXCITED) for doubt in doubts):
+            raise FitError(
+                f"The data cannot identify the plant: neither r nor the setpoint varies, and y is mostly noise. {REMEDY}"
+            )
         doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
     for doubt in doubts:
         warnings.warn(doubt, FitWarning, stacklevel=3)

@@ -7,6 +7,7 @@ import numpy as np
 
 from closedloop_envs.system import System
 from metaici.differences import jacobian
+from metaici.kernels.plant import CompiledPlant
 
 
 class Estimate(NamedTuple):
@@ -52,6 +53,9 @@ class Estimator:
         """The state after the inputs u, (N, T, nu), given y, which has T rows or T + 1."""
         with np.errstate(all="ignore"):
             estimate = self.start(y[:, 0])
+            if isinstance(self.plant, CompiledPlant):
+                noises = self.sensor_variance, np.broadcast_to(self.process_variance, estimate.x.shape)
+                return self.plant.follow(estimate.x, self.start_covariance, y, u, *noises, self.state_scale)
             for k in range(u.shape[1]):
                 estimate = self.predict(estimate, u[:, k])
                 if k + 1 < y.shape[1]:

@@ -1,6 +1,7 @@
 """Scoring a model by free runs against recorded episodes."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,11 +9,14 @@ import numpy as np
 
 from closedloop_envs.system import System
 from metaici.data.episode import Episode
+from metaici.data.laws import check_law
 from metaici.loops import Drive, run
 from metaici.profile import Profile
 
 # FIT means little on fewer samples than this, so shorter episodes are scored together.
 SHORTEST = 10
+# The posterior draws behind a prediction band.
+DRAWS = 100
 
 
 def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -25,6 +29,16 @@ def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         miss = np.nan_to_num(np.linalg.norm(true - predicted, axis=-2), nan=np.inf, posinf=np.inf)
         spread = np.linalg.norm(true - true.mean(axis=-2, keepdims=True), axis=-2)
         return np.where(np.ptp(true, axis=-2) > 0, 100 * (1 - miss / spread), np.nan)
+
+
+def band(runs: list[np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
+    """The range in which one more of these runs would lie with chance `level`. An overflow widens it."""
+    tail, huge = (1 - level) / 2, np.finfo(float).max / 4
+    low, high = (
+        np.quantile(np.nan_to_num(runs, nan=side * huge, posinf=huge, neginf=-huge), q, axis=0, method="weibull")
+        for side, q in ((-1, tail), (1, 1 - tail))
+    )
+    return low, high
 
 
 class Run(NamedTuple):
@@ -50,6 +64,8 @@ class Evaluation:
     fit_u: np.ndarray | None
     fit_open_loop: np.ndarray | None
     runs: list[Run]
+    law: str = ""  # what is amiss between the logged u and the controller
+    drawn: Callable[[], list[Any]] | None = None  # models from the posterior
 
     def __repr__(self) -> str:
         closed = {"closed loop, y": self.fit_y, "closed loop, u": self.fit_u} if self.fit_u is not None else {}
@@ -67,10 +83,10 @@ class Evaluation:
             )
         if any(r.episode.u_assumed for r in self.runs):
             lines.append("u was not logged: the controller's law was assumed, and u computed from it.")
-        return "\n".join(lines)
+        return "\n".join([*lines, self.law]).strip()
 
     def plot(self, episode: int = 0) -> Any:
-        """A matplotlib figure of one episode's data against its simulations."""
+        """A matplotlib figure of one episode's data against its simulations, with a 90% band if there is one."""
         import matplotlib.pyplot as plt
 
         record, start, y, u, y_open_loop, diverged = self.runs[episode]
@@ -88,8 +104,15 @@ class Evaluation:
                 if symbol == "y" and not diverged:
                     panel.plot(time[start : start + len(y)], y_open_loop[:, i], "C1--", lw=1, label="model, open loop")
                 panel.set_ylabel(f"{symbol}[{i}]")
+        if self.drawn is not None:
+            others = [_runs(model.plant, model.profile, [record], start)[0] for model in self.drawn()]
+            low, high = band([other.y if diverged else other.y_open_loop for other in others], 0.9)
+            for i, panel in enumerate(axes[: record.ny]):
+                panel.set_ylim(panel.get_ylim())
+                style = {"color": "C0" if diverged else "C1", "alpha": 0.25, "lw": 0, "label": "90% band"}
+                panel.fill_between(time[start : start + len(y)], low[:, i], high[:, i], **style)
         axes[-1].set_xlabel("time")
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
         return figure
 
 
@@ -113,11 +136,15 @@ def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: i
     runs = [found[i] for i in range(len(episodes))]
     closed = [r for r in runs if r.episode.controller is not None and len(r.u)]
     fit_open_loop = _median([(r.episode.y[r.warmup :], r.y_open_loop + (np.inf if r.diverged else 0)) for r in runs])
+    law, driven = check_law(episodes), episodes[0].nu - episodes[0].disturbances
     return Evaluation(
         _median([(r.episode.y[r.warmup :], r.y) for r in runs]),
-        _median([(r.episode.u[r.warmup : r.episode.steps], r.u) for r in closed]) if closed else None,
+        _median([(r.episode.u[r.warmup : r.episode.steps, :driven], r.u[:, :driven]) for r in closed])
+        if closed
+        else None,
         None if np.isneginf(fit_open_loop).any() else fit_open_loop,
         runs,
+        str(law) if law.explanation or not law.agrees else "",
     )
 
 

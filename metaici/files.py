@@ -7,6 +7,7 @@ from typing import Any
 from closedloop_envs.system import Controller
 from metaici import archive
 from metaici.data.checks import Signature
+from metaici.data.disturbances import Widened, widened
 from metaici.data.episode import check_controller
 from metaici.learning.contract import Learner
 from metaici.model import Model
@@ -24,11 +25,8 @@ def save(thing: Model | Prior, path: str | os.PathLike[str]) -> None:
     if isinstance(thing, Prior):
         archive.write(path, "prior", description | {"learner": _describe("learner", thing.learner)}, arrays)
     else:
-        own = {
-            "controller": _describe("controller", thing.controller),
-            "notes": list(thing.notes),
-            "names": thing.names,
-        }
+        own = {name: getattr(thing, name) for name in ("notes", "names", "disturbances")}
+        own["controller"] = _describe("controller", _unwrapped(thing.controller))
         archive.write(path, "model", description | own, arrays | archive.prefixed(profile=asdict(thing.profile)))
 
 
@@ -53,10 +51,16 @@ def load(
     signature = Signature(**description["signature"])
     if kind == "prior":
         return Prior(weights, signature, parts["learner"])
-    if controller is not None:
-        check_controller(controller, *signature)
+    extra, whole = description["disturbances"], parts["controller"]
+    if controller is not None and not is_built_in("controller", controller):
+        whole = widened(controller, signature.ny, signature.nu - extra, extra) if extra else controller
+        check_controller(whole, *signature)
     profile = Profile(**archive.group(arrays, "profile"))
-    return Model(weights, signature, parts["controller"], profile, tuple(description["notes"]), description["names"])
+    return Model(weights, signature, whole, profile, tuple(description["notes"]), description["names"], extra)
+
+
+def _unwrapped(controller: Controller | None) -> Controller | None:
+    return controller.controller if isinstance(controller, Widened) else controller
 
 
 def _describe(role: str, part: Any) -> dict[str, Any] | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from closedloop_envs.checks import count
 from metaici.acceptance import accept
-from metaici.data.checks import Signature, as_task, require_excitation
+from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
+from metaici.data.excitation import require_excitation, shortcomings
 from metaici.data.laws import require_law
 from metaici.devices import require_device
 from metaici.learning.checkpoint import Checkpoint, stable_name
@@ -60,7 +61,7 @@ def fit(
     with progress_bar("fit", progress) as bar:
         job = Job(seed, bar, require_device(device), checkpoint=kept)
         weights = learner.fit(first, task, job)
-    return accept(weights, task, job.doubts)
+    return accept(weights, task, shortcomings(task) + job.doubts)
 
 
 def meta_fit(

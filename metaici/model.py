@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,13 +15,16 @@ from metaici import simulation
 from metaici.certificate import Certificate, Claim
 from metaici.data.arrays import held
 from metaici.data.checks import Signature, as_episodes
-from metaici.data.episode import Episode, check_controller
+from metaici.data.episode import Episode
+from metaici.data.laws import require_law
 from metaici.differences import jacobian
 from metaici.equilibria import holding_input
 from metaici.estimation import Estimator
-from metaici.evaluation import Evaluation, evaluate
+from metaici.evaluation import DRAWS, Evaluation, band, evaluate
+from metaici.learning.updating import updated
 from metaici.loops import open_loop
 from metaici.operators.contract import Operator, Weights
+from metaici.operators.suitability import require_suitable
 from metaici.profile import Profile
 from metaici.simulation import History, LoopResponse
 from metaici.stability import Loop
@@ -44,6 +47,7 @@ class Model:
     controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
     notes: what was assumed, and any reason for doubt.
     names: of the channels, where the episodes had them.
+    disturbances: how many of the last inputs are measured disturbances, which no controller moves.
     """
 
     weights: Weights
@@ -52,6 +56,7 @@ class Model:
     profile: Profile
     notes: tuple[str, ...] = ()
     names: dict[str, list[str]] = field(default_factory=dict)
+    disturbances: int = 0
 
     @property
     def ny(self) -> int:
@@ -115,15 +120,16 @@ class Model:
         """
         records = as_episodes(episodes)
         self.signature.require(records[0], "episodes[0]", "the model")
-        return evaluate(self.plant, self.profile, records, None if warmup is None else count("warmup", warmup, least=0))
+        skipped = None if warmup is None else count("warmup", warmup, least=0)
+        drawn = partial(self.sample, DRAWS) if "posterior" in self.weights.learned else None
+        return replace(evaluate(self.plant, self.profile, records, skipped), drawn=drawn)
 
     def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
         """What stability is proved for this model, under its own or another controller, and what is not."""
         claims = self.operator.certificate(self.weights.params, self.weights.constants)
-        controller = self.controller if controller is None else controller
+        controller = simulation.controller_of(self, controller)
         if controller is None:
             return Certificate((*claims, Claim("local", "not proved", "There is no controller, so no loop.")))
-        check_controller(controller, self.ny, self.nu, self.dt)
         level = self.profile.setpoint[None] if setpoint is None else held("setpoint", setpoint, 1, self.ny)
         if level.shape != (1, self.ny):
             raise ValueError(f"setpoint must be a number, or one for each of {self.ny} outputs; got {setpoint!r}.")
@@ -142,11 +148,41 @@ class Model:
 
     def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
         """n models drawn from the posterior."""
-        if "posterior" not in self.weights.learned:
-            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
-        root = self.weights.learned["posterior"]
+        root = self._posterior()
         draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
         return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
+
+    def band(
+        self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, level: float = 0.9, seed: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(low, high), shaped like `simulate`: at each step the noise-free output lies between with chance `level`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
+        return band([model.simulate(u, y0=y0, history=history) for model in self.sample(DRAWS, seed=seed)], level)
+
+    def update(self, episodes: Episode | Iterable[Episode], *, forgetting: float = 1.0) -> "Model":
+        """A new model with these data folded in. The cost depends on them alone, and not on earlier data.
+
+        forgetting: in (0, 1], the weight that all earlier data keep. Below 1, the model follows a drifting plant.
+        """
+        from metaici.acceptance import accept
+
+        self._posterior()
+        if not 0 < forgetting <= 1:
+            raise ValueError(f"forgetting must lie in (0, 1]; got {forgetting!r}.")
+        task = as_episodes(episodes)
+        self.signature.require(task[0], "episodes[0]", "the model")
+        if self.operator.kind == "loop" and any(episode.controller != self.controller for episode in task):
+            raise ValueError(f"This model holds its controller inside, so it needs data under {self.controller}.")
+        require_law(task)
+        require_suitable(self.weights, [task])
+        model = accept(updated(self.weights, task, forgetting), task, earlier=self)
+        return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
+
+    def _posterior(self) -> np.ndarray:
+        if "posterior" not in self.weights.learned:
+            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
+        return self.weights.learned["posterior"]
 
     def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
         """The discrete python-control system of small deviations about an operating point.

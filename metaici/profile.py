@@ -58,8 +58,8 @@ class Profile:
         covariance = offsets.T @ offsets / len(kept)
         own = [e for e in episodes if e.controller == leading(episodes).controller]
         profile = cls(
-            y_range=np.stack([table.y.min(axis=0), table.y.max(axis=0)]),
-            u_range=np.stack([u.min(axis=0), u.max(axis=0)]),
+            y_range=_range(table.y),
+            u_range=_range(u),
             y_mean=table.y.mean(axis=0),
             u_mean=u.mean(axis=0),
             r_mean=stack(own, "r").mean(axis=0),
@@ -76,6 +76,13 @@ class Profile:
         share = _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned else PROCESS_NOISE[0]
         return replace(profile, process_variance=moves * share)
 
+    def extended(self, episodes: list[Episode]) -> "Profile":
+        """With the ranges widened to further data, and the operating point of their last controller."""
+        y, u = np.vstack([self.y_range, stack(episodes, "y")]), np.vstack([self.u_range, stack(episodes, "u")])
+        wider = replace(self, y_range=_range(y), u_range=_range(u))
+        last = leading(episodes)
+        return wider if last.controller is None else replace(wider, setpoint=np.median(last.setpoint, axis=0))
+
     def estimator(self, plant: System) -> Estimator:
         """The state estimator for this plant."""
         return Estimator(plant, self.sensor_variance, self.process_variance, self.start_covariance, self.state_scale)
@@ -84,6 +91,10 @@ class Profile:
         """Which runs of y, (N, T, ny), diverge: they leave the data's range by ten times its width."""
         low, high = self.y_range
         return ~((y > low - 10 * (high - low)) & (y < high + 10 * (high - low))).all(axis=(1, 2))
+
+
+def _range(rows: np.ndarray) -> np.ndarray:
+    return np.stack([rows.min(axis=0), rows.max(axis=0)])
 
 
 def leading(episodes: list[Episode]) -> Episode:

@@ -10,7 +10,8 @@ from closedloop_envs.checks import count
 from closedloop_envs.system import Controller
 from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
-from metaici.data.episode import Episode, check_controller
+from metaici.data.disturbances import widened
+from metaici.data.episode import Episode, check_controller, count_inputs
 from metaici.equilibria import engaged, holding_input
 from metaici.loops import Drive, run
 
@@ -48,17 +49,17 @@ def simulate_loop(
     history: History,
 ) -> LoopResponse:
     """See `Model.simulate_loop`."""
-    controller, profile = model.controller if controller is None else controller, model.profile
+    controller, profile = controller_of(model, controller), model.profile
     if controller is None:
         raise ValueError("The model was fitted on open-loop data. Pass the controller to close its loop with.")
-    check_controller(controller, model.ny, model.nu, model.dt)
     x, past = start(model, y0, history)
     if setpoint is None:
         setpoint = past[0].setpoint[-1] if past and past[0].controller is not None else profile.setpoint
-    signals = _timed(steps, r=(0.0 if r is None else r, model.nu), setpoint=(setpoint, model.ny))
+    idle = np.where(np.arange(model.nu) < model.nu - model.disturbances, 0.0, profile.u_mean)
+    signals = _timed(steps, r=(idle if r is None else r, model.nu), setpoint=(setpoint, model.ny))
     (excitation, target, x), batched = _aligned(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
 
-    y, bias = model.plant.output(x), 0.0 if r is None else profile.r_mean
+    y, bias = model.plant.output(x), idle if r is None else profile.r_mean
     if past and all(episode.controller == controller for episode in past):
         xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
         xc = np.broadcast_to(xc, (len(x), xc.shape[1]))
@@ -70,6 +71,17 @@ def simulate_loop(
     result = run(model.plant, x, Drive.under(controller, xc, excitation, target)).signals
     result = result if batched else result[0]
     return LoopResponse(result[..., : model.ny], result[..., :-1, model.ny :])
+
+
+def controller_of(model: "Model", controller: Controller | None) -> Controller | None:
+    """The given controller, checked and made to leave the measured disturbances alone; or else the model's."""
+    if controller is None or controller == model.controller:
+        return model.controller
+    driven = model.nu - model.disturbances
+    if model.disturbances and count_inputs(controller, model.profile.y_mean, (1, driven)) == driven:
+        controller = widened(controller, model.ny, driven, model.disturbances)
+    check_controller(controller, model.ny, model.nu, model.dt)
+    return controller
 
 
 def start(model: "Model", y0: ArrayLike | None, history: History) -> tuple[np.ndarray, list[Episode]]:

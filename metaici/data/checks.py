@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from metaici.data.episode import Episode, same_period
-from metaici.differences import variation
 
 
 class Signature(NamedTuple):
@@ -65,21 +64,6 @@ def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> li
                 "nothing of the dynamics. Drop that channel, or record with excitation or setpoint changes."
             )
     return task
-
-
-def require_excitation(task: list[Episode]) -> None:
-    """Refuse data in which an input is a fixed linear function of y: any gain then fits them equally well."""
-    u = stack(task, "u")
-    y = np.concatenate([episode.y[: len(episode)] for episode in task])
-    if len(u) <= y.shape[1] + 1 or not any(episode.controller for episode in task):
-        return
-    y, u = ((rows - rows.mean(axis=0)) / variation(rows) for rows in (y, u))
-    unexplained = (u - y @ np.linalg.lstsq(y, u)[0]).std(axis=0)
-    if unexplained.min() < 1e-4:
-        raise ValueError(
-            f"u[:, {unexplained.argmin()}] is a fixed linear function of y, so the data cannot tell the plant "
-            "from its controller. Record with excitation r, or with setpoint changes."
-        )
 
 
 def stack(task: list[Episode], name: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from closedloop_envs.controllers import BuiltinController
 from closedloop_envs.law import Law
 from closedloop_envs.system import System
 from metaici.kernels import state_space
+from metaici.kernels.filter import follow
 from metaici.loops import Drive, Trajectory
 
 
@@ -41,6 +42,12 @@ class CompiledPlant:
             )
         rows = state_space.step(net, dense(x.reshape(-1, x.shape[-1])), dense(v.reshape(-1, net.nu)))
         return rows.reshape(x.shape)
+
+    def follow(self, x: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        """See `kernels.filter.follow`."""
+        x = np.array(x, dtype=float, order="C")
+        follow(self.network, x, *map(dense, arrays))
+        return x
 
     def compiles(self, drive: Drive) -> bool:
         """Whether the kernel knows this drive's controller."""

@@ -10,7 +10,7 @@ from metaici.data.episode import Episode
 from metaici.learning.belief import Member
 from metaici.learning.calibration import WIDTHS, error_at, evidence
 from metaici.learning.gauss_newton import Fit
-from metaici.learning.posterior import embedded, information, posterior, square_root
+from metaici.learning.posterior import embedded, least_variance, posterior, square_root
 from metaici.learning.problem import Problem
 from metaici.learning.residuals import rough_weighting
 from metaici.learning.staging import require_convergence, stages
@@ -42,7 +42,7 @@ class Adaptation:
         lengths, basis = stages(form, self.task), learned["basis"] * learned["scale"]
         weighting = rough_weighting(self._table.variation)
         problem = Problem.of(form, self._table, lengths[0]).settle(form, weighting)
-        starts = _far_apart(learned["sources"]) / learned["scale"]
+        starts = far_apart(learned["sources"], STARTS) / learned["scale"]
         z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
         fit = Fit(form, Member(form.theta, basis, z), [problem], least_variance(self.prior, self.task), damping=1e-6)
         return fit.staged(lengths, 20)
@@ -92,7 +92,7 @@ class Adaptation:
         a, release = self.prior.adaptable, self.prior.learned["release"]
         basis = member.point.root[a]
         root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
-        return replace(fit.weights[0], learned=posterior(root, *information(fit, root)))
+        return replace(fit.weights[0], learned=posterior(fit, root))
 
     @cached_property
     def _table(self) -> Table:
@@ -111,15 +111,10 @@ class Adaptation:
         return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimised(40, 2e-3)
 
 
-def least_variance(weights: Weights, task: list[Episode]) -> np.ndarray:
-    """A floor under the noise level, from that of earlier data. A few samples can show one far too low."""
-    return weights.learned["noise"] * (1.0 if sum(episode.steps for episode in task) < 20 else 0.01)
-
-
-def _far_apart(points: np.ndarray) -> np.ndarray:
+def far_apart(points: np.ndarray, count: int) -> np.ndarray:
     """The point nearest the origin, and then each time the one furthest from those chosen."""
     chosen, distance = [np.linalg.norm(points, axis=1).argmin()], np.full(len(points), np.inf)
-    while len(chosen) < min(STARTS, len(points)) and points.size:
+    while len(chosen) < min(count, len(points)) and points.size:
         distance = np.minimum(distance, np.linalg.norm(points - points[chosen[-1]], axis=1))
         chosen.append(distance.argmax())
     return points[chosen]

@@ -151,7 +151,10 @@ class MetaTraining:
                 smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
                 if not smaller.diverged:
                     return self._calibrated(smaller)
-        starts = np.concatenate(team.gather([problem.table.y[:1] for problem in fit.problems]))
+        tables = [problem.table for problem in fit.problems]
+        starts, low, high, u = zip(
+            *team.gather([(t.y[0], t.y.min(0), t.y.max(0), t.u.mean(0)) for t in tables]), strict=True
+        )
         learned = {
             "basis": family.root,
             "sources": np.array(team.gather(list(family.z))),
@@ -160,7 +163,9 @@ class MetaTraining:
             "width": np.array(found.width),
             "release": release,
             "noise": fit.residuals.variance * fit.residuals.active,
-            "first_outputs": starts,
+            "first_outputs": np.array(starts),
+            "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),
+            "u_mean": np.mean(u, axis=0),
         }
         return replace(fit.form.at(family.mean), learned=learned)
 

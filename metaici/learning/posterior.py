@@ -11,8 +11,10 @@ y, so Sigma is far from the identity for which this would be A^-1.
 import numpy as np
 import scipy.fft
 
+from metaici.data.episode import Episode
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.windows import Windows
+from metaici.operators.contract import Weights
 
 # With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
 MANY_WINDOWS = 40
@@ -24,7 +26,7 @@ def information(fit: Fit, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
     problem, memory = fit.problems[0], fit.residuals.correlation_time
     # Residuals below the floor on the noise level are luck, and must not shrink Sigma.
-    luck = float(np.max(fit.residuals.variance / fit.residuals.loss, initial=1.0))
+    luck = float(np.max((fit.residuals.variance / fit.residuals.loss)[fit.residuals.active], initial=1.0))
 
     def of(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> np.ndarray:
         error, slopes = rows[..., 0], rows[..., 1:] @ root
@@ -55,11 +57,17 @@ def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -
     return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
 
 
-def posterior(root: np.ndarray, gram: np.ndarray, scatter: np.ndarray) -> dict[str, np.ndarray]:
-    """What a model keeps: `posterior`, the L with L L' the covariance of theta, and the `root` of its prior."""
+def posterior(fit: Fit, root: np.ndarray) -> dict[str, np.ndarray]:
+    """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level."""
+    gram, scatter = information(fit, root)
     identity = np.eye(len(gram))
     factor = np.linalg.solve(identity + gram, square_root(identity + scatter))
-    return {"posterior": root @ factor, "root": root}
+    return {"posterior": root @ factor, "root": root, "noise": fit.residuals.variance * fit.residuals.active}
+
+
+def least_variance(earlier: Weights, task: list[Episode]) -> np.ndarray:
+    """A floor under the noise level, from that of earlier data. A few samples can show one far too low."""
+    return earlier.learned["noise"] * (1.0 if sum(episode.steps for episode in task) < 20 else 0.01)
 
 
 def square_root(covariance: np.ndarray) -> np.ndarray:

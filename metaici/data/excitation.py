@@ -1,0 +1,112 @@
+"""Noticing data that cannot identify the plant."""
+
+import numpy as np
+import scipy.fft
+from numpy.lib.stride_tricks import sliding_window_view
+
+from metaici.data.checks import stack
+from metaici.data.episode import Episode, saturated
+from metaici.differences import variation
+
+REMEDY = "Record with a richer r or setpoint, such as steps of both signs and of several lengths."
+UNEXCITED = "Neither r nor the setpoint varies, so the data show only how the loop leaves its start."
+# Episodes shorter than this have no shape to judge, and longer ones are judged by this many first rows.
+SHORTEST, LONGEST = 16, 20_000
+LAGS = 8
+
+
+def require_excitation(task: list[Episode]) -> None:
+    """Refuse data in which u is a fixed linear function of y. A fit could only return the controller's inverse."""
+    if any(episode.controller is not None for episode in task):
+        u = stack(task, "u")
+        y = np.concatenate([episode.y[: len(episode)] for episode in task])
+        copied = _unexplained(u, y) < 1e-4
+    else:
+        copied = _follows_y(max(task, key=len)[:LONGEST])
+    if copied.any():
+        raise ValueError(
+            f"u[:, {copied.argmax()}] is a fixed linear function of y, so the data cannot tell the plant from its "
+            f"controller. {REMEDY}"
+        )
+
+
+def shortcomings(task: list[Episode]) -> list[str]:
+    """A sentence for each way in which the data leave part of the plant unseen."""
+    found, long = [], sorted((e for e in task if e.steps >= SHORTEST), key=len)[-8:]
+    if _unexcited(task):
+        found.append(UNEXCITED)
+    elif len(long) == min(len(task), 8) and _one_sine(long):
+        found.append("The excitation is a single sine, which shows the plant at one frequency only.")
+    if len(long) == min(len(task), 8) and _one_way(long):
+        found.append("y moves in one direction only, so the data do not show friction, or the way back.")
+    limited = [e for e in task if getattr(e.controller, "limits", None) is not None]
+    share = sum(saturated(e.controller, e.u, e.ny).sum() for e in limited) / sum(map(len, task))
+    if share > 0.7:
+        found.append(
+            f"u is saturated in {share:.0%} of the rows, so the data hardly show its effect inside the limits."
+        )
+    return [f"{sentence} {REMEDY}" for sentence in found]
+
+
+def _outside(episode: Episode) -> np.ndarray:
+    """The signals that drive an episode from outside."""
+    return episode.u if episode.controller is None else np.hstack([episode.r, episode.setpoint])
+
+
+def _unexcited(task: list[Episode]) -> bool:
+    if any(episode.controller is None or episode.controller != task[0].controller for episode in task):
+        return False
+    # An r that was derived from u holds the log's rounding.
+    faint = stack(task, "r").std(axis=0) < 0.01 * stack(task, "u").std(axis=0)
+    return bool(faint.all() and not np.ptp(stack(task, "setpoint"), axis=0).any())
+
+
+def _one_sine(episodes: list[Episode]) -> bool:
+    frequencies = []
+    for episode in episodes:
+        signals = _outside(episode)[:LONGEST]
+        for column in signals.T[np.ptp(signals, axis=0) > 0]:
+            size = scipy.fft.next_fast_len(32 * len(column), real=True)
+            window = np.hanning(len(column))
+            centred = column - np.average(column, weights=window)
+            frequency = np.abs(scipy.fft.rfft(centred * window, size)).argmax() / size
+            phase = 2 * np.pi * frequency * np.arange(len(column))
+            wave = np.column_stack([np.sin(phase), np.cos(phase)])
+            # The second pair of columns takes up the last error in the frequency.
+            if _unexplained(column[:, None], np.hstack([wave, wave * phase[:, None]]))[0] > 0.05:
+                return False
+            frequencies.append(frequency)
+    return bool(frequencies) and max(frequencies) < 1.1 * min(frequencies)
+
+
+def _one_way(episodes: list[Episode]) -> bool:
+    travel = []
+    for episode in episodes:
+        width, total = 1 + episode.steps // 50, np.cumsum(episode.y - episode.y[0], axis=0)
+        y = (total[width:] - total[:-width]) / width
+        travel.append([(y - np.minimum.accumulate(y)).max(axis=0), (np.maximum.accumulate(y) - y).max(axis=0)])
+    up, down = np.max(travel, axis=0)
+    return bool(np.mean(np.minimum(up, down) < 0.08 * np.maximum(up, down)) >= 0.5)
+
+
+def _follows_y(episode: Episode) -> np.ndarray:
+    """For each input, whether a PID-like filter of y gives both its slow course and its every jump."""
+    rows = len(episode) - LAGS
+    if rows < 4 * (LAGS + 2) * (episode.ny + episode.nu):
+        return np.zeros(episode.nu, dtype=bool)
+    y, u = episode.y[: len(episode)], episode.u
+    recent_y, recent_u = (sliding_window_view(a, LAGS + 1, axis=0) for a in (y, u))
+    outputs, past, now = recent_y.reshape(rows, -1), recent_u[..., :-1].reshape(rows, -1), u[LAGS:]
+    course = _unexplained(
+        now, np.column_stack([outputs, np.cumsum(y - y.mean(axis=0), axis=0)[LAGS:], np.arange(rows)])
+    )
+    jumps = _unexplained(now, past)
+    return (course < 0.05) & (jumps > 1e-4) & (_unexplained(now, np.hstack([past, outputs])) < 0.1 * jumps)
+
+
+def _unexplained(signals: np.ndarray, regressors: np.ndarray) -> np.ndarray:
+    """The share of each signal's standard deviation that is left by least squares with an offset."""
+    if len(signals) <= regressors.shape[1] + 1:
+        return np.ones(signals.shape[1])
+    signals, regressors = ((a - a.mean(axis=0)) / variation(a) for a in (signals, regressors))
+    return (signals - regressors @ np.linalg.lstsq(regressors, signals)[0]).std(axis=0)
