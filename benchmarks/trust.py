@@ -64,7 +64,7 @@ def altered(name: str, member: dict[str, float], kind: str | None, **settings: A
         plant = Delayed(plant, 2, 1, lambda x: 0 * x[..., :1])
     elif kind == "cubic spring":
         plant = ContinuousPlant(
-            lambda x, u: core.plant.dynamics(x, u) - join(0 * u, 0.3 * x[..., :1] ** 3),
+            lambda x, u: core.plant.dynamics(x, u, **member) - join(0 * u, 0.3 * x[..., :1] ** 3),
             dt=core.dt,
             order=2,
             ny=plant.ny,
@@ -126,13 +126,18 @@ def design(args: Any) -> None:
         print(f"{label}: NRMSE {spread(np.reshape(values, (args.seeds, -1)).mean(axis=1), 3)}")
 
 
-def spiked(task: list[metaici.Episode], size: float, seed: int) -> list[metaici.Episode]:
-    """With 1% of the logged y moved by 10 to 50 times the noise. The controller saw the same values."""
-    rng, episodes = np.random.default_rng(seed), []
-    for e in task:
-        spikes = (rng.random(e.y.shape) < 0.01) * rng.choice([-1, 1], e.y.shape) * rng.uniform(10, 50, e.y.shape)
-        episodes.append(metaici.Episode(e.y + size * spikes, r=e.r, dt=e.dt, controller=e.controller))
-    return episodes
+def spiked(name: str, task: list[metaici.Episode], member: dict[str, float], noise: float, seed: int) -> list:
+    """The same runs with 1% of the readings off by 10 to 50 times the noise. The controller acts on them too."""
+    rng, plant = np.random.default_rng(seed), gym.make(f"{name}-ClosedLoop-v0", **member).unwrapped.plant
+    r, controller = np.stack([e.r for e in task]), task[0].controller
+    shape = (len(task), *task[0].y.shape)
+    spikes = (rng.random(shape) < 0.01) * rng.choice([-1, 1], shape) * rng.uniform(10, 50, shape)
+    x, y = plant.init(np.stack([e.y[0] for e in task])), noise * (rng.normal(size=shape) + spikes)
+    for k in range(shape[1]):
+        y[:, k] += plant.output(x)
+        if k < r.shape[1]:
+            x = plant.step(x, controller.step(x[:, :0], y[:, k], 0 * y[:, k], r[:, k])[1])
+    return [metaici.Episode(y[i], r=r[i], dt=task[0].dt, controller=controller) for i in range(len(task))]
 
 
 def harsh(args: Any) -> None:
@@ -145,7 +150,9 @@ def harsh(args: Any) -> None:
                 tasks = sources(name, seed, (4, 16) if label == "4 sources" else SIZES[name], **settings)
                 targets = [target(name, 1 if name == "Lienard" else 100, 4 * seed + i, **settings) for i in range(4)]
                 if label == "1% outliers":
-                    tasks, targets = ([spiked(t, noise, i) for i, t in enumerate(group)] for group in (tasks, targets))
+                    plants = closedloop_envs.sample_tasks(f"{name}-ClosedLoop-v0", len(tasks), seed=seed)
+                    tasks = [spiked(name, task, plants[i], noise, 1000 * seed + i) for i, task in enumerate(tasks)]
+                    targets = [spiked(name, task, {}, noise, 1000 * seed + 900 + i) for i, task in enumerate(targets)]
                 family = metaici.meta_fit(tasks, seed=seed, progress=False)
                 for data in targets:
                     shot = data if name == "Lienard" else metaici.sample_transitions(data, 200, seed=seed)

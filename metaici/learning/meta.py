@@ -82,12 +82,12 @@ class MetaTraining:
         for i, (_, sample) in enumerate(team.gather(own)):
             search = Search.of(wanted, self.first.constants, sample, self.job.seed)
             try:
-                fit, linear = search.best(progress.part(i / 3, (i + 1) / 3))
+                best = search.best(progress.part(i / 3, (i + 1) / 3))
             except FitError:
                 if i + 1 == len(richest) and not found:
                     raise
                 continue
-            found.append((cast(StateSpace, fit.form.operator), search, linear))
+            found.append((cast(StateSpace, best.fit.form.operator), search, best.linear))
             shapes.append(replace(found[-1][0], method=None))
             if shapes[-1] in shapes[:-1]:
                 break
