@@ -64,7 +64,7 @@ def altered(name: str, member: dict[str, float], kind: str | None, **settings: A
         plant = Delayed(plant, 2, 1, lambda x: 0 * x[..., :1])
     elif kind == "cubic spring":
         plant = ContinuousPlant(
-            lambda x, u: core.plant.dynamics(x, u, **member) - join(0 * u, 0.3 * x[..., :1] ** 3),
+            lambda x, u: core.plant.dynamics(x, u, **member) - join(0 * u, x[..., :1] ** 3),
             dt=core.dt,
             order=2,
             ny=plant.ny,

@@ -35,5 +35,6 @@ from .operators.quadratic import Quadratic as Quadratic
 from .operators.ren import REN as REN
 from .operators.state_space import StateSpace as StateSpace
 from .prior import Prior as Prior
+from .report.page import write_report as write_report
 
 __version__: str

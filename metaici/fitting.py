@@ -10,7 +10,6 @@ from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.data.laws import require_law
 from metaici.devices import require_device
 from metaici.learning.checkpoint import Checkpoint, stable_name
 from metaici.learning.contract import Job, Learner
@@ -19,7 +18,7 @@ from metaici.learning.windows import excerpt
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.state_space import StateSpace
-from metaici.operators.suitability import require_suitable
+from metaici.operators.suitability import prepared, require_measured_state
 from metaici.prior import Prior
 from metaici.progress import progress_bar
 from metaici.registry import built_in, is_built_in
@@ -52,11 +51,11 @@ def fit(
     Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
     """
     task, seed = as_task(episodes), count("seed", seed, least=0)
-    require_law(task)
-    require_excitation(task)
     operator, learner = _method(operator, learner, order)
+    task = prepared(operator, task)
+    require_excitation(task)
     first = Weights.first(operator, [task], seed)
-    require_suitable(first, [task])
+    require_measured_state(first, [task])
     kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], Team())
     with progress_bar("fit", progress) as bar:
         job = Job(seed, bar, require_device(device), checkpoint=kept)
@@ -84,14 +83,13 @@ def meta_fit(
     operator, learner = _method(operator, learner, order)
     team = Team.joined(len(listed))
     own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in team.share]
-    for i, task in zip(team.share, own, strict=True):
-        require_law(task, f"tasks[{i}]")
+    own = [prepared(operator, task, f"tasks[{i}]") for i, task in zip(team.share, own, strict=True)]
     overview = team.gather([excerpt(task, max(100, SETUP_ROWS // team.tasks)) for task in own])
     signature = Signature.of(overview[0][0])
     for i, task in enumerate(overview):
         signature.require(task[0], f"tasks[{i}]", "tasks[0]")
     first = Weights.first(operator, overview, seed)
-    require_suitable(first, own)
+    require_measured_state(first, own)
     kept = Checkpoint.of(checkpoint, _settings("meta_fit", operator, learner, seed), own, team)
     with progress_bar("meta_fit", progress and team.rank == 0) as bar:
         weights = learner.meta_fit(first, own, Job(seed, bar, require_device(device), team, kept))

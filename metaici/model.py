@@ -16,7 +16,6 @@ from metaici.certificate import Certificate, Claim
 from metaici.data.arrays import held
 from metaici.data.checks import Signature, as_episodes
 from metaici.data.episode import Episode
-from metaici.data.laws import require_law
 from metaici.differences import jacobian
 from metaici.equilibria import holding_input
 from metaici.estimation import Estimator
@@ -24,7 +23,7 @@ from metaici.evaluation import DRAWS, Evaluation, band, evaluate
 from metaici.learning.updating import updated
 from metaici.loops import open_loop
 from metaici.operators.contract import Operator, Weights
-from metaici.operators.suitability import require_suitable
+from metaici.operators.suitability import prepared, require_measured_state
 from metaici.profile import Profile
 from metaici.simulation import History, LoopResponse
 from metaici.stability import Loop
@@ -148,7 +147,9 @@ class Model:
 
     def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
         """n models drawn from the posterior."""
-        root = self._posterior()
+        root, weights = self._posterior(), self.weights
+        if idle := [weights.flatten(move) for move in self.operator.symmetries(weights.params, weights.constants)]:
+            root = root - np.transpose(idle) @ np.linalg.lstsq(np.transpose(idle), root, rcond=1e-8)[0]
         draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
         return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
 
@@ -172,10 +173,10 @@ class Model:
             raise ValueError(f"forgetting must lie in (0, 1]; got {forgetting!r}.")
         task = as_episodes(episodes)
         self.signature.require(task[0], "episodes[0]", "the model")
+        task = prepared(self.operator, task)
         if self.operator.kind == "loop" and any(episode.controller != self.controller for episode in task):
             raise ValueError(f"This model holds its controller inside, so it needs data under {self.controller}.")
-        require_law(task)
-        require_suitable(self.weights, [task])
+        require_measured_state(self.weights, [task])
         model = accept(updated(self.weights, task, forgetting), task, earlier=self)
         return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
 

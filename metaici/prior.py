@@ -14,12 +14,11 @@ from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode, check_controller
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.data.laws import require_law
 from metaici.learning.contract import Job, Learner
 from metaici.learning.design import designed, scenarios
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
-from metaici.operators.suitability import require_suitable
+from metaici.operators.suitability import prepared, require_measured_state
 from metaici.progress import progress_bar
 
 
@@ -44,10 +43,10 @@ class Prior:
         """
         task = as_task(episodes)
         self.signature.require(task[0], "episodes[0]", "the prior")
-        require_law(task)
+        task = prepared(self.operator, task)
         if all(episode.controller is None for episode in task):
             require_excitation(task)
-        require_suitable(self.weights, [task])
+        require_measured_state(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
             weights = self.learner.adapt(self.weights, task, job := Job(progress=bar))
         return accept(weights, task, shortcomings(task) + job.doubts)

@@ -6,9 +6,9 @@ import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from closedloop_envs.law import Law
-from closedloop_envs.system import System
 from metaici.kernels import state_space
 from metaici.kernels.filter import follow
+from metaici.kernels.rest import rest
 from metaici.loops import Drive, Trajectory
 
 
@@ -21,13 +21,17 @@ def dense(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CompiledPlant:
-    """`twin` is the same plant in plain NumPy; it finds rest states, which is no hot loop."""
+    """Compiled twin of the system that `StateSpace.build` makes."""
 
     network: state_space.Network
-    twin: System
 
     def init(self, y0: np.ndarray) -> np.ndarray:
-        return self.twin.init(y0)
+        net = self.network
+        if y0.shape[-1] != net.ny:
+            raise ValueError(f"Expected (..., {net.ny}) outputs; got {y0.shape}.")
+        if net.n == net.ny and not net.delay:
+            return y0
+        return rest(net, dense(y0.reshape(-1, net.ny))).reshape(*y0.shape[:-1], net.n + net.delay * net.nu)
 
     def output(self, x: np.ndarray) -> np.ndarray:
         return x[..., : self.network.ny]

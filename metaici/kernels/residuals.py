@@ -127,7 +127,7 @@ def eliminated(
                         gram[i, j] += factor * by_start[at, j]
                     for p in range(width):
                         right[i, p] += factor * own[at, p]
-        saving += _solve(gram, right)
+        saving += solve_in_place(gram, right)
         for at in range(entries + n):
             for i in range(n):
                 factor = by_start[at, i]
@@ -138,7 +138,7 @@ def eliminated(
 
 
 @inner
-def _solve(gram: np.ndarray, right: np.ndarray) -> float:
+def solve_in_place(gram: np.ndarray, right: np.ndarray) -> float:
     """right = gram^-1 right, by elimination without pivots. Returns b' gram^-1 b for its first column b."""
     n, value = len(gram), 0.0
     for i in range(n):

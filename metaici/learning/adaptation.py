@@ -48,21 +48,40 @@ class Adaptation:
         return fit.staged(lengths, 20)
 
     def refined(self, member: Fit[Member]) -> tuple[Fit[Member], float]:
-        """The member with the other weights freed as far as the evidence asks, and that width."""
-        learned, width = self.prior.learned, float(self.prior.learned["width"])
+        """The member with the other weights freed as far as the evidence asks, and that width.
+
+        A misfit passes for noise and so hides itself. The first round therefore takes the noise to be no more
+        than the sources'. Later ones see what is left of it, and may take the release back.
+        """
+        learned, usual = self.prior.learned, float(self.prior.learned["width"])
         known = np.hstack([member.point.root, self._root(self._error(member))])
-        fit = self._within(member, known, width)
-        for _ in range(4):
+        fit, width = self._within(member, known, usual), usual
+        for round_ in range(5):
             if fit.diverged:
                 break
-            normal = fit.normals()[0]
+            own, active = fit.residuals.weighting, fit.residuals.active & (learned["noise"] > 0)
+            gains = np.where(active, learned["weighting"][0], own[0])
+            if round_:
+                gains = np.minimum(
+                    own[0], gains * np.sqrt(np.where(active, learned["noise"] / fit.residuals.variance, 1))
+                )
+            normal = fit.normals(np.array([gains, own[1]]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
-            costs = evidence(normal.matrix, pull, known, learned["release"])
-            if costs[width <= WIDTHS].min() > costs[0.99 * width <= WIDTHS][0] - RELEASE_EVIDENCE:
+            costs = evidence(normal.matrix, pull, known, learned["release"])[0.99 * usual < WIDTHS]
+            clear = costs.min() < costs[0] - RELEASE_EVIDENCE
+            wanted = float(WIDTHS[costs.argmin() - len(costs)]) if clear else usual
+            if width / 1.5 < wanted < 1.5 * width:
                 break
-            width = float(WIDTHS[costs.argmin()])
-            fit = self._within(fit, known, width)
+            fit, width = self._within(fit if clear else member, known, wanted), wanted
         return fit, width
+
+    def suspicious(self, fit: Fit[Member], factor: float) -> bool:
+        """Whether its errors are coloured, and larger than the sources' by this factor."""
+        if fit.diverged:
+            return True
+        noise, errors = self.prior.learned["noise"], fit.residuals
+        both = errors.active & (noise > 0)
+        return bool(np.any(errors.variance[both] > factor**2 * noise[both]) and errors.correlation_time > 1.3)
 
     def with_best_delay(self, member: Fit[Member]) -> Fit[Member]:
         """The member under the dead time that suits the data best."""

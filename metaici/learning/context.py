@@ -64,15 +64,17 @@ class Context:
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         adaptation = Adaptation(prior, task)
         member = usual = adaptation.member()
+        if adaptation.suspicious(member, 1.3):
+            member = adaptation.with_best_delay(member)
         fit, width = (member, 0.0) if member.diverged else adaptation.refined(member)
-        if fit.diverged or width > prior.learned["width"]:
-            job.progress.report(0.1, "dead time")
-            if (other := adaptation.with_best_delay(member)) is not member:
-                delayed, its_width = adaptation.refined(other)
-                if fit.diverged or delayed.residuals.size < fit.residuals.size:
-                    member, fit, width = other, delayed, its_width
-        released = fit.diverged or member is not usual or width > prior.learned["width"]
-        strays = fit.diverged or (released and fit.residuals.size < usual.residuals.size - OUTSIDE_GAIN)
+        if member is not usual and not usual.diverged:
+            # Other misfits can pass for dead time, so the prior's own gets the same freedom.
+            other, its_width = adaptation.refined(usual)
+            if not other.diverged and other.residuals.size < fit.residuals.size + 0.02 * (1 + (width > its_width)):
+                member, fit, width = usual, other, its_width
+        released = member is not usual or width > prior.learned["width"]
+        strays = (adaptation.suspicious(fit, 3) and fit.residuals.correlation_time > 3) or fit.diverged
+        strays = strays or (released and fit.residuals.size < usual.residuals.size - OUTSIDE_GAIN)
         if not (strays or adaptation.unlikely(member)):
             return adaptation.weights(member, fit, width)
 

@@ -8,12 +8,13 @@ import numpy as np
 from metaici import archive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
-from metaici.learning.belief import Belief
+from metaici.learning.belief import Belief, Member
 from metaici.learning.calibration import Sources, own_error
 from metaici.learning.checkpoint import State
 from metaici.learning.contract import Job
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
+from metaici.learning.posterior import embedded, overconfidence
 from metaici.learning.problem import Problem
 from metaici.learning.ranking import beats
 from metaici.learning.staging import followed, require_convergence, window_lengths
@@ -142,8 +143,17 @@ class MetaTraining:
         return replace(draft, problems=draft.each(whole))
 
     def _calibrated(self, fit: Fit[Family]) -> Weights:
-        family, normals, team = fit.point, fit.normals(), self.job.team
+        family, team, a = fit.point, self.job.team, fit.point.adaptable
         release = np.minimum(family.belief.std, 1.0)
+        root, picks = embedded(np.diag(release[a]), a, len(release)), np.linspace(0, team.tasks - 1, 8).round()
+        alone = [
+            Fit(fit.form, Member(theta, root, np.zeros(len(a))), [problem])
+            for i, theta, problem in zip(team.share, family.thetas, fit.problems, strict=True)
+            if i in picks
+        ]
+        caution = max(1.0, float(np.mean(team.gather([overconfidence(one, root) for one in alone]))))
+        weighting = fit.residuals.weighting / [[caution**0.5], [1.0]]
+        normals = fit.normals(weighting)
         sources = Sources.of(family, normals, release)
         found = sources.calibrated(family.size)
         if self.size is None and team.tasks <= FEW_SOURCES and 1 < family.size < team.tasks - 1:  # noqa: SIM102
@@ -163,6 +173,7 @@ class MetaTraining:
             "width": np.array(found.width),
             "release": release,
             "noise": fit.residuals.variance * fit.residuals.active,
+            "weighting": weighting,
             "first_outputs": np.array(starts),
             "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),
             "u_mean": np.mean(u, axis=0),

@@ -65,6 +65,13 @@ def posterior(fit: Fit, root: np.ndarray) -> dict[str, np.ndarray]:
     return {"posterior": root @ factor, "root": root, "noise": fit.residuals.variance * fit.residuals.active}
 
 
+def overconfidence(fit: Fit, root: np.ndarray) -> float:
+    """By what factor J'J overstates the information, on average over the directions that the data determine."""
+    gram, scatter = information(fit, root)
+    inverse = np.linalg.inv(np.eye(len(gram)) + gram)
+    return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
+
+
 def least_variance(earlier: Weights, task: list[Episode]) -> np.ndarray:
     """A floor under the noise level, from that of earlier data. A few samples can show one far too low."""
     return earlier.learned["noise"] * (1.0 if sum(episode.steps for episode in task) < 20 else 0.01)

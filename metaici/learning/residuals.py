@@ -20,7 +20,7 @@ class Residuals(NamedTuple):
     held_loss: np.ndarray  # and over the held-out ones
     held_rows: int
     active: np.ndarray  # which channels are scored: u is not in open loop
-    correlation_time: float  # samples per independent one: 1 + 2 (sum of autocorrelations)
+    times: np.ndarray  # samples per independent one: 1 + 2 (sum of autocorrelations)
 
     @classmethod
     def of(cls, moments: np.ndarray, variation: np.ndarray) -> "Residuals":
@@ -35,9 +35,17 @@ class Residuals(NamedTuple):
             # Summing up to the first value near zero keeps the noisy tail out.
             early = np.logical_and.accumulate(correlation > 0.05)
             times = 1 + 2 * np.where(early, correlation * _WIDTHS, 0).sum(axis=0)
-        return cls(
-            means[0], means[1], means[2], int(held_count[0]), active, float(np.exp(np.log(times[active]).mean()))
-        )
+        return cls(means[0], means[1], means[2], int(held_count[0]), active, times)
+
+    @property
+    def correlation_time(self) -> float:
+        """That of a typical channel."""
+        return float(np.exp(np.log(self.times[self.active]).mean()))
+
+    @property
+    def independent(self) -> float:
+        """How many independent samples the held-out rows of the slowest channel amount to."""
+        return max(self.held_rows, 1) / float(self.times.max())
 
     @property
     def weighting(self) -> np.ndarray:
@@ -57,7 +65,7 @@ class Residuals(NamedTuple):
     @property
     def margin(self) -> float:
         """By how much a larger model must lower `held_size` to be preferred. Few data make the score noisy."""
-        return 0.02 + min(0.1, 0.3 * np.sqrt(self.correlation_time / max(self.held_rows, 1)))
+        return 0.02 + min(0.1, 0.3 / np.sqrt(self.independent))
 
 
 def rough_weighting(variation: np.ndarray) -> np.ndarray:

@@ -50,6 +50,13 @@ class Operator(ABC):
         """The standard deviation about zero of each state at the start of a record, before any data."""
         return np.inf
 
+    def symmetries(self, params: Arrays, constants: Arrays) -> list[Arrays]:
+        """Changes of the parameters that leave the system's behaviour as it is, to first order.
+
+        No data limit them, so posterior draws must avoid them: at that size, the second order would show.
+        """
+        return []
+
     def dead_time(self) -> int:
         """How many past inputs end the system's state. The log supplies those, so they are not estimated."""
         return 0

@@ -13,6 +13,7 @@ from closedloop_envs.system import TABLEAUS, System, runge_kutta
 from metaici.certificate import Claim
 from metaici.data.episode import Episode
 from metaici.kernels.plant import CompiledPlant, dense
+from metaici.kernels.rest import PRIORITY
 from metaici.kernels.state_space import Network
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
@@ -86,7 +87,7 @@ class StateSpace(Operator):
             constants["h"] * np.array(TABLEAUS[self.method or "rk4"]),
             *(n, ny, nu, q, m, self.dead_time()),
         )
-        return CompiledPlant(network, self.build(params, constants))
+        return CompiledPlant(network)
 
     def dead_time(self) -> int:
         return self.delay or 0
@@ -98,6 +99,15 @@ class StateSpace(Operator):
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
+
+    def symmetries(self, params: Arrays, constants: Arrays) -> list[Arrays]:
+        """To first order, the same plant in the states x + E x + e, where E and e leave y alone."""
+        a, w, n, found = params["A"], params["W"], len(params["A"]), []
+        for entry in np.eye(n * (n + 1))[len(constants["y_scale"]) * (n + 1) :].reshape(-1, n, n + 1):
+            e, shift = entry[:, :n], entry[:, n]
+            driven = {"A": e @ a - a @ e, "B": e @ params["B"], "c": e @ params["c"] - a @ shift, "V": e @ params["V"]}
+            found.append(driven | {"W": -w[:, :n] @ e @ np.eye(n, w.shape[1]), "b": -w[:, :n] @ shift})
+        return found
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""
@@ -171,13 +181,10 @@ class _Plant:
         return x @ p["A"].T + u @ p["B"].T + p["c"] + self._features(x, u) @ p["V"].T
 
     def _rest(self, y0: Array) -> tuple[Array, Array]:
-        """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt.
-
-        Where y0 is no equilibrium (a pendulum off its upright), a zero rate of y comes first.
-        """
+        """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt."""
         p, xp, y = self.params, namespace(y0), self._scaled(y0, "y")
         (n, nu), ny = p["B"].shape, y0.shape[-1]
-        priority = like(np.where(np.arange(n) < ny, 30.0, 1.0), y0)
+        priority = like(np.where(np.arange(n) < ny, PRIORITY, 1.0), y0)
         w = p["W"] @ like(np.eye(p["W"].shape[1], n + nu), y0)
 
         def split(free: Array) -> tuple[Array, Array]:

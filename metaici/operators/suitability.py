@@ -4,17 +4,26 @@ import numpy as np
 
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
+from metaici.data.laws import require_law
 from metaici.equilibria import integrates
-from metaici.operators.contract import Weights
+from metaici.operators.contract import Operator, Weights
 
 
-def require_suitable(weights: Weights, tasks: list[list[Episode]]) -> None:
-    """Check the tasks against an operator at any of its weights."""
+def prepared(operator: Operator, task: list[Episode], name: str = "episodes") -> list[Episode]:
+    """The task, once its controllers are found to be the true ones and to suit the operator."""
+    require_law(task, name)
+    if operator.kind == "plant":
+        return task
+    _require_one_stable_loop(type(operator).__name__, task)
+    # Without a controller the loop is the plant, and its input r is u.
+    return [e if e.controller is not None else Episode(e.y, e.u, r=e.u, dt=e.dt, names=e.names) for e in task]
+
+
+def require_measured_state(weights: Weights, tasks: list[list[Episode]]) -> None:
+    """Refuse scattered transitions for an operator with hidden states."""
     name, first = type(weights.operator).__name__, tasks[0][0]
     states = weights.system.init(first.y[0]).shape[-1]
     for task in tasks:
-        if weights.operator.kind == "loop":
-            _require_one_stable_loop(name, task)
         if states > first.ny and max(episode.steps for episode in task) == 1:
             raise ValueError(
                 f"Scattered transitions need a measured state, but this {name} has {states} states for "

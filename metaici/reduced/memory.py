@@ -22,5 +22,5 @@ def require_memory(library: Library, rows: int, stability: str, sparse: bool, li
     if 8e-9 * floats > positive("memory_gb", limit):
         raise ValueError(
             f'Order {r} with {r * columns:,} coefficients, {rows} snapshots and stability="{stability}" needs about '
-            f'{8e-9 * floats:,.1f} GB of memory, and the limit is memory_gb={limit:g}. Lower the rank.'
+            f"{8e-9 * floats:,.1f} GB of memory, and the limit is memory_gb={limit:g}. Lower the rank."
         )
