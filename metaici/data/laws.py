@@ -23,6 +23,10 @@ WRONG = 0.25  # Above this, it is wrong.
 BETTER = 2.5
 
 
+class LawError(ValueError):
+    """The logged u is not what the stated controller would have done."""
+
+
 @dataclass(frozen=True, repr=False)
 class LawCheck:
     """How well the logged u follows the controller, on the episode where it does so worst.
@@ -54,7 +58,7 @@ def require_law(task: list[Episode], name: str = "episodes") -> None:
     """Refuse episodes whose u clearly disagrees with their controller, and warn if it agrees only roughly."""
     found = _check(task)
     if not found.agrees:
-        raise ValueError(
+        raise LawError(
             f"{name}[{found.episode}]: {found} Correct the controller, recover it with fit_controller, or leave it "
             "out to fit the data as open loop."
         )

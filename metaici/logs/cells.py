@@ -57,7 +57,7 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
         valid = fits[i][mark]
         digits = text[valid].str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(",", ".")
         found[i][valid] = digits.astype(float)
-        _require_legible(table, i, ~valid & text.str.contains(r"\d").to_numpy(dtype=bool), valid)
+        _require_legible(table, i, ~valid & text.str.contains(r"\d").to_numpy(dtype=bool), np.isfinite(found[i]))
     return {i: np.where(np.isfinite(values), values, np.nan) for i, values in found.items()}
 
 
@@ -65,6 +65,8 @@ def _bare(text: pd.Series) -> pd.Series:
     """Without typographic signs, and without a label or a unit that the cells share, as in "temp:25.3 C"."""
     if text.str.contains(r"[^ -~]").any():
         text = text.str.normalize("NFKC").str.replace("[\u2212\u2013]", "-", regex=True).str.replace("\u2019", "'")
+    if text.str.contains(r"\d[-)]$").any():  # Negative numbers as spreadsheets and ledgers show them.
+        text = text.str.replace(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", regex=True)
     sample = (_DECORATED.fullmatch(cell) for cell in text.iloc[:: len(text) // 50 + 1])
     shared = pd.Series([match.groups("") for match in sample if match] or [("", "")]).mode()[0]
     return text.str.removeprefix(shared[0]).str.removesuffix(shared[1]) if any(shared) else text
@@ -94,7 +96,7 @@ def _require_legible(table: Table, i: int, garbled: np.ndarray, valid: np.ndarra
 
 def modes(table: Table, i: int, role: str, value: Any = None) -> np.ndarray:
     """1 where the loop is in manual, and 0 where not. `value`, or else true, stands for the mode `role`."""
-    text = as_text(table.cells[i]).str.casefold().str.replace(r"[.,]0+$", "", regex=True)
+    text = as_text(table.cells[i]).str.normalize("NFKC").str.casefold().str.replace(r"[.,]0*$", "", regex=True)
     if value is not None:
         marked = (text == re.sub(r"\.0+$", "", str(value).strip().casefold())).astype(float).where(text != "")
         if not (marked == 1).any():
@@ -102,9 +104,7 @@ def modes(table: Table, i: int, role: str, value: Any = None) -> np.ndarray:
     else:
         words = dict.fromkeys(MANUAL_WORDS, float(role == "manual")) | dict.fromkeys(AUTO_WORDS, float(role == "auto"))
         marked = max((text.map(meanings).astype(float) for meanings in (words, TRUTHS)), key=lambda m: m.count())
-        # Rows above the first mode are titles and units.
-        unknown = marked.isna() & (text != "") & (marked.notna().cummax() | marked.isna().all())
-        if unknown.sum() > 2 or marked.isna().all():
+        if (marked.isna() & (text != "")).sum() > 5:  # A few are titles and units.
             raise ValueError(
                 f"{table.names[i]!r} holds {listing(list(text.unique()))}, and it is not clear which mean manual. "
                 f"Give the column with the value, as in {role}=({table.names[i]!r}, VALUE)."

@@ -21,6 +21,7 @@ _WORDS = {
     "h": r"h|hrs?|hours?",
     "d": r"days?",
 }
+_DATE = r"\d[-/.]\d\d?[-/.]\d|\d[- ][A-Za-z]{3,}[- ]\d|[A-Za-z]{3} \d+, \d{4}"
 _STAMP = (
     r"(?i)^(?P<date>.*?)T?\s*(?P<h>\d+):(?P<m>\d\d)(?::(?P<s>\d\d))?(?:[.,:](?P<f>\d+))?"
     r"\s*(?P<half>[ap]m)?(?P<zone>.*)$"
@@ -39,7 +40,7 @@ def is_stamped(column: pd.Series) -> bool:
     if column.dtype.kind in "mMbiuf":
         return column.dtype.kind in "mM"
     sample = as_text(column.dropna().iloc[:: len(column) // 200 + 1])
-    return 2 * sample.str.contains(r"\d:\d\d|\d[-/.]\w+[-/.]\d\d\b").sum() > (sample != "").sum()
+    return 2 * sample.str.contains(rf"\d:\d\d|{_DATE}").sum() > (sample != "").sum()
 
 
 def counted(table: Table, i: int, values: np.ndarray) -> Clock:
@@ -91,6 +92,9 @@ def stamped(table: Table, columns: list[int]) -> Clock:
     dated, half = (dates.dropna() != "00:00:00").mean() > 0.5, found["half"].str.lower()
     if np.isnan(h).all():
         return Clock(_days(text), "s")
+    if dated:  # Midnight may be written as the date alone.
+        bare = np.isnan(h) & text.str.contains(_DATE).to_numpy(dtype=bool)
+        dates, h, m = dates.mask(bare, text), np.where(bare, 0, h), np.where(bare, 0, m)
     if not dated and np.isnan(s).all() and half.isna().all():
         # 12:34.5 is minutes and seconds, but 12:34 may as well be hours and minutes.
         return Clock(

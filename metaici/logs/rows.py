@@ -24,13 +24,19 @@ class Rows:
     def __init__(self, table: Table, where: dict[str, list[Any]], signals: dict[str, np.ndarray], clock: Clock | None):
         self.table, self.where, self.signals, self.clock = table, where, dict(signals), clock
         self.notes: list[tuple[str, bool]] = []
-        self.index = np.arange(len(signals["y"]))
+        self.index = np.arange(len(next(iter(signals.values()))))
         self.t = self.index.astype(float) if clock is None else clock.values
         self.good = np.ones(len(self.index), dtype=bool)
         self.breaks, self.dt, self.regular = np.zeros(0, dtype=bool), 1.0, True
         if table.blank is not None:
             self._keep(~table.blank)
         self._find_samples()
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """Each role's column names, or its constants as text."""
+        names = self.table.names
+        return {role: [names[i] if isinstance(i, int) else str(i) for i in at] for role, at in self.where.items()}
 
     def _keep(self, rows: np.ndarray) -> None:
         self.index, self.t, self.good = self.index[rows], self.t[rows], self.good[rows]
@@ -165,11 +171,11 @@ class Rows:
             if self.regular and "u" in piece and 1 < round(dt / self.dt) == oversampling(piece["u"]):
                 first = first_update(piece["u"], round(dt / self.dt))  # The rows that the controller acted on.
                 piece = {role: values[first:] for role, values in piece.items()}
-            if moved and (size := len(piece["y"])):
+            if moved and (size := _size(piece)):
                 t = self.dt * np.arange(size) if self.regular else self.t[start:stop][max(-u_shift, 0) :][:size]
                 require_size(total := total + int((t[-1] - t[0]) / dt), "rows")
                 piece = resampled(t, piece, dt)
-            if len(piece["y"]) > 1:
+            if _size(piece) > 1:
                 found.append(piece)
             else:
                 lone[start:stop] = self.good[start:stop]
@@ -179,7 +185,11 @@ class Rows:
         return found, dt
 
 
+def _size(piece: dict[str, np.ndarray]) -> int:
+    return len(next(iter(piece.values())))
+
+
 def _shifted(piece: dict[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
     """With u[k] taken from row k + `rows`."""
-    size = max(len(piece["y"]) - abs(rows), 0)
+    size = max(_size(piece) - abs(rows), 0)
     return {role: values[max(rows if role == "u" else -rows, 0) :][:size] for role, values in piece.items()}

@@ -1,0 +1,64 @@
+"""The controller that the user states for each log, by flags or in a small file."""
+
+import json
+import tomllib
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from closedloop_envs.system import Controller
+from metaici.controllers import PID, Gain, LinearController
+
+FLAGS = ("controller", "kp", "ki", "kd", "limits", "derivative_on", "derivative_filter", "anti_windup")
+KINDS: dict[str, Any] = {"pid": PID, "gain": Gain, "linearcontroller": LinearController}
+
+
+def stated(options: Namespace, logs: list[Path]) -> list[Callable[[float], Controller] | None]:
+    """For each log, a function from its sample time to its controller, or None if none is stated."""
+    flags = {name: values for name in FLAGS if (values := getattr(options, name))}
+    if flags and options.open_loop:
+        raise ValueError("--open-loop uses no controller. Leave out either it or the controller's flags.")
+    for name, values in flags.items():
+        if len(values) not in (1, len(logs)):
+            flag = name.replace("_", "-")
+            raise ValueError(f"Give --{flag} once, or once for each of the {len(logs)} logs; got {len(values)}.")
+    found = []
+    for i, log in enumerate(logs):
+        own = {name: values[i % len(values)] for name, values in flags.items()}
+        settings = (_from_file(own.pop("controller"), log) if "controller" in own else {}) | own
+        found.append(partial(_build, settings) if flags else None)
+    return list(found)
+
+
+def _from_file(file: Path, log: Path) -> dict[str, Any]:
+    """The file's own settings, overridden by those of each table whose name matches the log."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        content = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{file} is neither TOML nor JSON in UTF-8 ({error}).") from error
+    settings = {key: value for key, value in content.items() if not isinstance(value, dict)}
+    for pattern, table in content.items():
+        if isinstance(table, dict):
+            if not any(isinstance(value, dict) for value in table.values()) and log.absolute().match(pattern):
+                settings |= table
+            elif pattern == log.name.partition(".")[0] or not any(mark in pattern for mark in ".*"):
+                raise ValueError(
+                    f'{file}: a table is named after a log, in quotes, as in ["{log.name}"]; got {pattern!r}.'
+                )
+    if not settings:
+        raise ValueError(f'{file} gives no controller for {log}. Add a table ["{log.name}"], or settings for all logs.')
+    return {key.lower().replace("-", "_"): value for key, value in settings.items()}
+
+
+def _build(settings: dict[str, Any], dt: float) -> Controller:
+    kind = KINDS.get(str(settings.get("type", "PID")).lower())
+    if kind is None:
+        raise ValueError(f"The controller's type must be PID, Gain or LinearController; got {settings['type']!r}.")
+    keywords = ({} if kind is Gain else {"dt": dt}) | {key: value for key, value in settings.items() if key != "type"}
+    try:
+        return (PID.from_standard if kind is PID and "kc" in keywords else kind)(**keywords)
+    except TypeError as error:
+        raise ValueError(f"The settings {settings} do not make a {kind.__name__} ({error}).") from error

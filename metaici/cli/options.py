@@ -1,0 +1,140 @@
+"""The command's arguments."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+from metaici import __version__
+
+EPILOG = """\
+example:
+  metaici fit oven.csv --time t --y temp --u pwm --setpoint target --out oven.safetensors
+
+exit codes:
+  0 done, 1 a FIT is below --min-fit, 2 bad arguments or input, 3 the given controller does not replay the log,
+  4 no usable model came out"""
+
+
+def column(text: str) -> str | int:
+    """A name, or a position from 0."""
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
+
+
+def signal(text: str) -> str | int | float:
+    """A column, or a constant written with a point."""
+    return float(text) if re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", text) else column(text)
+
+
+def mode(text: str) -> Any:
+    """COLUMN or COLUMN=VALUE."""
+    name, equals, value = text.partition("=")
+    return (column(name), value) if equals else column(name)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="metaici",
+        description="Learn a plant's open-loop dynamics from closed-loop logs.",
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"metaici {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *saved: str, logs: str = "+", about: str = "") -> argparse.ArgumentParser:
+        own = commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}. {about}", allow_abbrev=False
+        )
+        for kind in saved:
+            own.add_argument("saved", type=Path, metavar=kind.upper(), help=f"a saved {kind}")
+        own.add_argument("logs", type=Path, nargs=logs, metavar="LOG", help="CSV, TSV, TXT, XLSX, MAT, Parquet or NPZ")
+        own.add_argument("--json", action="store_true", help="print one JSON object in place of text")
+        _columns(own, recorded=name != "simulate")
+        _controller(own)
+        return own
+
+    command(
+        "inspect", "show what a log holds, and which controller it ran under", about="Without --y, list its columns."
+    )
+    fit = command("fit", "learn one plant from its logs, and write a report")
+    meta = command("meta-fit", "learn the prior of a family of plants", about="Give one LOG, or one folder, per plant.")
+    adapt = command("adapt", "learn one more plant from a prior and a short log, and write a report", "prior")
+    evaluate = command("evaluate", "score a model on logs", "model", about="Columns default to those it was fitted on.")
+    simulate = command(
+        "simulate",
+        "run a model and write the result as CSV",
+        "model",
+        logs="?",
+        about="--u drives the plant in open loop; --setpoint or --r closes the loop. Each names a column of LOG or, "
+        "without a LOG, gives constants for --steps.",
+    )
+
+    for own in (fit, meta, adapt):
+        own.add_argument("--out", type=Path, required=True, metavar="FILE", help="where to save the result")
+        own.add_argument("--quiet", action="store_true", help="show no progress bar")
+    for own in (fit, meta):
+        own.add_argument("--order", type=int, metavar="N", help="the number of states (default: chosen on the data)")
+        own.add_argument("--seed", type=int, default=0, metavar="N")
+    for own in (fit, adapt):
+        own.add_argument("--report", type=Path, metavar="FILE", help="the HTML report (default: beside --out)")
+        unseen = own.add_mutually_exclusive_group()
+        unseen.add_argument("--validate", type=Path, nargs="+", metavar="LOG", help="logs on which to judge the model")
+        unseen.add_argument("--no-holdout", action="store_true", help="skip the trial fit that judges it otherwise")
+    evaluate.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML report")
+    evaluate.add_argument("--warmup", type=int, metavar="N", help="samples from which the state is estimated")
+    evaluate.add_argument("--min-fit", type=float, metavar="PERCENT", help="exit with 1 if a FIT of y is below this")
+    simulate.add_argument("--steps", type=int, metavar="N", help="the length of a run on constants")
+    simulate.add_argument(
+        "--y0", type=float, nargs="+", metavar="X", help="the first output (default: the data's mean)"
+    )
+    simulate.add_argument("--out", type=Path, metavar="FILE", help="the CSV file (default: standard output)")
+    return top
+
+
+def _columns(own: argparse.ArgumentParser, recorded: bool) -> None:
+    add = own.add_argument_group(
+        "columns", "COL is a name or a position from 0. Several give several channels."
+    ).add_argument
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COL"}
+    if recorded:
+        add("--y", type=column, **several, help="the plant's output")
+    add("--u", type=column if recorded else signal, **several, help="the plant's input")
+    add("--setpoint", type=signal, **several, help="a column, or a constant such as 30.0")
+    add("--r", type=signal, **several, help="what is added to the controller's output: a column or a constant")
+    add(
+        "--disturbance", type=column if recorded else signal, **several, help="a measured signal that acts on the plant"
+    )
+    add("--time", type=column, **several, help="numbers, clock times or dates; or a date column and a time column")
+    if recorded:
+        add("--manual", type=mode, metavar="COL[=VALUE]", help="a column that is true, or VALUE, in manual")
+        add("--auto", type=mode, metavar="COL[=VALUE]", help="a column that is true, or VALUE, in auto")
+
+    add = own.add_argument_group("reading").add_argument
+    add("--dt", type=float, metavar="SECONDS", help="the sample time, where there is no time column")
+    add("--time-unit", choices=["s", "ms", "us", "ns", "min", "h", "d"], help="where the log does not say")
+    add("--resample", type=float, metavar="SECONDS", help="change the sample time")
+    if recorded:
+        add("--u-shift", type=int, default=0, metavar="ROWS", help="how many rows late u is logged")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, where it is ambiguous")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook")
+    add("--encoding", metavar="NAME", help="for text that is not UTF-8, UTF-16 or Windows-1252")
+
+
+def _controller(own: argparse.ArgumentParser) -> None:
+    group = own.add_argument_group(
+        "controller",
+        "Give each flag once for all logs, or once per log. With none, a model's own controller is tried, and then "
+        "one is recovered from the log.",
+    )
+    add = group.add_argument
+    each: dict[str, Any] = {"action": "append", "type": float, "metavar": "X"}
+    add("--kp", **each, help="C = kp e + ki integral(e) + kd de/dt, with e = setpoint - y")
+    add("--ki", **each, help="per second")
+    add("--kd", **each, help="times seconds")
+    add("--limits", **each | {"metavar": ("LOW", "HIGH")}, nargs=2, help="of u")
+    add("--derivative-on", action="append", choices=["error", "measurement"])
+    add("--derivative-filter", **each | {"metavar": "SECONDS"})
+    add("--anti-windup", action="append", choices=["clamp", "conditional", "back_calculation"])
+    add("--controller", action="append", type=Path, metavar="FILE", help="its settings in TOML or JSON")
+    add("--open-loop", action="store_true", help="use no controller")

@@ -1,0 +1,69 @@
+"""`metaici simulate`: a model driven by constants or by the columns of a file."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from closedloop_envs.checks import count
+from metaici.cli import Output
+from metaici.cli.controllers import stated
+from metaici.data.disturbances import widened
+from metaici.logs.selection import about, select
+
+
+def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """The run as a table, and as the arrays "time", "y" and "u"."""
+    from metaici.report.labels import labels
+
+    given = {role: value for role in ("u", "setpoint", "r", "disturbance") if (value := getattr(options, role))}
+    if ("u" in given) == ("setpoint" in given or "r" in given):
+        raise ValueError("Give either --u, for the open loop, or --setpoint or --r, for the closed loop.")
+    signals = _constants(given, options.steps) if options.logs is None else _columns(given, model.dt, options, out)
+    steps, extra = len(next(iter(signals.values()))), len(model.names.get("disturbance", []))
+    measured = signals.get("disturbance", np.zeros((steps, 0)))
+    if measured.shape[1] != extra:
+        raise ValueError(f"The model has {extra} disturbances, and --disturbance gives {measured.shape[1]}.")
+    if "u" in given:
+        u = np.hstack([signals["u"], measured])
+        y = model.simulate(u, y0=options.y0)
+    else:
+        (make,), driven = stated(options, [options.logs or Path("simulation")]), model.nu - extra
+        controller = make and make(model.dt)
+        if controller and extra:
+            controller = widened(controller, model.ny, driven, extra)
+        r = np.hstack([signals.get("r", np.zeros((steps, driven))), measured]) if extra else signals.get("r")
+        y, u = model.simulate_loop(r=r, setpoint=signals.get("setpoint"), controller=controller, y0=options.y0)
+    if model.profile.escaped(y[None])[0]:
+        out.warn("The run leaves the range of the model's data by far. It may be diverging.")
+
+    time = model.dt * np.arange(steps + 1)
+    # A spreadsheet would run a name such as "=A1" as a formula.
+    names = [f"'{name}" if name[:1] in "=+-@\t\r" else name for group in labels(model) for name in group]
+    rows = np.column_stack([time, y, np.vstack([u, np.full((1, model.nu), np.nan)])])
+    return pd.DataFrame(rows, columns=["time", *names]), {"time": time, "y": y, "u": u}
+
+
+def _constants(given: dict[str, list[Any]], steps: int | None) -> dict[str, np.ndarray]:
+    if steps is None or any(isinstance(value, str) for values in given.values() for value in values):
+        raise ValueError("Without a LOG, give numbers for the signals, and --steps.")
+    return {
+        role: np.tile(np.array(values, dtype=float), (count("--steps", steps), 1)) for role, values in given.items()
+    }
+
+
+def _columns(given: dict[str, list[Any]], dt: float, options: Namespace, out: Output) -> dict[str, np.ndarray]:
+    with about(options.logs):
+        reading = {name: getattr(options, name) for name in ("decimal", "sheet", "encoding")}
+        rows = select(options.logs, given | {"time": options.time}, **reading)
+        rows.set_clock(options.time_unit, options.dt or (None if options.resample else dt), None)
+        pieces, period = rows.pieces(options.resample, 0)
+        if len(pieces) > 1 or abs(period / dt - 1) > 1e-3:
+            notes = " ".join(note for note, _ in rows.notes)
+            raise ValueError(f"A run needs one unbroken record at the model's sample time of {dt:g} s. {notes}")
+    for note, serious in rows.notes:
+        if serious:
+            out.warn(note)
+    return {role: values[: options.steps] for role, values in pieces[0].items()}

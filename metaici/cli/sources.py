@@ -1,0 +1,111 @@
+"""From the logs on a command line to episodes, each under a controller that has been checked."""
+
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from metaici.cli import Output
+from metaici.cli.controllers import stated
+from metaici.cli.options import signal
+from metaici.data.episode import Episode
+from metaici.data.laws import LawError, check_law
+from metaici.data.recovery import recover
+from metaici.data.wording import describe, short
+from metaici.errors import FitError
+from metaici.logs.reading import Log, LogWarning, read_log
+
+COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
+READING = ("manual", "auto", "dt", "time_unit", "resample", "u_shift", "decimal", "sheet", "encoding")
+
+
+class Source(NamedTuple):
+    """One log, as it was read."""
+
+    path: Path
+    episodes: list[Episode]
+    law: str  # "given", "model", "recovered", "assumed", "unknown" or "none"
+    notes: list[str]
+    residual: float | None = None
+
+    def summary(self) -> dict[str, Any]:
+        controller = next((e.own_controller for e in self.episodes if e.controller is not None), None)
+        return {
+            "path": str(self.path),
+            "episodes": len(self.episodes),
+            "rows": sum(map(len, self.episodes)),
+            "dt": self.episodes[0].dt,
+            "columns": self.episodes[0].names,
+            "law": self.law,
+            "controller": controller and {"type": type(controller).__name__, **controller.settings()},
+            "law_residual": self.residual,
+            "notes": self.notes,
+        }
+
+
+def read_all(options: Namespace, paths: list[Path], out: Output, saved: Any = None) -> list[Source]:
+    """`saved` is a model or a prior: it supplies the sample time and, if it can, columns and a controller."""
+    keywords = {name: getattr(options, name) for name in (*COLUMNS, *READING)}
+    if keywords["y"] is None:
+        remembered = getattr(saved, "names", {})
+        if "y" not in remembered:
+            raise ValueError("Name the columns with --y, --u, --setpoint and --time. `metaici inspect LOG` lists them.")
+        for role in COLUMNS:
+            names = [signal(name) if role in ("setpoint", "r") else name for name in remembered.get(role, [])]
+            keywords[role] = keywords[role] or (None if role == "time" and options.dt else names or None)
+        if "manual" in remembered and options.manual is None and options.auto is None:
+            out.warn(f"The model's log had the mode column {remembered['manual'][0]!r}. Name it again if it applies.")
+    dt = None if saved is None else saved.signature.dt
+    sources = []
+    for path, controller in zip(paths, stated(options, paths), strict=True):
+        if options.dt is None and options.resample is None:
+            keywords["dt"] = dt
+        sources.append(source := _read(path, keywords, controller, getattr(saved, "controller", None), options))
+        dt = dt or source.episodes[0].dt
+        about = source.summary()
+        out.data.setdefault("logs", []).append(about)
+        count = f"{about['episodes']} episode{'s' * (about['episodes'] > 1)}"
+        out.say("\n  ".join([f"{path}: {about['rows']} rows in {count}, {about['dt']:g} s apart.", *source.notes]))
+    return sources
+
+
+def _quietly(path: Path, **keywords: Any) -> Log:
+    with warnings.catch_warnings(action="ignore", category=LogWarning):  # Its notes are printed with the log.
+        return read_log(path, **keywords)
+
+
+def _read(path: Path, keywords: dict[str, Any], given: Any, known: Any, options: Namespace) -> Source:
+    log = _quietly(path, **keywords, controller=given or (known if keywords["u"] is None else None))
+    notes, auto = list(log.notes), [episode for episode in log if not episode.manual]
+    if len(auto) < len(log):
+        notes.append(f"{sum(len(e) for e in log if e.manual)} rows are in manual, and count as open loop.")
+    if options.open_loop or not auto:
+        return Source(path, log, "none", [*notes, "No controller: the data are taken as open loop."])
+    if auto[0].controller is not None:
+        check = check_law(log)
+        if not check.agrees:
+            raise LawError(f"{path}: {check} Correct the controller, or leave it out to have it recovered.")
+        checked = auto[0].referenced and not auto[0].u_assumed
+        notes += [f"Controller, as given: {describe(auto[0].own_controller)}.", str(check)]
+        return Source(path, log, "given" if checked else "assumed", notes, check.residual)
+    if not auto[0].referenced:
+        return Source(path, log, "unknown", [*notes, "No setpoint is named, so the data are fitted directly."])
+
+    if known is not None and not auto[0].disturbances and (known.law(log[0].ny).d.shape[0] == log[0].nu):
+        episodes = [episode.under(known) for episode in log]
+        if (check := check_law(episodes)).residual < 0.05 and check.agrees:
+            return Source(path, episodes, "model", [*notes, f"Controller: the model's own. {check}"], check.residual)
+    try:
+        found = recover(log)
+    except FitError as error:
+        return Source(path, log, "unknown", [*notes, f"{error} The data are used directly, as open loop."])
+    if found.shift:
+        log = _quietly(path, **keywords | {"u_shift": keywords["u_shift"] + found.shift})
+        notes.append(f"u is logged {found.shift} row{'s' * (found.shift > 1)} late, and was moved back.")
+    episodes = [episode.under(found.controller, bias=found.bias) for episode in log]
+    bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""
+    check = check_law(episodes)
+    notes += [f"Controller, recovered from the log: {describe(found.controller)}{bias}.", str(check)]
+    if not check.agrees:
+        return Source(path, log, "unknown", [*notes, "So the data are used directly, as open loop."])
+    return Source(path, episodes, "recovered", notes, check.residual)

@@ -1,0 +1,25 @@
+"""What a log holds, before any column has been named."""
+
+import numpy as np
+import pandas as pd
+
+from metaici.logs.cells import as_text, numbers
+from metaici.logs.formats import Source, open_table
+from metaici.logs.selection import about
+
+
+def overview(
+    source: Source, decimal: str | None = None, sheet: str | None = None, encoding: str | None = None
+) -> pd.DataFrame:
+    """One row for each column: its position and name, how many numbers it has, their range, and its last cell."""
+    with about(source):
+        table = open_table(source, [], sheet, encoding)
+    rows = []
+    for i, column in sorted(table.cells.items()):
+        try:
+            values = pd.Series(numbers(table, [i], decimal)[i])
+        except ValueError:  # Such as dates, which the last cell shows.
+            values = pd.Series([np.nan])
+        last = [cell for cell in as_text(column.dropna().tail(100)) if cell][-1:]
+        rows.append((i, table.names[i], values.count(), values.min(), values.max(), "".join(last)[:40]))
+    return pd.DataFrame(rows, columns=["position", "name", "numbers", "lowest", "highest", "last"])

@@ -1,0 +1,1 @@
+"""One HTML page that says what a model can be trusted for, and shows the evidence."""
