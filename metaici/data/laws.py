@@ -119,9 +119,10 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     if given.residual < MILD and not shifted:
         return True, ""
     if enough and given.residual > MILD:
-        rivals = [best, _rescaled(given), best_pid(given.records, scale, dt)]
-        # The rivals grow more flexible, so each must earn its place.
-        best = min((r.residual * 1.5**i + 1e-5 * i, i, r) for i, r in enumerate(rivals) if r is not None)[2]
+        # The rivals grow more flexible, so each must earn its place, and more so once a simpler one will do.
+        for rival in filter(None, (_rescaled(given), best_pid(given.records, scale, dt))):
+            if (10 if best.residual < MILD else 1.5) * rival.residual + 1e-5 < best.residual:
+                best = rival
     # A rival that beats its own rounding shows that the controller saw the digits that the log has.
     excess = given.residual if best.residual < 0.3 * best.rounding else given.excess
     if best.residual * BETTER < excess:

@@ -20,10 +20,10 @@ from metaici.data.wording import describe, requirements, suspicion
 from metaici.differences import variation
 from metaici.errors import FitError, FitWarning
 
-# A term or a setting stays only if the residual is this many times larger without it.
-WORTH = 1.05
-# Residuals below this are all as good as each other.
-EXACT = 1e-6
+# What a term or a setting adds to the `_cost` of a law.
+PRICE = 0.05
+# Residuals below the first are all alike. Rounding and a sensor's curvature leave up to the second.
+EXACT, SLIGHT = 1e-6, 0.02
 # A recovered law that leaves more than this, beyond rounding, is not the one that ran.
 ACCEPTED = 0.1
 FEWEST_ROWS = 12
@@ -80,14 +80,24 @@ def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | Non
         return None
     u = np.concatenate([record.u for record in records])
     limits = np.stack([u.min(axis=0), u.max(axis=0)])
-    trial = base.but(controller=_pid(found.gains, dt=dt, limits=limits, **found.options), shift=found.shift)
-    trial = _best_windup(_with_bias(trial))
+
+    def replayed(fit: _Regression) -> Trial:
+        pid = _pid(fit.gains, dt=dt, limits=limits, **fit.options)
+        return _best_windup(_with_bias(base.but(controller=pid, shift=fit.shift)))
+
+    trial = replayed(found)
+    # A weak integrator does little within a stretch, and shows only in the long run.
+    if trial.residual > SLIGHT and not found.gains[1].any():
+        integrating = replayed(_regress(base.but(shift=found.shift), dt, integral=True, **found.options))
+        trial = integrating if 2 * integrating.residual < trial.residual else trial
     for side, channel in np.ndindex(limits.shape):
         wider = limits.copy()
         wider[side, channel] = (-np.inf, np.inf)[side]
         if _as_good(simpler := _retuned(trial, limits=wider), trial):
             trial, limits = simpler, wider
-    trial = _polished(_retuned(trial, limits=None if np.isinf(limits).all() else limits.squeeze()))
+    # A false limit may have swayed the choice of the anti-windup.
+    final = None if np.isinf(limits).all() else limits.squeeze()
+    trial = _polished(_best_windup(_retuned(trial, limits=final, anti_windup="clamp", tracking_time=None)))
     return simpler if _as_good(simpler := trial.but(bias=0.0), trial) else trial
 
 
@@ -99,7 +109,7 @@ def _regressions(trial: Trial, dt: float) -> Iterable[_Regression]:
 
         yield (plain := _regress(trial, dt, derivative_on=on, derivative_filter=0.0))
         if np.isfinite(plain.cost):
-            grid = np.linspace(-2, 4, 7)
+            grid = np.linspace(-2, 3, 6)
             start = grid[np.argmin([filtered(point).cost for point in grid])]
             best = scipy.optimize.minimize_scalar(
                 lambda point: filtered(point).cost, bounds=(start - 1, start + 1), options={"xatol": 1e-3}
@@ -107,7 +117,7 @@ def _regressions(trial: Trial, dt: float) -> Iterable[_Regression]:
             yield filtered(best.x)
 
 
-def _regress(trial: Trial, dt: float, **options: Any) -> _Regression:
+def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) -> _Regression:
     """The gains by least squares, with a free constant for each unsaturated stretch. Idle terms are dropped."""
     records, derivative = trial.aligned, PID(0, 0, 1, dt=dt, **options)
     if sum(len(record.u) for record in records) < FEWEST_ROWS:
@@ -117,38 +127,38 @@ def _regress(trial: Trial, dt: float, **options: Any) -> _Regression:
         slope = replay(derivative, derivative.init(y[0], setpoint[0]), y, setpoint, np.zeros_like(y)).u
         terms.append(np.hstack([setpoint - y, dt * np.cumsum(setpoint - y, axis=0), slope]))
     x, r, u = np.concatenate(terms), *(np.concatenate([getattr(one, name) for one in records]) for name in "ru")
+    pinned = np.repeat([False, integral, False], x.shape[1] // 3)
     gains, cost = np.zeros((u.shape[1], x.shape[1])), 0.0
     for i, column in enumerate(u.T):
         # The derivative's state is unknown at the start of a record, and fades with its filter.
         free = (column > column.min()) & (column < column.max())
-        free &= age > min(1 + 8 * options["derivative_filter"] / dt, age.max() / 4)
+        free &= age > min(1 + 8 * derivative.derivative_filter / dt, age.max() / 4)
         stretch = np.cumsum(~free | (age % ANCHOR_ROWS == 0))[free]
         _, first, size = np.unique(stretch, return_index=True, return_counts=True)
         if len(stretch) - len(first) < FEWEST_ROWS:
             return _Regression(np.inf, gains, trial.shift, options)
         rows = np.column_stack([x, (column - r[:, i])])[free]
         rows -= np.repeat(np.add.reduceat(rows, first) / size[:, None], size, axis=0)
-        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))))
+        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), pinned)
         cost += own
-    # A slow filter can mimic the drift of a rounded integrator, so it has to gain much.
-    extras = bool(trial.shift) / 2 + 5 * bool(options["derivative_filter"]) + (options["derivative_on"] != "error") / 4
+    extras = bool(trial.shift) / 2 + 2 * bool(derivative.derivative_filter) + (derivative.derivative_on != "error") / 4
     by_term = gains.reshape(len(gains), 3, -1).swapaxes(0, 1)
-    return _Regression(cost + extras * np.log(WORTH), by_term, trial.shift, options if by_term[2].any() else {})
+    return _Regression(cost + PRICE * extras, by_term, trial.shift, options if by_term[2].any() else {})
 
 
-def _sparse_fit(rows: np.ndarray) -> tuple[np.ndarray, float]:
-    """The last column from the others, by backward elimination: the coefficients and their cost."""
+def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float]:
+    """The last column from the others, dropping idle ones that are not `pinned`: the coefficients and their cost."""
     size = np.maximum(np.linalg.norm(rows[:, :-1], axis=0), 1e-300)
 
     def solve(kept: np.ndarray) -> tuple[np.ndarray, float]:
         scaled = np.linalg.lstsq(rows[:, :-1] / size * kept, rows[:, -1], rcond=1e-9)[0] * kept
         miss = np.linalg.norm(rows[:, :-1] / size @ scaled - rows[:, -1])
-        return scaled / size, float(np.log(miss + EXACT) + kept.sum() * np.log(WORTH))
+        return scaled / size, float(_cost(miss) + PRICE * kept.sum())
 
     kept = np.ones(len(size), dtype=bool)
     best = solve(kept)
-    while kept.any():
-        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept)]
+    while (kept & ~pinned).any():
+        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~pinned)]
         kept, found = min(((mask, solve(mask)) for mask in fewer), key=lambda pair: pair[1][1])
         if found[1] > best[1]:
             break
@@ -165,8 +175,13 @@ def _retuned(trial: Trial, **settings: Any) -> Trial:
     return trial.but(controller=trial.controller.replace(**settings))
 
 
+def _cost(residual: float) -> float:
+    """A term pays its price if it cuts a large residual by 5%, or a slight one to a third."""
+    return float(np.log(np.hypot(residual, SLIGHT)) + PRICE * np.log(residual + EXACT))
+
+
 def _as_good(simpler: Trial, trial: Trial) -> bool:
-    return simpler.residual + EXACT <= WORTH * (trial.residual + EXACT)
+    return _cost(simpler.residual) <= _cost(trial.residual) + PRICE
 
 
 def _with_bias(trial: Trial) -> Trial:
@@ -178,7 +193,7 @@ def _with_bias(trial: Trial) -> Trial:
 
 
 def _best_windup(trial: Trial) -> Trial:
-    if not trial.controller.ki.any() or trial.residual < EXACT:
+    if not trial.controller.ki.any() or trial.controller.limits is None or trial.residual < EXACT:
         return trial
     times = [None, *trial.controller.dt * np.geomspace(1, 256, 5)]
     others = [_retuned(trial, anti_windup="back_calculation", tracking_time=time) for time in times]
@@ -205,6 +220,12 @@ def _polished(trial: Trial) -> Trial:
         return _retuned(trial, **dict(zip(names, values, strict=True)))
 
     found = scipy.optimize.least_squares(
-        lambda logs: scaled(logs).errors.ravel(), np.ones(ends[-1]), diff_step=1e-4, ftol=1e-2, gtol=None, max_nfev=8
+        lambda logs: scaled(logs).errors.ravel(),
+        np.ones(ends[-1]),
+        diff_step=1e-4,
+        bounds=(0.5, 1.5),
+        ftol=1e-2,
+        gtol=None,
+        max_nfev=8,
     )
     return min(trial, scaled(found.x), key=lambda other: other.residual)

@@ -29,15 +29,23 @@ def first_update(rows: np.ndarray, times: int) -> int:
 
 
 def frozen(rows: np.ndarray) -> np.ndarray:
-    """Which rows repeat the one before, in a long run that interrupts a lively signal.
+    """Which rows repeat the one before, in a long run that interrupts a lively signal. y is the first channel.
 
-    A signal that settles repeats more and more often before it stands still, and one that starts at rest, or
-    sits at its highest or lowest value, has a reason to. None of those is frozen.
+    A signal may stand still because it starts at rest, settles, sits at its highest or lowest value, or sticks at
+    one of its sensor's levels. So a freeze has to stop several moving channels at once, or to end in a jump.
     """
     starts, lengths = _runs(rows)
-    mask, inside = np.zeros(len(rows), dtype=bool), (rows > np.nanmin(rows, axis=0)) & (rows < np.nanmax(rows, axis=0))
+    mask, inside = (
+        np.zeros(len(rows), dtype=bool),
+        (rows[:, 0] > np.nanmin(rows[:, 0])) & (rows[:, 0] < np.nanmax(rows[:, 0])),
+    )
     for i in np.flatnonzero(lengths >= FROZEN_ROWS):
-        around = np.r_[lengths[max(i - 10, 0) : i], lengths[i + 1 : i + 11]]
-        if i >= 10 and around.mean() * 10 < lengths[i] and lengths[i - 3 : i].max() <= np.median(around):
-            mask[starts[i] + 1 : starts[i] + lengths[i]] = inside[starts[i], 0]
+        if i < 10 or not inside[starts[i]] or lengths[i - 10 : i].mean() * 15 > lengths[i]:
+            continue
+        steps = np.abs(np.diff(rows[starts[i - 10 : i + 12]], axis=0))
+        together = np.sum(np.count_nonzero(steps[5:10], axis=0) >= 4) > 1 and lengths[i - 3 : i].max() <= np.median(
+            lengths[i - 10 : i]
+        )
+        jumps = len(steps) > 12 and steps[10, 0] > 2 * np.delete(steps[:, 0], [9, 10]).max()
+        mask[starts[i] + 1 : starts[i] + lengths[i]] = together or jumps
     return mask

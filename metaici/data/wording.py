@@ -81,7 +81,7 @@ def _gain_changes(given: PID, found: PID, ny: int) -> list[str]:
     # A law that computes with f dt has f times the ki, and 1 / f times the kd.
     pairs = [(new["ki"], old["ki"]), (old["kd"], new["kd"])]
     factors = [np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs if a.any() and b.any()]
-    if parts and factors and "kp" not in moved and _differ(factors[0], 1) and not _differ(factors[0], factors[-1]):
+    if parts and factors and "kp" not in moved and _differ(factors[0], 1) and np.ptp(np.log(factors)) < 2 * SAME:
         period = np.mean(factors) * found.dt
         parts[-1] += f", as when the law computes with a sample time of {period:.2g} in place of {found.dt:.3g}"
     return parts

@@ -117,7 +117,7 @@ def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Ta
     with path.open("rb") as file, pd.ExcelFile(file, engine="openpyxl") as book:
 
         def cells(name: str, rows: int | None = None) -> pd.DataFrame:
-            return book.parse(name, header=None, nrows=rows, dtype=object, na_filter=False)
+            return pd.read_excel(book, name, header=None, nrows=rows, dtype=object, na_filter=False)
 
         if sheet is not None and sheet not in book.sheet_names:
             raise ValueError(f"There is no sheet {sheet!r}. Its sheets are {listing(book.sheet_names)}.")
@@ -132,6 +132,7 @@ def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Ta
         if len(fitting) > 1:
             raise ValueError(f"The sheets {listing(fitting)} all fit. Choose one with `sheet`.")
         frame = cells(fitting[0]).iloc[found.start :].reset_index(drop=True)
+    require_size(len(frame), "rows")
     used = {0, *wanted_positions(found.names, wanted)}
     return _table(found.names, {i: frame[i].fillna("#N/A") for i in used}, found, "row", None)
 

@@ -83,6 +83,8 @@ def read_log(
         rows = select(path, given | {"manual": manual, "auto": auto}, decimal=decimal, sheet=sheet, encoding=encoding)
         rows.set_clock(unit, step, None if resample else getattr(controller, "dt", None))
         rows.drop_frozen()
+        if resample is None:
+            rows.note_oversampling()
         pieces, period = rows.pieces(resample, int(u_shift))
         law = controller(period) if isinstance(controller, FunctionType | partial) else controller
         log = Log(episode for piece in pieces for episode in _episodes(piece, period, law, rows.names))

@@ -140,19 +140,24 @@ class Rows:
             )
         return "s"
 
-    def drop_frozen(self) -> None:
-        """Cut out where y and u both froze, and point out other repeats."""
-        y = self.signals["y"]
-        both = np.hstack([y, self.signals.get("u", y)])
-        if (times := oversampling(both)) > 1:
+    @property
+    def _y_and_u(self) -> np.ndarray:
+        return np.hstack([self.signals[role] for role in ("y", "u") if role in self.signals])
+
+    def note_oversampling(self) -> None:
+        """Point out a logger that is faster than its signals."""
+        if (times := oversampling(self._y_and_u)) > 1:
             self._note(
                 f"The log is oversampled: each row stands {times} times, through {self.table.places(self.index)}. Its "
                 f"sample time is kept. To use one row in {times}, give resample={times * self.dt:g}."
             )
-        stuck = frozen(both)
+
+    def drop_frozen(self) -> None:
+        """Cut out where y and u both froze, and point out where one output did."""
+        stuck = frozen(self._y_and_u)
         self._note("Dropped {rows} in which y and u are frozen: {where}.", stuck)
         self.good &= ~stuck
-        for i, column in zip(self.where["y"], y.T, strict=True):
+        for i, column in zip(self.where["y"], self.signals["y"].T, strict=True):
             text = f"Kept {{rows}} ({{where}}) in which {self.table.names[i]!r} stands still."
             self._note(f"{text} If the sensor froze, cut them out.", frozen(column[:, None]) & self.good)
 

@@ -80,7 +80,7 @@ def positions(names: Sequence[str], column: Column) -> list[int]:
         return [column % len(names)]
     found = matches(names, column)
     if not found:
-        near = difflib.get_close_matches(column, names, n=1)
+        near = difflib.get_close_matches(column, names, n=1, cutoff=0.5)
         hint = f" Did you mean {near[0]!r}?" if near else ""
         raise ValueError(f"There is no column {column!r}. Its columns are {listing(names)}.{hint}")
     stem = names[found[0]].removesuffix("[0]")

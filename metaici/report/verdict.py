@@ -65,7 +65,7 @@ class Evidence:
         found = list(self.model.notes)
         if self.trial is not None and self.trial.failure:
             found.append(
-                f"A trial fit on the beginning of the data failed, so nothing unseen was predicted. {self.trial.failure}"
+                f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
             )
         elif not self.unseen and self.trial is None:
             found.append("The model has been scored only on the data that it was fitted to.")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from plants import PI, Lag, Proportional, oven_episode, record, white
 
-from metaici import PID, Episode, Gain
+from metaici import PID, Episode, Gain, LinearController
 
 Y, U = white(11), white(10, 1)
 
@@ -76,3 +76,41 @@ def test_a_slice_is_an_episode_with_its_controller_state():
     assert np.array_equal(part.replayed.xc, log.replayed.xc[60:81])
     with pytest.raises(ValueError, match="consecutive"):
         log[::2]
+
+
+def test_manual_stretches_are_open_loop_and_no_transition_is_lost():
+    log = oven_episode()
+    parts = log.split((np.arange(400) >= 100) & (np.arange(400) < 150))
+    assert [(part.controller, part.manual, part.steps) for part in parts] == [
+        (PI, False, 100),
+        (None, True, 50),
+        (PI, False, 250),
+    ]
+    assert np.allclose(parts[2].replayed.u, log.u[150:], atol=1e-6)
+    assert parts[1].under(PI).controller is None
+    with pytest.raises(ValueError, match="each of 400 rows"):
+        log.split([True, False])
+
+
+def test_an_episode_without_a_controller_keeps_its_setpoint_for_one():
+    log = oven_episode()
+    again = Episode(log.y, log.u, setpoint=log.setpoint, dt=1).under(PI)
+    assert np.allclose(again.replayed.u, log.u)
+    assert not again.r_derived
+
+
+@pytest.mark.parametrize(
+    "controller",
+    [
+        PID(0.5, 0.1, 0.2, dt=1, limits=(-1, 1), anti_windup="back_calculation"),
+        PID(0.5, 0.1, dt=1, limits=(-1, 1), anti_windup="conditional"),
+        Gain(2.0, feedback_limit=0.5, limits=(-1, 1)),
+        LinearController(0.5, 1.0, 0.2, 0.3, dt=1, limits=(-1, 1)),
+        Proportional(),
+    ],
+)
+def test_a_disturbance_is_an_input_that_the_controller_leaves_alone(controller):
+    log, load = record(Lag(), controller, r=white(60)), 10 * white(60, 1)
+    episode = Episode(log.y, log.u, r=log.r, dt=1, controller=controller, disturbance=load)
+    assert (episode.nu, episode.disturbances, episode.own_controller) == (2, 1, controller)
+    assert np.allclose(episode.replayed.u, np.column_stack([log.u, load]))

@@ -1,0 +1,50 @@
+import json
+
+import gymnasium as gym
+import h5py
+import numpy as np
+import pytest
+
+from metaici import Gain, check_law, read_minari
+
+
+def dataset(folder, env, infos=True, episodes=2):
+    """Minari's HDF5 layout: infos have one more row than actions, and the first comes from reset."""
+    (folder / "data").mkdir()
+    (folder / "data" / "metadata.json").write_text(json.dumps({"env_spec": env.spec.to_json()}))
+    with h5py.File(folder / "data" / "main_data.hdf5", "w") as file:
+        for i in range(episodes):
+            actions = np.random.default_rng(i).uniform(-1, 1, (5 + i, *env.action_space.shape))
+            steps = [env.reset(seed=i), *(env.step(action) for action in actions)]
+            file[f"episode_{i}/observations"], file[f"episode_{i}/actions"] = [step[0] for step in steps], actions
+            for key in steps[0][-1] if infos else ():
+                file[f"episode_{i}/infos/{key}"] = [step[-1][key] for step in steps]
+    return folder
+
+
+@pytest.mark.parametrize("name", ["Pendulum", "Tanks"])
+def test_a_built_in_env_brings_its_controller_and_its_signals_line_up(tmp_path, name):
+    env = gym.make(f"{name}-ClosedLoop-v0", **({"omega": 1.7} if name == "Pendulum" else {}))
+    episodes = read_minari(dataset(tmp_path, env, episodes=11))
+    assert [len(episode) for episode in episodes] == list(range(5, 16))
+    assert (episodes[0].controller, episodes[0].ny) == (env.unwrapped.controller, 2)
+    assert check_law(episodes).residual < 1e-6
+
+
+def test_without_infos_u_is_assumed_from_the_law(tmp_path):
+    assert read_minari(dataset(tmp_path, gym.make("Lienard-ClosedLoop-v0"), infos=False))[0].u_assumed
+
+
+def test_another_env_needs_a_sample_time_and_its_actions_are_u(tmp_path):
+    folder = dataset(tmp_path, gym.make("Pendulum-v1"))
+    with pytest.raises(ValueError, match="Give dt"):
+        read_minari(folder)
+    assert np.array_equal(read_minari(folder, dt=0.05)[0].u, np.random.default_rng(0).uniform(-1, 1, (5, 1)))
+    assert read_minari(folder, dt=0.05, controller=Gain([1, 0, 0]))[0].u_assumed
+    with pytest.raises(ValueError, match=r"no array 'angle'.*'actions', 'observations'"):
+        read_minari(folder, dt=0.05, y="angle")
+
+
+def test_a_folder_that_is_no_dataset(tmp_path):
+    with pytest.raises(ValueError, match=r"no main_data\.hdf5"):
+        read_minari(tmp_path)

@@ -1,0 +1,339 @@
+"""Files as people save them give the episodes of a clean one, or a message that names the cause."""
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plants import PI, measured, oven_episode
+
+import metaici
+from metaici import read_log
+from metaici.logs import table
+from metaici.logs.reading import LogWarning
+
+pytestmark = pytest.mark.filterwarnings("error::metaici.logs.reading.LogWarning")
+
+RUN, ROWS = oven_episode(), 200
+FRAME = pd.DataFrame(
+    {
+        "t": 0.5 * np.arange(ROWS),
+        "temp": (RUN.y[:ROWS, 0] - 300).round(2),
+        "pwm": (30 * RUN.u[:ROWS, 0]).round(1),
+        "target": (RUN.setpoint[:ROWS, 0] - 300).round(1),
+    }
+)
+CLEAN = FRAME.to_csv(index=False)
+HEADER, BODY = CLEAN.split("\n", 1)
+COLUMNS = {"time": "t", "y": "temp", "u": "pwm", "setpoint": "target"}
+STAMPS = pd.Timestamp("2024-02-01 23:59:30") + pd.to_timedelta(FRAME["t"], unit="s")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, encoding="utf-8"):
+        text = content if isinstance(content, str) else content.to_csv(index=False)
+        (path := tmp_path / "log.csv").write_bytes(text.encode(encoding))
+        return path
+
+    return save
+
+
+def assert_clean(log, dt=0.5):
+    (episode,) = log
+    assert episode.dt == dt
+    assert np.array_equal(np.hstack([episode.y, episode.u, episode.setpoint]), FRAME.iloc[:, 1:])
+
+
+TEXTS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "spaces and decimal commas": FRAME.to_csv(index=False, sep=" ", decimal=","),
+    "aligned": FRAME.to_string(index=False),
+    "aligned names with spaces": FRAME.add_suffix(" (a b)").to_string(index=False, col_space=16),
+    "numpy's header": "# " + CLEAN.replace(",", " "),
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "title and units": f'Oven 3, "Monday\nkp=1,ki=2\n\n{HEADER}\ns,C,%,C\n{BODY}End of log\n',
+    "case, spaces and units in names": f" T (s) , TEMP [C],Pwm , Tar get\n{BODY}",
+    "tag prefixes": f"t,TIC1.temp,TIC1.pwm,TIC1.target\n{BODY}",
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "trailing separators": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "units in cells": FRAME.assign(temp=FRAME["temp"].astype(str) + " \u00b0C").to_csv(index=False),
+    "labels in cells": FRAME.assign(temp="T:" + FRAME["temp"].astype(str)).to_csv(index=False),
+    "thousands": FRAME.assign(pwm=FRAME["pwm"].map("{:,}".format)).to_csv(index=False),
+    "minus signs": CLEAN.replace("-", "\u2212"),
+    "negatives in brackets": FRAME.map(lambda v: f"({-v})" if v < 0 else v).to_csv(index=False),
+    "newest first": FRAME[::-1].to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text(saved, name):
+    assert_clean(read_log(saved(TEXTS[name]), **COLUMNS))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(saved, encoding):
+    path = saved(CLEAN.replace("temp", "K\u00fchler \u00b0C"), encoding)
+    assert_clean(read_log(path, **COLUMNS | {"y": "k\u00fchler \u00b0c"}))
+
+
+def test_another_encoding_can_be_named(saved):
+    path = saved(CLEAN.replace("temp", "\u6e29\u5ea6"), "gbk")
+    assert_clean(read_log(path, **COLUMNS | {"y": "\u6e29\u5ea6"}, encoding="gbk"))
+
+
+@pytest.mark.parametrize("text", [BODY, CLEAN, f"rst:0x1,boot:0x13\nload 7\n{BODY}"])
+def test_positions(saved, text):
+    assert_clean(read_log(saved(text), time=0, y=1, u=2, setpoint=-1))
+
+
+TIMES = {
+    "t (ms)": FRAME["t"] * 1000,
+    "t [min]": FRAME["t"] / 60,
+    "unix": 1.7e9 + FRAME["t"],
+    "unix_thousandths": 1.7e12 + 1000 * FRAME["t"],
+    "serial": 45323.9 + FRAME["t"] / 86400,
+    "iso": STAMPS.map(pd.Timestamp.isoformat),
+    "zoned": STAMPS.dt.strftime("%Y-%m-%dT%H:%M:%S.%f+01:00"),
+    "dmy": STAMPS.dt.strftime("%d.%m.%Y %H:%M:%S,%f"),
+    "mdy": STAMPS.dt.strftime("%m/%d/%Y %I:%M:%S.%f %p"),
+    "bare midnight": STAMPS.dt.strftime("%d/%m/%Y %H:%M:%S.%f").str.removesuffix(" 00:00:00.000000"),
+    "clock": STAMPS.dt.strftime("%H:%M:%S.%f"),
+    "stopwatch": STAMPS.dt.strftime("%M:%S.%f"),
+    "jittering": FRAME["t"] + np.random.default_rng(0).uniform(-0.15, 0.15, ROWS),
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_times(saved, name):
+    path = saved(FRAME.drop(columns="t").assign(**{name: TIMES[name]}))
+    assert_clean(read_log(path, **COLUMNS | {"time": name}))
+
+
+def test_a_date_column_and_a_time_column(saved):
+    path = saved(FRAME.assign(day=STAMPS.dt.strftime("%d/%m/%Y"), t=TIMES["clock"]))
+    assert_clean(read_log(path, **COLUMNS | {"time": ["day", "t"]}))
+
+
+def test_an_unnamed_unit_comes_from_the_units_row_or_the_controller_or_is_questioned(saved):
+    text = FRAME.assign(t=(1000 * FRAME["t"]).astype(int)).to_csv(index=False)
+    assert_clean(read_log(saved(text.replace("\n", "\nms,C,%,C\n", 1)), **COLUMNS))
+    assert_clean(read_log(saved(text), **COLUMNS, controller=PI.replace(dt=0.5)))
+    assert_clean(read_log(saved(text), **COLUMNS, time_unit="ms"))
+    with pytest.warns(LogWarning, match="names no unit"):
+        assert_clean(read_log(saved(text), **COLUMNS), dt=500)
+
+
+def mat73(frame, path):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        for name in frame:
+            file[f"run/{name}"] = frame[name].to_numpy()[None]
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+
+
+def workbook(frame, path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"about": ["temp"], "version": [2]}).to_excel(book, sheet_name="Notes")
+        frame.assign(t=STAMPS).to_excel(book, sheet_name="Run", index=False, startrow=3, startcol=1)
+
+
+FORMATS = {
+    "a.xlsx": workbook,
+    "b.xlsx": lambda frame, path: frame.assign(t=STAMPS.dt.time).to_excel(path),
+    "a.mat": lambda frame, path: scipy.io.savemat(path, {name: frame[name].to_numpy() for name in frame} | {"k": 2}),
+    "b.mat": lambda frame, path: scipy.io.savemat(path, {"run": {name: frame[[name]].to_numpy() for name in frame}}),
+    "c.mat": mat73,
+    "a.npz": lambda frame, path: np.savez(path, **frame, about=np.array([{}])),
+    "a.parquet": lambda frame, path: frame.to_parquet(path),
+    "b.parquet": lambda frame, path: frame.assign(t=STAMPS).set_index("t").to_parquet(path),
+    "text.xls": lambda frame, path: frame.to_csv(path, sep="\t"),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(tmp_path, name):
+    FORMATS[name](FRAME, path := tmp_path / name)
+    assert_clean(read_log(path, **COLUMNS))
+    if name != "text.xls":
+        path.write_bytes(path.read_bytes()[:700])
+        with pytest.raises(ValueError, match=name):
+            read_log(path, **COLUMNS)
+
+
+def test_a_dataframe_is_read_and_left_alone():
+    frame = FRAME.drop(columns="t").set_index(STAMPS)
+    before = frame.copy()
+    assert_clean(read_log(frame, **COLUMNS | {"time": None}))
+    assert frame.equals(before)
+
+
+def test_a_matrix_is_several_channels(tmp_path):
+    np.savez(path := tmp_path / "log.npz", y=FRAME[["temp", "target"]].to_numpy().T, u=FRAME["pwm"])
+    assert np.array_equal(read_log(path, y="y", u="u", dt=1)[0].y, FRAME[["temp", "target"]])
+
+
+def test_two_sheets_that_fit_need_a_choice(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "log.xlsx") as book:
+        FRAME[:50].to_excel(book, sheet_name="Monday")
+        FRAME.to_excel(book, sheet_name="Tuesday")
+    with pytest.raises(ValueError, match="'Monday', 'Tuesday' all fit"):
+        read_log(path, **COLUMNS)
+    assert_clean(read_log(path, **COLUMNS, sheet="Tuesday"))
+
+
+@pytest.mark.parametrize(
+    ("content", "lengths", "message"),
+    [
+        (FRAME.drop(range(50, 53)), [50, 147], "gap .* before line 52"),
+        (FRAME.drop([20, 31, 90, 95, 170]), [20, 10, 58, 4, 74, 29], "gap"),
+        (pd.concat([FRAME[:80], FRAME]), [80, 200], "restart"),
+        (FRAME.assign(temp=FRAME["temp"].mask(FRAME.index == 9)), [9, 190], "1 row with a missing .*line 11"),
+        (CLEAN.replace("\n50.0,", ","), [99, 99], "line 101"),
+        (CLEAN + "100.0,3", [200], "line 202"),
+        (pd.concat([FRAME[:80], FRAME[79:]]), [200], "stood twice: line 82"),
+    ],
+    ids=["gap", "lost rows", "restart", "empty cell", "merged lines", "cut last line", "repeated row"],
+)
+def test_breaks_split_episodes_and_are_reported(saved, content, lengths, message):
+    with pytest.warns(LogWarning) as caught:
+        log = read_log(saved(content), **COLUMNS)
+    assert [len(episode) for episode in log] == lengths
+    assert {episode.dt for episode in log} == {0.5}
+    assert len(caught) == len(log.notes)
+    assert pd.Series(log.notes).str.contains(message).any()
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.floats(0.03, 0.9), st.floats(0, 1))
+def test_rounded_stamps_are_not_gaps(dt, start):
+    (episode,) = read_log(FRAME.assign(t=(start + dt * np.arange(ROWS)).round(1)), **COLUMNS)
+    assert (len(episode), episode.dt) == (ROWS, pytest.approx(dt, rel=0.02))
+
+
+def test_uneven_rows_are_resampled_and_that_is_said():
+    t = np.cumsum(np.random.default_rng(0).exponential(1, ROWS))
+    with pytest.warns(LogWarning, match="unevenly spaced, and were resampled"):
+        (episode,) = read_log(FRAME.assign(t=t, temp=3 * t), **COLUMNS)
+    assert np.allclose(np.diff(episode.y[:, 0]), 3 * episode.dt)
+    assert np.isin(episode.u, FRAME["pwm"]).all()
+
+
+def test_frozen_rows_are_cut_out_with_their_line_numbers(saved):
+    frame = FRAME.copy()
+    frame.iloc[61:100, 1:] = frame.iloc[60, 1:]
+    with pytest.warns(LogWarning, match="39 rows in which y and u are frozen: lines 63-101"):
+        assert [len(episode) for episode in read_log(saved(frame), **COLUMNS)] == [61, 100]
+
+
+def test_a_plant_at_rest_is_not_frozen():
+    y = np.r_[np.zeros(40), 1 - 0.8 ** np.arange(160)].round(3)
+    assert len(read_log(FRAME.assign(temp=y, pwm=np.sign(y)), **COLUMNS)[0]) == ROWS
+
+
+def test_oversampling_is_reported_and_changes_no_sample_time_until_asked(saved):
+    path = saved(FRAME.loc[FRAME.index.repeat(5)].assign(t=0.1 * np.arange(5 * ROWS)))
+    with pytest.warns(LogWarning, match=r"each row stands 5 times, through lines 2-1001.*resample=0\.5"):
+        (episode,) = read_log(path, **COLUMNS)
+    assert (len(episode), episode.dt) == (5 * ROWS, 0.1)
+    log = read_log(path, **COLUMNS, resample=0.5)
+    assert np.allclose(log[0].y[:, 0], FRAME["temp"])
+    assert "resampled at 0.5 s" in log.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("values", "keywords"),
+    [
+        (("AUTO", "Man"), {"manual": "mode"}),
+        (("AUTO", "Man"), {"auto": "mode"}),
+        ((0, 1), {"manual": "mode"}),
+        ((True, False), {"auto": "mode"}),
+        ((8, 4), {"manual": ("mode", 4)}),
+    ],
+)
+def test_a_mode_column_makes_manual_stretches_open_loop(saved, values, keywords):
+    path, pid = saved(FRAME.assign(mode=np.repeat(values, [150, 50]))), PI.replace(dt=0.5)
+    log = read_log(path, **COLUMNS, **keywords, controller=pid)
+    assert [(len(episode), episode.controller) for episode in log] == [(150, pid), (50, None)]
+
+
+def test_constants_disturbances_and_a_late_u():
+    frame = FRAME.assign(pwm=FRAME["pwm"].shift(1, fill_value=0), load=np.arange(ROWS))
+    (episode,) = read_log(frame, **COLUMNS | {"setpoint": 30}, r=2.0, disturbance="load", u_shift=1)
+    assert np.array_equal(episode.u, np.column_stack([FRAME["pwm"], frame["load"]])[:-1])
+    assert np.array_equal(episode.y[:, 0], FRAME["temp"][:-1])
+    assert (set(episode.setpoint[:, 0]), set(episode.r[:, 0])) == ({30}, {2})
+
+
+@pytest.mark.parametrize(
+    ("content", "keywords", "message"),
+    [
+        (CLEAN, {"y": "temperature"}, "no column 'temperature'.*'t', 'temp', 'pwm', 'target'.*mean 'temp'"),
+        (CLEAN.replace("target", "temp"), {"setpoint": None}, r"positions \[1, 3\]"),
+        (CLEAN, {"u": "temp"}, "given twice"),
+        (CLEAN, {"setpoint": 2}, "Write 2.0 for the constant"),
+        (CLEAN, {"time": None}, "sample time is unknown"),
+        (CLEAN, {"dt": 0.2}, r"0\.5 s apart, but dt=0\.2"),
+        (CLEAN, {"controller": PI}, "controller has dt=1"),
+        (CLEAN, {"manual": "pwm"}, "not clear which mean manual"),
+        (CLEAN.replace(".", ","), {}, "4 names, but the rows below have 8"),
+        ("t,temp,pwm,target\n" + '1,"1,234",3,4\n2,"1,235",3,4\n', {}, "'1,234' in 'temp', line 2.*decimal="),
+        (FRAME.assign(pwm=np.where(FRAME.index % 2, "3 V", "3 mV")), {}, "not plain numbers"),
+        (FRAME.assign(pwm="Bad"), {}, "'pwm' has no value in 200 of 200 rows"),
+        (FRAME.assign(t=1), {}, "never rises"),
+        (HEADER, {}, "no row of numbers"),
+        ("", {}, "empty"),
+        ("\0\1\0\2" * 99, {}, "not text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 70 and value.isprintable() else "",
+)
+def test_what_is_wrong_or_ambiguous_is_named(saved, content, keywords, message):
+    with pytest.raises(ValueError, match=rf"log\.csv: .*{message}"):
+        read_log(saved(content), **COLUMNS | keywords)
+
+
+@pytest.mark.parametrize("name", ["text.xls", "a.npz", "a.parquet", "a.mat", "c.mat", "a.xlsx"])
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_BYTES"])
+def test_size_limits(tmp_path, monkeypatch, name, limit):
+    FORMATS[name](FRAME, path := tmp_path / name)
+    monkeypatch.setattr(table, limit, 100)
+    with pytest.raises(ValueError, match="the limit is 100"):
+        read_log(path, **COLUMNS)
+
+
+def test_from_a_log_to_a_model(saved):
+    def day(seed):
+        run = oven_episode(seed)
+        frame = pd.DataFrame({"temp": run.y[:-1, 0], "pwm": run.u[:, 0], "target": run.setpoint[:, 0]})
+        return read_log(saved(frame.round(2).rename_axis("t").reset_index()), **COLUMNS, controller=PI)
+
+    assert metaici.fit(day(0)).evaluate(day(1)).fit_open_loop > 95
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "rows", "dt"),
+    [
+        ("dcs_flow_loop.txt", {"time": 0, "y": "PV", "u": "MV", "setpoint": "SV", "auto": "MODE"}, 751, 10),
+        ("reflow_preamble.log", {"time": "time", "y": "oven temperature", "u": "PWM controller"}, 1441, 0.5),
+        ("box_heater_pi.csv", {"time": "time_s", "y": "int_temp_c", "u": "amps", "setpoint": 30.0}, 3404, 1),
+        ("chamber_no_time.csv", {"dt": 1, "y": "adc", "u": "output", "setpoint": "setpoint"}, 540, 1),
+        ("tank_level_pid.mat", {"time": "Zeit", "y": "NiveauTank2", "u": "PumpeRechts"}, 14847, 0.01),
+        ("motor_pi.csv", {"time": "Tempo", "y": "Vel", "u": "Controle", "u_shift": 1}, 1061, 0.111),
+        ("height_p_millis.csv", {"time": "Tiempo", "time_unit": "ms", "y": "Distancia", "u": "Control"}, 2843, 0.012),
+        ("laser_gains_header.csv", {"time": "time", "y": "measured_wavelength", "u": "piezo_output"}, 72, 0.05),
+    ],
+)
+def test_ordinary_logs(name, columns, rows, dt):
+    (episode,) = read_log(measured("ordinary_logs") / name, **columns)
+    assert (len(episode), episode.dt) == (rows, dt)
+
+
+def test_a_log_without_an_output_is_refused():
+    with pytest.raises(ValueError, match="no column 2: it has 2"):
+        read_log(measured("ordinary_logs") / "esp32_boot_banner.csv", time=0, u=1, y=2)

@@ -1,0 +1,157 @@
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from plants import OVEN, PI, ROOT, Lag, oven_episode, record, white
+
+import metaici
+from metaici.cli import main
+from metaici.report import verdict
+
+NAME = "=<b>temp</b> $x^$"
+COLUMNS = ["--time", "t", "--y", NAME, "--u", "pwm", "--setpoint", "target"]
+
+
+def save(path, episode, **changes):
+    signals = {NAME: episode.y[:-1, 0], "pwm": episode.u[:, 0], "target": episode.setpoint[:, 0]} | changes
+    pd.DataFrame(signals).round(3).rename_axis("t").to_csv(path)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(verdict, "DRAWS", 2)
+    for seed, name in enumerate(("monday.csv", "tuesday.csv")):
+        save(name, oven_episode(seed))
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, code=0):
+        assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return command
+
+
+@pytest.fixture
+def saved(oven):
+    oven.save("oven.safetensors")
+    return "oven.safetensors"
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, metaici.cli as c; c.parser().format_help(); print({'numpy', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "set()"
+
+
+def test_one_command_gives_the_controller_a_model_and_a_report(run):
+    result = run("fit", "monday.csv", *COLUMNS, "--out", "oven.model")
+    controller = result["logs"][0]["controller"]
+    assert (controller["kp"], controller["ki"]) == pytest.approx((1, 0.2), rel=1e-3)
+    assert result["held_out"]["fit_open_loop"][0] > 90
+    assert [use["answer"] for use in result["verdict"]] == ["Yes"] * 3
+    page = Path("oven.report.html").read_text()
+    assert "&lt;b&gt;temp" in page
+    assert "<b>temp" not in page
+
+    # The model remembers its columns and its controller.
+    result = run("evaluate", "oven.model", "tuesday.csv")
+    assert (result["logs"][0]["law"], result["fit_u"][0] > 90) == ("model", True)
+    run("evaluate", "oven.model", "tuesday.csv", "--min-fit", 99.9, code=1)
+    run("simulate", "oven.model", "--u", 51, "--steps", 200, "--y0", 300, "--out", "step.csv")
+    step = pd.read_csv("step.csv")
+    assert list(step) == ["time", f"'{NAME}", "pwm"]
+    assert step.iloc[-1, 1] == pytest.approx(302, abs=0.05)
+
+
+def test_without_a_law_the_fit_is_direct_and_says_so(run):
+    log = record(OVEN, metaici.Gain(0.0), r=50 + white(300), setpoint=300.0, y0=300.0, noise=0.01, seed=1)
+    save("hand.csv", log)
+    result = run("fit", "hand.csv", *COLUMNS, "--order", 1, "--out", "m", "--validate", "tuesday.csv")
+    assert result["logs"][0]["law"] == "unknown"
+    assert "fitted directly" in metaici.load("m").notes[-1]
+    assert {use["answer"] for use in result["verdict"]} == {"With care"}
+
+
+def test_a_late_u_and_a_bias_are_recovered(run):
+    log = record(Lag(), metaici.Gain(2.0), r=5.0, setpoint=np.repeat(white(8), 30), noise=0.02)
+    save("late.csv", log, pwm=np.r_[5, log.u[:-1, 0]])
+    (found,) = run("inspect", "late.csv", *COLUMNS)["logs"]
+    assert (found["law"], found["law_residual"] < 0.01) == ("recovered", True)
+    assert re.search("1 row late.*bias of 5", " ".join(found["notes"]))
+
+
+def test_a_wrong_controller_stops_the_fit(run):
+    result = run("fit", "monday.csv", *COLUMNS, "--kp", 1.5, "--ki", 0.2, "--out", "m", code=3)
+    assert "kp is 1 (not 1.5)" in result["error"]
+    assert not Path("m").exists()
+
+
+@pytest.mark.parametrize(
+    "flags", [["--kp", 1, "--kp", 2, "--ki", 0.2], ["--controller", "pid.toml"], ["--controller", "pid.json"]]
+)
+def test_each_log_may_have_its_own_controller(run, flags):
+    save("retuned.csv", record(Lag(), PI.replace(kp=2, limits=None), setpoint=np.repeat(white(8), 30)))
+    Path("pid.toml").write_text('\ufeffKp = 1\nki = 0.2\n["retuned.*"]\nKp = 2\n', encoding="utf-8")
+    Path("pid.json").write_text('{"monday.csv": {"kc": 1, "ti": 5}, "retuned.csv": {"kc": 2, "ti": 10}}')
+    logs = run("inspect", "monday.csv", "retuned.csv", *COLUMNS, *flags)["logs"]
+    assert [(log["law"], log["controller"]["kp"]) for log in logs] == [("given", 1), ("given", 2)]
+
+
+def test_inspect_lists_the_columns(run):
+    columns = run("inspect", "monday.csv")["logs"][0]["columns"]
+    assert [(column["name"], column["numbers"]) for column in columns] == [
+        (n, 400) for n in ("t", NAME, "pwm", "target")
+    ]
+
+
+def test_meta_fit_then_adapt(run):
+    for i, gain in enumerate((0.1, 0.15, 0.25, 0.3)):
+        save(f"{i}.csv", oven_episode(i, Lag(0.9, gain, 300.0, 50.0)))
+    law = ["--kp", 1, "--ki", 0.2, "--limits", 0, 100]
+    run("meta-fit", *(f"{i}.csv" for i in range(4)), *COLUMNS, *law, "--order", 1, "--out", "prior")
+    result = run("adapt", "prior", "monday.csv", *COLUMNS, *law, "--validate", "tuesday.csv", "--out", "m")
+    assert result["fit_open_loop"][0] > 90
+    assert "needs a Prior" in run("adapt", "m", "monday.csv", *COLUMNS, "--out", "n", code=2)["error"]
+
+
+def test_simulate_follows_a_files_setpoint_under_another_controller(run, saved, oven):
+    result = run("simulate", saved, "monday.csv", "--time", "t", "--setpoint", "target", "--kp", 2, "--ki", 0.1)
+    expected = oven.simulate_loop(setpoint=oven_episode().setpoint, controller=metaici.PID(2, 0.1, dt=1))
+    assert np.allclose(result["y"], expected.y, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fit", "monday.csv", *COLUMNS, "--out", "monday.csv"], "would replace"),
+        (["fit", "monday.csv", *COLUMNS, "--out", "nowhere/m"], "folder that exists"),
+        (["fit", "sunday.csv", *COLUMNS, "--out", "m"], "sunday.csv: No such file"),
+        (["fit", "monday.csv", "--out", "m"], "Name the columns"),
+        (["inspect", "monday.csv", *COLUMNS, "--dt", 2], "--time-unit, or give --resample 2 "),
+        (["inspect", "monday.csv", *COLUMNS, "--kp", 1, "--kp", 2], "--kp once"),
+        (["inspect", "monday.csv", *COLUMNS, "--controller", "tuesday.csv"], "neither TOML nor JSON"),
+        (["evaluate", "monday.csv", "monday.csv"], "not a metaici file"),
+        (["simulate", "oven.safetensors", "--u", 1], "--steps"),
+    ],
+)
+def test_bad_input_exits_with_2_and_loses_nothing(run, saved, arguments, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in run(*arguments, code=2)["error"]
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.filterwarnings("ignore::metaici.logs.reading.LogWarning")
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["from_a_log", "--short"])
+    runpy.run_path(str(ROOT / "examples" / "from_a_log.py"), run_name="__main__")
+    text = capsys.readouterr().out
+    assert "kp is 1.5 (not 2)" in text
+    assert float(re.search(r"gain is ([\d.]+) C", text)[1]) == pytest.approx(1.8, rel=0.02)
