@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -31,6 +32,11 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
     """Columns as floats. They are read together, since one may show which decimal mark another uses."""
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','; got {decimal!r}.")
+    wanted = list(wanted)
+    # Plain numbers throughout, the usual case, need none of the care below.
+    if decimal != "," and all(table.cells[i].dtype == "str" for i in wanted):
+        with suppress(ValueError):
+            return _finite({i: table.cells[i].astype(float).to_numpy() for i in wanted})
     found, texts = {}, {}
     for i in wanted:
         column = table.cells[i]
@@ -58,7 +64,11 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
         digits = text[valid].str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(",", ".")
         found[i][valid] = digits.astype(float)
         _require_legible(table, i, ~valid & text.str.contains(r"\d").to_numpy(dtype=bool), np.isfinite(found[i]))
-    return {i: np.where(np.isfinite(values), values, np.nan) for i, values in found.items()}
+    return _finite(found)
+
+
+def _finite(columns: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+    return {i: np.where(np.isfinite(values), values, np.nan) for i, values in columns.items()}
 
 
 def _bare(text: pd.Series) -> pd.Series:

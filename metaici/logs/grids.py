@@ -60,9 +60,8 @@ def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Tab
     if text.count("\0", 0, 2000) > 4:
         raise ValueError("It is not text, XLSX, MAT, Parquet or NPZ. If it is text, give its encoding.")
     require_size(max(text.count("\n"), text.count("\r")), "rows")
-    stream = io.StringIO(text, newline=None)
-    del text
-    head = [stream.readline().rstrip("\n")[:20_000] for _ in range(HEAD_ROWS)]
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    head = [line[:20_000] for line in text.split("\n", HEAD_ROWS)[:HEAD_ROWS]]
     options = {sep: layout([_split(line, sep) for line in head], wanted) for sep in SEPARATORS}
     sep = max(options, key=lambda sep: _merit(options[sep]))
     found = options[sep]
@@ -77,13 +76,9 @@ def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Tab
 
     # One cell more than the header has shows the rows that ran together; the first shows which are not blank.
     used = sorted({0, *wanted_positions(names, wanted), len(names)})
-    stream.seek(0)
-    for _ in range(found.start):
-        stream.readline()
-    body = io.BytesIO((sep.join(map(str, range(len(names) + 1))) + "\n" + stream.read()).encode(errors="replace"))
-    stream.close()
+    text = sep.join(map(str, range(len(names) + 1))) + "\n" + "".join(text.split("\n", found.start)[found.start :])
     frame = pd.read_csv(
-        body,
+        io.BytesIO(text.encode(errors="replace")),
         sep=r"\s+" if sep == " " else sep,
         usecols=used,
         dtype=str,
