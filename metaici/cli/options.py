@@ -128,13 +128,13 @@ def _controller(own: argparse.ArgumentParser) -> None:
         "one is recovered from the log.",
     )
     add = group.add_argument
-    each: dict[str, Any] = {"action": "append", "type": float, "metavar": "X"}
+    each: dict[str, Any] = {"action": "append", "type": float}
     add("--kp", **each, help="C = kp e + ki integral(e) + kd de/dt, with e = setpoint - y")
     add("--ki", **each, help="per second")
     add("--kd", **each, help="times seconds")
-    add("--limits", **each | {"metavar": ("LOW", "HIGH")}, nargs=2, help="of u")
+    add("--limits", **each, metavar=("LOW", "HIGH"), nargs=2, help="of u")
     add("--derivative-on", action="append", choices=["error", "measurement"])
-    add("--derivative-filter", **each | {"metavar": "SECONDS"})
+    add("--derivative-filter", **each, metavar="SECONDS")
     add("--anti-windup", action="append", choices=["clamp", "conditional", "back_calculation"])
     add("--controller", action="append", type=Path, metavar="FILE", help="its settings in TOML or JSON")
     add("--open-loop", action="store_true", help="use no controller")

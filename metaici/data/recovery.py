@@ -153,7 +153,7 @@ def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float
     def solve(kept: np.ndarray) -> tuple[np.ndarray, float]:
         scaled = np.linalg.lstsq(rows[:, :-1] / size * kept, rows[:, -1], rcond=1e-9)[0] * kept
         miss = np.linalg.norm(rows[:, :-1] / size @ scaled - rows[:, -1])
-        return scaled / size, float(_cost(miss) + PRICE * kept.sum())
+        return scaled / size, float(_cost(float(miss)) + PRICE * kept.sum())
 
     kept = np.ones(len(size), dtype=bool)
     best = solve(kept)

@@ -61,7 +61,7 @@ def read_minari(
         keys = {role: key for role, key in named.items() if key is not None}
         require_size(sum(len(_dataset(group, y)) for group in groups), "rows")
         require_size(sum(8 * _dataset(group, key).size for group in groups for key in keys.values()), "bytes")
-        found = [{role: np.asarray(_dataset(group, key)) for role, key in keys.items()} for group in groups]
+        found: list[Any] = [{role: np.asarray(_dataset(group, key)) for role, key in keys.items()} for group in groups]
 
     for signals in found:
         rows = len(signals["y"])

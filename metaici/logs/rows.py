@@ -64,7 +64,7 @@ class Rows:
             if isinstance(i, int)
         }
         lacking = np.array(list(missing.values()))
-        self.good, words = ~lacking.any(axis=0), lacking.all(axis=0)
+        self.good, words = np.asarray(~lacking.any(axis=0)), lacking.all(axis=0)
         if self.good.sum() < max(2, 0.5 * np.sum(~words)):
             if len(self.index) < 2:
                 raise ValueError(f"It has {len(self.index)} rows of data, and an episode needs two or more.")
