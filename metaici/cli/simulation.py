@@ -10,7 +10,6 @@ import pandas as pd
 from closedloop_envs.checks import count
 from metaici.cli import Output
 from metaici.cli.controllers import stated
-from metaici.data.disturbances import widened
 from metaici.logs.selection import about, select
 
 
@@ -22,7 +21,7 @@ def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame
     if ("u" in given) == ("setpoint" in given or "r" in given):
         raise ValueError("Give either --u, for the open loop, or --setpoint or --r, for the closed loop.")
     signals = _constants(given, options.steps) if options.logs is None else _columns(given, model.dt, options, out)
-    steps, extra = len(next(iter(signals.values()))), len(model.names.get("disturbance", []))
+    steps, extra = len(next(iter(signals.values()))), model.disturbances
     measured = signals.get("disturbance", np.zeros((steps, 0)))
     if measured.shape[1] != extra:
         raise ValueError(f"The model has {extra} disturbances, and --disturbance gives {measured.shape[1]}.")
@@ -30,12 +29,14 @@ def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame
         u = np.hstack([signals["u"], measured])
         y = model.simulate(u, y0=options.y0)
     else:
-        (make,), driven = stated(options, [options.logs or Path("simulation")]), model.nu - extra
+        (make,) = stated(options, [options.logs or Path("simulation")])
         controller = make and make(model.dt)
-        if controller and extra:
-            controller = widened(controller, model.ny, driven, extra)
-        r = np.hstack([signals.get("r", np.zeros((steps, driven))), measured]) if extra else signals.get("r")
-        y, u = model.simulate_loop(r=r, setpoint=signals.get("setpoint"), controller=controller, y0=options.y0)
+        # Where the model's log had no r, its mean r is the bias of its controller.
+        bias = model.profile.r_mean[: model.nu - extra] * (controller is None and "r" not in model.names)
+        r = np.hstack([signals.get("r", np.tile(bias, (steps, 1))), measured])
+        y, u = model.simulate_loop(
+            r=r if r.any() else None, setpoint=signals.get("setpoint"), controller=controller, y0=options.y0
+        )
     if model.profile.escaped(y[None])[0]:
         out.warn("The run leaves the range of the model's data by far. It may be diverging.")
 

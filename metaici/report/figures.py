@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from metaici.evaluation import Run
+from metaici.evaluation import Run, band
 from metaici.report.dynamics import Dynamics
 from metaici.report.residuals import ResidualTest
 
@@ -49,9 +49,7 @@ def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -
     """The middle 90% of the draws. The axes keep the range that they have."""
     if len(draws) >= 10:
         every, limits = len(x) // 500 + 1, panel.get_ylim()
-        low, high = np.quantile(
-            np.nan_to_num(np.array(draws)[:, ::every], nan=1e15).clip(-1e15, 1e15), [0.05, 0.95], axis=0
-        )
+        low, high = np.clip(band([draw[::every] for draw in draws], 0.9), -1e15, 1e15)
         panel.fill_between(x[::every], low, high, color=colour, alpha=0.2, lw=0)
         reach = (limits[1] - limits[0]) / 2
         panel.set_ylim(

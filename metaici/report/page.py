@@ -12,6 +12,7 @@ import numpy as np
 from metaici import __version__
 from metaici.data.episode import Episode
 from metaici.data.wording import describe, short
+from metaici.evaluation import _runs, band
 from metaici.model import Model
 from metaici.report import figures
 from metaici.report.labels import labels
@@ -49,7 +50,7 @@ def write_page(evidence: Evidence, path: Path, logs: Mapping[str, Sequence[str]]
         inputs=inputs,
         ranges=list(zip([*outputs, *inputs], *np.hstack([model.profile.y_range, model.profile.u_range]), strict=True)),
         fits=_fits(evidence, outputs, inputs),
-        runs=_runs(evidence, outputs, inputs),
+        runs=_episodes(evidence, outputs, inputs),
         tests=[(name, test, test and figures.correlations(test)) for name, test in tests],
         pairs=_pairs(evidence, outputs, inputs),
         logs=logs,
@@ -67,7 +68,7 @@ def _number(value: float | None) -> str:
 def _fits(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[tuple[str, str, list[str]]]:
     """(channel, loop, its FIT on the scored data and on any held back)."""
     sets: list[Any] = [evidence.scores, *([evidence.trial] if evidence.trial and not evidence.trial.failure else [])]
-    driven = inputs[: len(inputs) - len(evidence.model.names.get("disturbance", []))]
+    driven = inputs[: len(inputs) - evidence.model.disturbances]
     closed = [("fit_y", "closed", outputs), ("fit_u", "closed", driven)] if evidence.scores.fit_u is not None else []
 
     def cell(fit: np.ndarray | None, i: int, field: str) -> str:
@@ -82,12 +83,12 @@ def _fits(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[tup
     ]
 
 
-def _runs(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[dict[str, Any]]:
+def _episodes(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[dict[str, Any]]:
     runs, found = evidence.scores.runs, []
     for i in sorted(sorted(range(len(runs)), key=lambda i: -runs[i].episode.steps)[:EPISODES]):
         whole = runs[i].episode
         episode, warmup = whole[:ROWS] if len(whole) > ROWS else whole, runs[i].warmup
-        run, *draws = (model.evaluate(episode, warmup=warmup).runs[0] for model in (evidence.model, *evidence.draws))
+        run, *draws = (_runs(m.plant, m.profile, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
         plots = [
             (name, figures.simulation(run, draws, symbol, channel))
             for symbol, names in (("y", outputs), ("u", inputs))
@@ -107,7 +108,7 @@ def _pairs(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[di
     # A draw that does not settle has no gain, and so leaves the interval open.
     gains = [draw.gain for draw in draws if draw.settles]
     bounded = len(gains) >= max(10, 0.9 * len(draws))
-    low, high = np.quantile(gains, [0.05, 0.95], axis=0) if bounded else np.full((2, *dynamics.gain.shape), np.nan)
+    low, high = band(gains, 0.9) if bounded else np.full((2, *dynamics.gain.shape), np.nan)
     facts = {"gain": dynamics.gain, "low": low, "high": high, "dead_time": dynamics.dead_time}
     facts |= {"start": dynamics.time_to(0.05), "rise": dynamics.time_to(0.632)}
     return [

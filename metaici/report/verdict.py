@@ -62,7 +62,7 @@ class Evidence:
     @cached_property
     def doubts(self) -> list[str]:
         """Reasons why no answer may be a plain yes."""
-        found = list(self.model.notes)
+        found = [*self.model.notes, *filter(None, [self.scores.law])]
         if self.trial is not None and self.trial.failure:
             found.append(
                 f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
