@@ -113,9 +113,11 @@ def _report(path: Path, out: Output, model: Any, sources: list[Source], **eviden
 
     found = Evidence(model, **evidence)
     write_page(found, path, {str(source.path): source.notes for source in sources})
-    out.data |= {"report": str(path), "verdict": [use._asdict() for use in found.uses], "notes": model.notes}
+    out.data |= {"report": str(path), "verdict": [use._asdict() for use in found.uses], "doubts": found.doubts}
     out.data["held_out"] = found.trial and found.trial._asdict()
     out.say("\n".join(f"{use.name}: {use.answer}. {use.reason}" for use in found.uses))
+    for doubt in found.doubts:
+        out.say(f"Doubt: {doubt}")
     out.say(f"Wrote the report to {path}.")
 
 

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
-    """The header is the row that holds the wanted names. With none, it is the first full row of words."""
+    """The header is the row that holds the wanted names. With none, it is a full row of words just above the data."""
     rows = [row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)] for row in grid]
     shapes = [(sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row), len(row)) for row in rows]
     values, width = (Counter(shape for shape in shapes if shape[0]).most_common(1) or [((0, 0), 0)])[0][0]
@@ -43,7 +43,8 @@ def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
         if found > named:
             header, named = i, found
     if header is None:
-        words = (i for i in range(data) if len(rows[i]) >= max(width, 1) and 2 * shapes[i][0] < len(rows[i]))
+        near = [i for i in range(data) if rows[i]][-4:]
+        words = (i for i in near if len(rows[i]) >= max(width, 1) and 2 * shapes[i][0] < len(rows[i]))
         header = next(words, None)
     if header is None:
         start = next((i for i in range(data) if len(rows[i]) == width and 2 * shapes[i][0] > values), data)

@@ -136,7 +136,7 @@ class Rows:
         ):
             self._note(
                 f"{self._time_name!r} names no unit and rises by {step:g}, which is taken as seconds. If it counts "
-                "milliseconds or minutes, give time_unit='ms' or 'min'."
+                "something else, say what, as in time_unit='ms'."
             )
         return "s"
 

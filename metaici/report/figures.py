@@ -12,7 +12,7 @@ from metaici.evaluation import Run, band
 from metaici.report.dynamics import Dynamics
 from metaici.report.residuals import ResidualTest
 
-DATA, CLOSED, OPEN = "#8a8f98", "#0b62b5", "#d1660a"
+DATA, CLOSED, OPEN = "#a5aab2", "#0b62b5", "#d1660a"
 # A line is drawn through about this many points.
 POINTS = 1500
 
@@ -62,19 +62,27 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
     figure, panel = _figure(1, 2.5)
     episode, closed = run.episode, run.episode.controller is not None
     time, logged = episode.dt * np.arange(len(episode.y)), getattr(episode, symbol)[:, channel]
-    _line(panel, time, logged, color=DATA, lw=1.6, label="data")
-    shown = {symbol: ("closed loop", CLOSED)} if closed else {}
+    _line(panel, time, logged, color=DATA, lw=2, label="data")
+    shown = {symbol: ("closed loop", CLOSED, "-")} if closed else {}
     if symbol == "y" and not run.diverged:
-        shown["y_open_loop"] = ("open loop", OPEN)
+        shown["y_open_loop"] = ("open loop", OPEN, "--")
     if symbol == "y" and closed and np.ptp(episode.setpoint[:, channel]):
         _line(panel, time, episode.setpoint[:, channel], color="black", lw=0.7, ls=":", label="setpoint")
-    for name, (label, colour) in shown.items():
-        _line(panel, time[run.warmup :], getattr(run, name)[:, channel], color=colour, lw=1, label=f"model, {label}")
+    for name, (label, colour, dash) in shown.items():
+        _line(
+            panel,
+            time[run.warmup :],
+            getattr(run, name)[:, channel],
+            color=colour,
+            lw=1,
+            ls=dash,
+            label=f"model, {label}",
+        )
     # A run that strays must not flatten the data.
     reach = 1.5 * np.ptp(logged)
     if reach:
         panel.set_ylim(max(panel.get_ylim()[0], logged.min() - reach), min(panel.get_ylim()[1], logged.max() + reach))
-    for name, (_, colour) in shown.items():
+    for name, (_, colour, _) in shown.items():
         own = time[run.warmup :][: len(getattr(run, name))]
         _band(panel, own, [getattr(draw, name)[:, channel] for draw in draws], colour)
     panel.set_xlabel("time, s")

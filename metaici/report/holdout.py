@@ -26,14 +26,19 @@ class Holdout(NamedTuple):
     failure: str = ""
 
 
+def _mostly_over(signal: np.ndarray) -> float:
+    """The share of the rows in which a signal does 70% of its moving, noise aside."""
+    levels = np.array([block.mean(axis=0) for block in np.array_split(signal / variation(signal), 40)])
+    movement = np.cumsum(np.abs(np.diff(levels, axis=0)).sum(axis=1))
+    return int(np.searchsorted(movement, 0.7 * movement[-1])) / 40
+
+
 def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Holdout | None:
     """Hold back the last 30% of what happens in the data, but 20% to 50% of their rows. None if they are too few."""
     y = np.concatenate([episode.y[: len(episode)] for episode in task])
     if len(y) < FEWEST_ROWS:
         return None
-    levels = np.array([block.mean(axis=0) for block in np.array_split(y / variation(y), 40)])
-    movement = np.cumsum(np.abs(np.diff(levels, axis=0)).sum(axis=1))
-    kept = float(np.clip(np.searchsorted(movement, 0.7 * movement[-1]) / 40, 0.5, 0.8))
+    kept = float(np.clip(min(_mostly_over(y), _mostly_over(stack(task, "u"))), 0.5, 0.8))
 
     seen, unseen, left = [], [], round(kept * len(y))
     for episode in task:
@@ -58,7 +63,8 @@ def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Hol
     return Holdout(
         1 - kept,
         fit("y", [run.episode.y[run.warmup :] - run.y for run in runs]),
-        fit("u", inputs) if closed else None,
+        # A u that rests at its limit is predicted by any model.
+        fit("u", inputs) if any(np.ptp(run.episode.u[run.warmup :, :driven]) for run in closed) else None,
         None
         if any(run.diverged for run in runs)
         else fit("y", [run.episode.y[run.warmup :] - run.y_open_loop for run in runs]),

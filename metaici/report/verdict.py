@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metaici.certificate import Certificate
-from metaici.evaluation import Evaluation
+from metaici.evaluation import Evaluation, _runs
 from metaici.model import Model
 from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
@@ -49,11 +49,21 @@ class Evidence:
         return _linearised(self.model)
 
     @cached_property
-    def draws(self) -> list[Model]:
+    def sampled(self) -> list[Model]:
         """Models from the posterior, if there is one."""
         with suppress(ValueError):
             return self.model.sample(DRAWS)
         return []
+
+    @cached_property
+    def draws(self) -> list[Model]:
+        """`sampled`, or none if a fifth of them miss the data entirely: their bands would only hide the plots."""
+        run = max(self.scores.runs, key=lambda run: run.episode.steps)
+        episode = run.episode[: run.warmup + 2000]
+        reach, logged = np.ptp(self.model.profile.y_range, axis=0), episode.y[run.warmup :]
+        runs = (_runs(draw.plant, draw.profile, [episode], run.warmup)[0] for draw in self.sampled)
+        lost = sum(not np.all(np.abs(other.y - logged) < reach) for other in runs)
+        return self.sampled if 5 * lost < len(self.sampled) else []
 
     @cached_property
     def drawn_dynamics(self) -> list[Dynamics]:
@@ -83,7 +93,7 @@ class Evidence:
                 Use("Tuning a controller", answer, "The model has not been tested with a controller in the loop.")
             )
         return [
-            use._replace(answer=WITH_CARE, reason=f"{use.reason} But there are doubts.")
+            use._replace(answer=WITH_CARE, reason=f"{use.reason} See the doubts.")
             if use.answer == YES and self.doubts
             else use
             for use in found
@@ -95,35 +105,31 @@ class Evidence:
         if self.trial is not None and not self.trial.failure and (name != "fit_u" or self.trial.fit_u is not None):
             fits["on held-back data"] = getattr(self.trial, name)
         worst = {place: -np.inf if fit is None else np.fmin.reduce(fit) for place, fit in fits.items()}
-        said = [
-            f"{'diverges' if fit < -1000 else 'is unknown' if np.isnan(fit) else f'is {fit:.0f}%'} {place}"
-            for place, fit in worst.items()
-        ]
-        subject = f"The run of {signal}" if said[0].startswith("diverges") else f"The FIT of {signal}"
+        said = [f"{'diverges' if fit < -1000 else f'has a FIT of {fit:.0f}%'} {place}" for place, fit in worst.items()]
         least = np.min(list(worst.values()))
-        return ANSWERS[int(least >= marks[0]) + int(least >= marks[1])], f"{subject} {' and '.join(said)}."
+        return ANSWERS[int(least >= marks[0]) + int(least >= marks[1])], f"{signal} {', and '.join(said)}."
 
     def _predicting(self) -> Use:
-        answer, reason = self._fit("fit_y", "y in closed loop", Y_FITS)
+        answer, reason = self._fit("fit_y", "In closed loop, y", Y_FITS)
         if answer != YES and all(test and test.passes and test.white for test in self.tests):
             reason += " What is left looks like noise."
         return Use("Predicting this loop", answer, reason)
 
     def _tuning(self) -> Use:
         # Feedback holds y near its setpoint whatever the plant is, so only u shows whether the plant is right.
-        answer, reason = self._fit("fit_u", "u in closed loop", U_FITS)
+        answer, reason = self._fit("fit_u", "In closed loop, u", U_FITS)
         cap = self._predicting().answer
         if ANSWERS.index(cap) < ANSWERS.index(answer):
             answer, reason = cap, f"{reason} But y is predicted less well."
         if answer == YES and "local" not in self.certificate.proved:
             answer, reason = WITH_CARE, f"{reason} But the model's loop is not proved stable."
         if answer == YES:
-            reason += " Change the tuning in moderate steps: the data show little beyond this loop's own speed."
+            reason += " Retune in moderate steps, as the data show little beyond this loop's own speed."
         return Use("Retuning the controller", answer, reason)
 
     def _open_loop(self) -> Use:
         name = "Simulating the plant alone"
-        answer, reason = self._fit("fit_open_loop", "y in open loop", Y_FITS)
+        answer, reason = self._fit("fit_open_loop", "In open loop, y", Y_FITS)
         if answer != YES and self.dynamics and self.dynamics.unstable and self.scores.fit_u is not None:
             doubling = np.log(2) * self.dynamics.modes[0].time_constant
             reason = (
