@@ -77,6 +77,8 @@ def _bare(text: pd.Series) -> pd.Series:
         text = text.str.normalize("NFKC").str.replace("[\u2212\u2013]", "-", regex=True).str.replace("\u2019", "'")
     if text.str.contains(r"\d[-)]$").any():  # Negative numbers as spreadsheets and ledgers show them.
         text = text.str.replace(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", regex=True)
+    if text.iloc[len(text) // 2 :].head(1).str.casefold().isin(list(TRUTHS)).any():  # A relay's ON and OFF.
+        text = text.str.casefold().replace({word: f"{value:.0f}" for word, value in TRUTHS.items()})
     sample = (_DECORATED.fullmatch(cell) for cell in text.iloc[:: len(text) // 50 + 1])
     shared = pd.Series([match.groups("") for match in sample if match] or [("", "")]).mode()[0]
     return text.str.removeprefix(shared[0]).str.removesuffix(shared[1]) if any(shared) else text

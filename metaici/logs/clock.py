@@ -48,11 +48,16 @@ def counted(table: Table, i: int, values: np.ndarray) -> Clock:
     if np.isnan(values).all():
         return Clock(values, None)
     labels = [table.names[i], *as_text(table.cells[i].iloc[: np.isfinite(values).argmax() + 1])[-3:]]
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", " ".join(labels)).lower())
+    # A single letter is a unit only at the end, as in "time_h" and not "H_time".
+    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", label).lower() for label in labels)
+    words = [word for label in spaced for word in re.findall(r"[^\W\d_]{2,}|[sh](?=\W*$)", label)]
     named = {unit for unit, pattern in _WORDS.items() for word in words if re.fullmatch(pattern, word)}
     if len(named) == 1:
         return Clock(values, named.pop())
     middle, step = np.nanmedian(values), _mean_step(values)
+    if 1.9e13 < middle < 2.1e13:  # 20240201235930
+        digits = pd.Series(values).map("{:.0f}".format)
+        return Clock(_seconds(pd.to_datetime(digits, format="%Y%m%d%H%M%S", errors="coerce")), "s")
     for unit in ("s", "ms", "us", "ns"):
         if 6e8 < middle * UNITS[unit] < 4e9 and (unit != "s" or step < 100):  # Unix time, from 1989 to 2096.
             return Clock(values, unit)
@@ -80,6 +85,8 @@ def stamped(table: Table, columns: list[int]) -> Clock:
         as_text(table.cells[i].map(_spelled) if table.cells[i].dtype == object else table.cells[i]) for i in columns
     ]
     text = parts[0] if len(parts) == 1 else parts[0].str.removesuffix(" 00:00:00") + " " + parts[1]
+    if text.str.match(r"\d+ days?,? ").any():
+        return Clock(_seconds(pd.to_timedelta(text, errors="coerce")), "s")
     if 2 * text.str.match(r"\d{4}-\d\d-\d\d").sum() > (text != "").sum():
         iso = pd.to_datetime(text.str.replace(",", "."), format="ISO8601", utc=True, errors="coerce")
         if 2 * iso.notna().sum() > (text != "").sum():

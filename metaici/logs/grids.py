@@ -49,7 +49,7 @@ def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
     if header is None:
         start = next((i for i in range(data) if len(rows[i]) == width and 2 * shapes[i][0] > values), data)
         return Layout([f"column {i}" for i in range(width)], start, 0, values, width)
-    names = [cell.strip() for cell in rows[header]]
+    names = [cell.strip() for cell in grid[header][: max(len(rows[header]), width)]]
     names[0] = re.sub(r"^[#%]+\s*", "", names[0]) or names[0]
     return Layout([name or f"column {i}" for i, name in enumerate(names)], header + 1, named, values, width)
 
@@ -68,12 +68,12 @@ def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Tab
     found = options[sep]
     if not found.values:
         raise ValueError(f"It has no row of numbers in its first {HEAD_ROWS} lines.")
-    if found.width > len(found.names) and sep in ", ":
+    if found.width > len(found.names):
         raise ValueError(
             f"The header on line {found.start} has {len(found.names)} names, but the rows below have {found.width} "
-            f"cells. If the separator {sep!r} also stands inside values, save the log with semicolons or tabs."
+            f"cells. Name every column. If {sep!r} also stands inside values, save the log with another separator."
         )
-    names = found.names + [f"column {i}" for i in range(len(found.names), found.width)]
+    names = found.names
 
     # One cell more than the header has shows the rows that ran together; the first shows which are not blank.
     used = sorted({0, *wanted_positions(names, wanted), len(names)})
@@ -104,8 +104,8 @@ def _split(line: str, sep: str) -> list[str]:
     return next(csv.reader([line], delimiter=sep, skipinitialspace=sep != "\t"), [])
 
 
-def _merit(found: Layout) -> tuple[int, bool, bool]:
-    return found.named, found.values > 1, found.values > 0
+def _merit(found: Layout) -> tuple[int, bool, bool, bool]:
+    return found.named, 0 < found.width <= len(found.names), found.values > 1, found.values > 0
 
 
 def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Table:

@@ -12,6 +12,9 @@ from metaici.logs.clock import UNITS, Clock
 from metaici.logs.sampling import AGREEMENT, resampled, sampling
 from metaici.logs.table import Table, require_size
 
+# What loggers write in place of a reading that failed. They count as such only far from the other values.
+ERROR_CODES = (-99999, -32768, -9999, -999.9, -999, -127, 9999, 32767, 65535, 99999)
+
 
 class Rows:
     """The rows of a table that may be samples, in the order of time.
@@ -56,6 +59,11 @@ class Rows:
             if 0.5 < np.isnan(self.signals[role]).mean() < 1:
                 self.signals[role] = pd.DataFrame(self.signals[role]).ffill().to_numpy()
                 self._note(f"The {role} column is mostly empty, so each value is held until the next.")
+        for column in self.signals.get("y", np.zeros((0, 0))).T:
+            coded = np.isin(column, ERROR_CODES) | (np.abs(column) > 1e30)
+            rest = column[~coded & np.isfinite(column)]
+            if coded.any() and len(rest):
+                column[coded & (np.abs(column - np.median(rest)) > 5 * np.ptp(rest))] = np.nan
         timed = {"time": self.t[:, None]} if self.clock else {}
         missing = {
             i: np.isnan(column)
@@ -67,7 +75,7 @@ class Rows:
         self.good, words = np.asarray(~lacking.any(axis=0)), lacking.all(axis=0)
         if self.good.sum() < max(2, 0.5 * np.sum(~words)):
             if len(self.index) < 2:
-                raise ValueError(f"It has {len(self.index)} rows of data, and an episode needs two or more.")
+                raise ValueError(f"An episode needs two rows of data or more, and it has {len(self.index)}.")
             i = max(missing, key=lambda i: missing[i].sum())
             row = int(self.index[missing[i]][missing[i].sum() // 2])
             raise ValueError(
@@ -87,9 +95,7 @@ class Rows:
                 raise ValueError("The sample time is unknown. Name the `time` column, or give `dt`.")
             self.dt, self.breaks = stated, np.zeros(len(self.t) - 1, dtype=bool)
             return
-        if np.sum(np.diff(self.t) < 0) > np.sum(np.diff(self.t) > 0):
-            self._keep(np.arange(len(self.t))[::-1])
-            self._note("The newest row comes first, so the log is read from the bottom.", serious=False)
+        self._order()
         if not np.any(np.diff(self.t) > 0):
             raise ValueError(
                 f"{self._time_name!r} never rises. Name the column that holds the time, or give only `dt`."
@@ -116,6 +122,18 @@ class Rows:
                 )
             self.dt = stated
         self._note("Split at a gap or a restart of the clock before {where}.", np.r_[False, self.breaks])
+
+    def _order(self) -> None:
+        """Undo a reversal or a sorting by some other column. A clock that starts again leaves its rows in place."""
+        steps = np.diff(self.t)
+        if np.sum(steps < 0) > 3 * np.sum(steps > 0):
+            self._keep(np.arange(len(self.t))[::-1])
+            self._note("The newest row comes first, so the log is read from the bottom.", serious=False)
+            return
+        mixed = np.mean(steps < 0) > 0.1 or 0 < -steps.min() < 3 * np.median(steps)
+        if mixed and len(np.unique(self.t)) == len(self.t):
+            self._note("Sorted by time, as {rows} stood out of order: {where}.", np.r_[False, steps < 0])
+            self._keep(np.argsort(self.t))
 
     @property
     def _time_name(self) -> str:

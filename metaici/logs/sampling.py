@@ -28,7 +28,7 @@ def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
     breaks = np.abs(steps - dt) > 0.5 * dt
     # A late stamp is followed by an early one, while a lost row delays all that come after it.
     odd, phase = np.flatnonzero(breaks), t - dt * np.arange(len(t))
-    before, after = (np.clip(odd[:, None] + reach, 0, len(t) - 1) for reach in ([-2, -1, 0], [1, 2, 3]))
+    before, after = (np.clip(odd[:, None] + reach, 0, len(t) - 1) for reach in (np.arange(-4, 1), np.arange(1, 6)))
     lasting = np.abs(np.median(phase[after], axis=1) - np.median(phase[before], axis=1)) > 0.6 * dt
     breaks[odd] = lasting | (steps[odd] > 2.5 * dt) | (steps[odd] < -0.5 * dt)
     if breaks.sum() > max(0.1 * len(steps), 10) or breaks.all():
@@ -40,7 +40,7 @@ def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
         f"The time stamps jitter by {jitter:.0%} of a step; the rows are taken as evenly spaced."
         * (jitter > 0.05).item()
     )
-    return Sampling(_simplest(kept), breaks, note=note)
+    return Sampling(_simplest(kept.mean(), kept), breaks, note=note)
 
 
 def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
@@ -59,17 +59,25 @@ def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling 
         ticking = stated is not None and abs(stated / (usual * min(other, 1.0) or usual) - 1) < 1e-3
         if even and not ticking:
             breaks = (ticks != other) & (ticks != 1)
-            dt, tick = _simplest(steps[~breaks]), usual * abs(1 - other)
+            # Only whole cycles, from one rare step to another within a stretch, have the true mean.
+            stretch = np.cumsum(breaks)[rare]
+            cycles = (
+                np.diff(rare)[stretch[1:] == stretch[:-1]],
+                np.diff(np.cumsum(steps)[rare])[stretch[1:] == stretch[:-1]],
+            )
+            if not len(cycles[0]):
+                continue
+            dt, tick = _simplest(cycles[1].sum() / cycles[0].sum(), steps[~breaks]), usual * abs(1 - other)
             note = f"The time stamps are rounded to {tick:.3g} s; the rows are taken as evenly spaced, {dt:g} s apart."
             return Sampling(dt, breaks, note=note)
     return None
 
 
-def _simplest(steps: np.ndarray) -> float:
-    """The mean step, with no more digits than the stamps support."""
-    mean = steps.mean()
+def _simplest(mean: float, steps: np.ndarray) -> float:
+    """The mean step, with no more digits in it, or in its rate, than the stamps support."""
     doubt = np.clip(2 * steps.std() / np.sqrt(len(steps)), 1e-6 * mean, 0.005 * mean)
-    return next(dt for digits in range(1, 17) if abs((dt := float(f"{mean:.{digits}g}")) - mean) <= doubt)
+    rounded = (dt for n in range(1, 17) for dt in (float(f"{mean:.{n}g}"), 1 / float(f"{1 / mean:.{n}g}")))
+    return next(dt for dt in rounded if abs(dt - mean) <= doubt)
 
 
 def resampled(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[str, np.ndarray]:

@@ -40,7 +40,7 @@ class Table:
         """Rows as ranges, such as "lines 4-7, 12"."""
         runs = np.split(self.first + rows, np.flatnonzero(np.abs(np.diff(rows)) != 1)[:6] + 1)
         shown = [f"{run.min()}" + f"-{run.max()}" * (len(run) > 1) for run in runs[:6]]
-        return f"{self.row_word}{'s' * (len(rows) > 1)} {', '.join(shown)}" + ", ..." * (len(runs) > 6)
+        return f"{self.row_word}{'s' * (len(rows) > 1)} {', '.join(shown)}" + " and more" * (len(runs) > 6)
 
 
 def require_size(amount: int, unit: str) -> None:
@@ -99,4 +99,4 @@ def wanted_positions(names: Sequence[str], wanted: Sequence[Column]) -> list[int
 
 
 def listing(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:60]) for name in names[:30]) + ", ..." * (len(names) > 30)
+    return ", ".join(repr(name[:60]) for name in names[:30]) + " and more" * (len(names) > 30)

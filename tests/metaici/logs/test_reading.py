@@ -99,6 +99,8 @@ TIMES = {
     "unix": 1.7e9 + FRAME["t"],
     "unix_thousandths": 1.7e12 + 1000 * FRAME["t"],
     "serial": 45323.9 + FRAME["t"] / 86400,
+    "H_time": FRAME["t"],
+    "elapsed": pd.to_timedelta(FRAME["t"], unit="s"),
     "iso": STAMPS.map(pd.Timestamp.isoformat),
     "zoned": STAMPS.dt.strftime("%Y-%m-%dT%H:%M:%S.%f+01:00"),
     "dmy": STAMPS.dt.strftime("%d.%m.%Y %H:%M:%S,%f"),
@@ -196,10 +198,22 @@ def test_two_sheets_that_fit_need_a_choice(tmp_path):
         (pd.concat([FRAME[:80], FRAME]), [80, 200], "restart"),
         (FRAME.assign(temp=FRAME["temp"].mask(FRAME.index == 9)), [9, 190], "1 row with a missing .*line 11"),
         (CLEAN.replace("\n50.0,", ","), [99, 99], "line 101"),
+        (FRAME.assign(temp=FRAME["temp"].mask(FRAME.index == 9, -9999)), [9, 190], "line 11"),
+        (FRAME.sample(frac=1, random_state=0), [200], "Sorted by time"),
         (CLEAN + "100.0,3", [200], "line 202"),
         (pd.concat([FRAME[:80], FRAME[79:]]), [200], "stood twice: line 82"),
     ],
-    ids=["gap", "lost rows", "restart", "empty cell", "merged lines", "cut last line", "repeated row"],
+    ids=[
+        "gap",
+        "lost rows",
+        "restart",
+        "empty cell",
+        "merged lines",
+        "error code",
+        "shuffled",
+        "cut last line",
+        "repeated row",
+    ],
 )
 def test_breaks_split_episodes_and_are_reported(saved, content, lengths, message):
     with pytest.warns(LogWarning) as caught:
@@ -214,7 +228,17 @@ def test_breaks_split_episodes_and_are_reported(saved, content, lengths, message
 @given(st.floats(0.03, 0.9), st.floats(0, 1))
 def test_rounded_stamps_are_not_gaps(dt, start):
     (episode,) = read_log(FRAME.assign(t=(start + dt * np.arange(ROWS)).round(1)), **COLUMNS)
-    assert (len(episode), episode.dt) == (ROWS, pytest.approx(dt, rel=0.02))
+    assert (len(episode), episode.dt) == (ROWS, pytest.approx(dt, rel=0.01))
+
+
+@pytest.mark.parametrize("rate", [2, 10, 30])
+def test_whole_second_stamps_give_the_rate(rate):
+    assert_clean(read_log(FRAME.assign(t=np.arange(ROWS) // rate), **COLUMNS), dt=1 / rate)
+
+
+def test_a_relay_is_one_or_zero(saved):
+    (episode,) = read_log(saved(FRAME.assign(pwm=np.where(FRAME["temp"] > 0, "ON", "OFF"))), **COLUMNS)
+    assert np.array_equal(episode.u[:, 0], FRAME["temp"] > 0)
 
 
 def test_uneven_rows_are_resampled_and_that_is_said():
@@ -282,6 +306,7 @@ def test_constants_disturbances_and_a_late_u():
         (CLEAN, {"dt": 0.2}, r"0\.5 s apart, but dt=0\.2"),
         (CLEAN, {"controller": PI}, "controller has dt=1"),
         (CLEAN, {"manual": "pwm"}, "not clear which mean manual"),
+        (FRAME.to_csv(sep="\t", index_label=False), {}, "4 names, but the rows below have 5"),
         (CLEAN.replace(".", ","), {}, "4 names, but the rows below have 8"),
         ("t,temp,pwm,target\n" + '1,"1,234",3,4\n2,"1,235",3,4\n', {}, "'1,234' in 'temp', line 2.*decimal="),
         (FRAME.assign(pwm=np.where(FRAME.index % 2, "3 V", "3 mV")), {}, "not plain numbers"),
@@ -324,7 +349,7 @@ def test_from_a_log_to_a_model(saved):
         ("box_heater_pi.csv", {"time": "time_s", "y": "int_temp_c", "u": "amps", "setpoint": 30.0}, 3404, 1),
         ("chamber_no_time.csv", {"dt": 1, "y": "adc", "u": "output", "setpoint": "setpoint"}, 540, 1),
         ("tank_level_pid.mat", {"time": "Zeit", "y": "NiveauTank2", "u": "PumpeRechts"}, 14847, 0.01),
-        ("motor_pi.csv", {"time": "Tempo", "y": "Vel", "u": "Controle", "u_shift": 1}, 1061, 0.111),
+        ("motor_pi.csv", {"time": "Tempo", "y": "Vel", "u": "Controle", "u_shift": 1}, 1061, 1 / 9),
         ("height_p_millis.csv", {"time": "Tiempo", "time_unit": "ms", "y": "Distancia", "u": "Control"}, 2843, 0.012),
         ("laser_gains_header.csv", {"time": "time", "y": "measured_wavelength", "u": "piezo_output"}, 72, 0.05),
     ],
