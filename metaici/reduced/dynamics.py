@@ -51,10 +51,7 @@ class Dynamics:
         if self.stability == "none":
             return fitted
         final = self.framed(mu).within(self.frame.inverse).coefficients
-        for name, part in self.library.blocks.items():
-            size = np.abs(final[:, slice(None) if name in "cA" else part]).max(axis=1, initial=0, keepdims=True)
-            final[:, part] *= (fitted[:, part] != 0) | (np.abs(final[:, part]) > 1e-9 * size)
-        return final
+        return np.where((fitted != 0) | (np.abs(final) > 1e-9 * np.abs(final).max(axis=1, keepdims=True)), final, 0.0)
 
     def rollout(self, x0: np.ndarray, u: np.ndarray, mu: np.ndarray) -> np.ndarray:
         """(..., T + 1, r), from (..., r) states under (..., T, nu) inputs."""

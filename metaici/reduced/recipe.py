@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from metaici.reduced import frames
-from metaici.reduced.constraints import Constraints
+from metaici.reduced.constraints import Constraints, Solution
 from metaici.reduced.dynamics import CONSERVING, Dynamics
 from metaici.reduced.field import Field, Frame
 from metaici.reduced.library import Library
@@ -127,17 +127,25 @@ class Recipe:
     def with_learned_metric(self, regression: Regression, setting: Ridge) -> "Recipe":
         """With the Q under which the constraints cost least. It is diagonal for a sparse model."""
         ridge, r = self.ridge(regression, setting), self.library.order
-        estimate = regression.estimate(ridge, np.ones((r, len(ridge)), dtype=bool))
-        # A trapping region's centre moves with Q, so there Q answers to the energy equalities alone.
-        damped = None if self.stability == "attractor" and self.conserves_energy else np.ones(r, dtype=bool)
+        everything = np.ones((r, len(ridge)), dtype=bool)
+        estimate, diagonal = regression.estimate(ridge, everything), self.threshold > 0 and self.conserves_energy
         starts = [self._identity, Frame.of(np.diag(self.units**-2))][: 1 + self.mixed_units]
-        diagonal = self.threshold > 0 and self.conserves_energy
         starts += [] if diagonal else [self._lyapunov(estimate)]
-        start = min(starts, key=lambda frame: self.constraints.solve(estimate, frame, damped).cost)
-        frame = frames.learned_frame(
-            lambda frame: self.constraints.solve(estimate, frame, damped), start, estimate.residual, diagonal
-        )
-        return replace(self, frame=frame)
+
+        def learned(centre: np.ndarray, damped: np.ndarray | None) -> "Recipe":
+            def solve(frame: Frame) -> Solution:
+                return self.constraints.solve(estimate, frame._replace(centre=centre), damped)
+
+            start = min(starts, key=lambda frame: solve(frame).cost)
+            starts.append(frames.learned_frame(solve, start, estimate.residual, diagonal))
+            return replace(self, frame=starts[-1])
+
+        centre = np.zeros(r)
+        if self.stability == "attractor":
+            # The centre depends on Q, so a first Q answers to the energy equalities alone.
+            first = learned(centre, None).constrained(estimate, everything)
+            centre = centre if first is None else first.frame.centre
+        return learned(centre, np.ones(r, dtype=bool))
 
     @property
     def _identity(self) -> Frame:
