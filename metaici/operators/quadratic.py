@@ -131,12 +131,13 @@ def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
         require_memory(library, rows // max(1, width // 8), "global", sparse=False)
         return Recipe(library, runs, first.dt, "global", width, not basis.reduces)
 
-    mu = hidden_parameters(recipe(runs, {}), grouped) if len(tasks) > 1 else np.zeros((1, 0))
-    affine = [(), *((d,) for d in range(mu.shape[1]))]
-    runs = [run._replace(mu=row) for task, row in zip(grouped, mu, strict=True) for run in task]
-    varying = "cABH" if comb(basis.rank + 2, 3) * len(affine) <= MOST_EQUALITIES else "cAB"
-    search = Search(recipe(runs, dict.fromkeys(varying, affine)))
-    return examined(search, may_learn=True, advise=False)[0].dynamics, mu.shape[1]
+    search, size = Search(recipe(runs, {})), 0
+    if len(tasks) > 1:
+        mu, blocks, setting, _ = hidden_parameters(search.recipe, grouped)
+        size, runs = mu.shape[1], [run._replace(mu=row) for task, row in zip(grouped, mu, strict=True) for run in task]
+        blocks = blocks if comb(basis.rank + 2, 3) * (1 + size) <= MOST_EQUALITIES else "cAB"
+        search = Search(recipe(runs, {name: [(), *((d,) for d in range(size))] for name in blocks}), usual=setting)
+    return examined(search, may_learn=True, advise=False)[0].dynamics, size
 
 
 def _free_directions(

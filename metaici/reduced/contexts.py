@@ -1,5 +1,6 @@
 """The few hidden parameters in which related plants differ, found from their runs alone."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,12 @@ import numpy as np
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import Regression
 from metaici.reduced.runs import Run
-from metaici.reduced.selection import USUAL_RIDGE, held_out
+from metaici.reduced.selection import held_out
 
 MOST_PARAMETERS = 4
-# One more parameter must take this share off the held-out residual.
-WORTH = 0.1
+# One more parameter must take about this share off the held-out residual.
+WORTH = 0.15
+SETTINGS = (-5.0, -4.0, -3.0, -2.5, -2.0, -1.5)
 
 
 class _Moments(NamedTuple):
@@ -30,43 +32,75 @@ class _Moments(NamedTuple):
         return float(self.square.sum() + np.sum((thetas @ self.gram - 2 * self.cross) * thetas))
 
 
-def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> np.ndarray:
-    """(tasks, d) values mu of zero mean and unit covariance, with theta_i = theta_0 + sum_d mu_id theta_d.
+class Variation(NamedTuple):
+    """theta_i = theta_0 + sum_d mu[i, d] theta_d, with (tasks, d) values mu of zero mean and unit covariance.
+
+    blocks: those of the library in which the plants differ.
+    setting: the ridge, as a `Ridge`.
+    score: the held-out residual, with a charge for each parameter.
+    """
+
+    mu: np.ndarray
+    blocks: str
+    setting: float
+    score: float
+
+
+def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
+    """The variation that does best on held-out runs. Letting H vary counts as one more parameter."""
+    splits = [[recipe.regression(part) for part in held_out(runs, None)] for runs in tasks]
+    training, held = (_Moments.of([split[k] for split in splits], recipe.units) for k in (0, 1))
+    pooled = Regression(*(np.concatenate([getattr(part, name) for part, _ in splits]) for name in ("regressors", "rates")))
+
+    def grown(blocks: str, setting: float) -> Variation:
+        ridge, varies = recipe.ridge(pooled, setting) ** 2, np.isin(recipe.library.columns[0], list(blocks))
+        best = Variation(np.zeros((len(tasks), 0)), blocks, setting, np.inf)
+        for mu, thetas in _ever_larger(training, ridge, varies):
+            size = mu.shape[1] + ("H" in blocks)
+            score = (held.residual(thetas) + 1e-9 * held.square.sum()) * (1 + WORTH) ** size
+            if not score < best.score:
+                break
+            best = best._replace(mu=mu, score=score)
+        return best
+
+    linear = min((grown("cAB", setting) for setting in SETTINGS), key=lambda found: found.score)
+    quadratic = (grown("cABH", setting) for setting in (linear.setting, linear.setting - 1))
+    return min(linear, *quadratic, key=lambda found: found.score)
+
+
+def _ever_larger(training: _Moments, ridge: np.ndarray, varies: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """mu and each task's theta, for 0, 1, 2, ... parameters that move the columns marked by `varies`.
 
     Each new one starts along the direction in which the tasks' gradients disagree most. Then alternating
     least squares fits the thetas and the mus in turn.
     """
-    splits = [[recipe.regression(part) for part in held_out(runs, None)] for runs in tasks]
-    training, held = (_Moments.of([split[k] for split in splits], recipe.units) for k in (0, 1))
-    ridge = len(tasks) * recipe.ridge(splits[0][0], USUAL_RIDGE + 1) ** 2
+    tasks = len(training.gram)
 
     def shared(mu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(1 + d, r, columns) thetas, and each task's own."""
-        m = np.column_stack([np.ones(len(mu)), mu])
+        m = np.column_stack([np.ones(tasks), mu])
+        free = np.concatenate([varies | True, np.tile(varies, mu.shape[1])])
         normal = np.block([[np.tensordot(a * b, training.gram, 1) for b in m.T] for a in m.T])
-        right = np.tensordot(m.T, training.cross.mT, 1).reshape(len(normal), -1)
-        thetas = (
-            np.linalg.solve(normal + np.diag(np.tile(ridge, m.shape[1])), right).reshape(m.shape[1], len(ridge), -1).mT
-        )
+        normal += np.diag(np.tile(ridge, m.shape[1]))
+        thetas = np.tensordot(m.T, training.cross.mT, 1).reshape(len(normal), -1) * free[:, None]
+        thetas[free] = np.linalg.solve(normal[np.ix_(free, free)], thetas[free])
+        thetas = thetas.reshape(m.shape[1], len(ridge), -1).mT
         return thetas, np.tensordot(m, thetas, 1)
 
     def standard(scores: np.ndarray) -> np.ndarray:
-        return np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)[0] * np.sqrt(len(scores))
+        return np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)[0] * np.sqrt(tasks)
 
-    mu = np.zeros((len(tasks), 0))
+    mu = np.zeros((tasks, 0))
     own = shared(mu)[1]
-    whiten = np.linalg.inv(np.linalg.cholesky(training.gram.sum(axis=0) + np.diag(ridge))).T
-    while mu.shape[1] < min(MOST_PARAMETERS, len(tasks) - 1):
-        gradients = ((training.cross - own @ training.gram) @ whiten).reshape(len(tasks), -1)
-        larger = standard(np.column_stack([mu, standard(gradients)[:, 0]]))
-        for _ in range(8):
-            thetas = shared(larger)[0]
-            pushes = thetas[1:] @ training.gram[:, None]
-            normal = np.einsum("tdrc,erc->tde", pushes, thetas[1:])
+    yield mu, own
+    whiten = np.linalg.inv(np.linalg.cholesky((training.gram.sum(axis=0) + np.diag(ridge))[np.ix_(varies, varies)])).T
+    while mu.shape[1] < min(MOST_PARAMETERS, tasks - 1):
+        gradients = ((training.cross - own @ training.gram)[..., varies] @ whiten).reshape(tasks, -1)
+        mu = standard(np.column_stack([mu, standard(gradients)[:, 0]]))
+        for _ in range(6):
+            thetas = shared(mu)[0]
+            normal = np.einsum("tdrc,erc->tde", thetas[1:] @ training.gram[:, None], thetas[1:])
             right = np.einsum("trc,drc->td", training.cross - thetas[0] @ training.gram, thetas[1:])
-            larger = standard((np.linalg.pinv(normal) @ right[..., None])[..., 0])
-        trial = shared(larger)[1]
-        if not held.residual(trial) < (1 - WORTH) * held.residual(own) - 1e-9 * held.square.sum():
-            break
-        mu, own = larger, trial
-    return mu
+            mu = standard((np.linalg.pinv(normal) @ right[..., None])[..., 0])
+        own = shared(mu)[1]
+        yield mu, own

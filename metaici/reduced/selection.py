@@ -66,12 +66,17 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """A recipe, fitted to all its runs at the ridge weights that did best on held-out ones, or at `fixed`."""
+    """A recipe, fitted to all its runs at the ridge weights that did best on held-out ones, or at `fixed`.
+
+    horizon: the steps of the scored rollouts, if they are not to be chosen.
+    usual: the setting from which the search starts, if not the default.
+    """
 
     recipe: Recipe
     hold_out: list[int] | None = None
     fixed: tuple[float, float] | None = None
     horizon: int | None = None
+    usual: float | None = None
 
     @cached_property
     def regression(self) -> Regression:
@@ -104,7 +109,7 @@ class Search:
         fitted = cache(lambda setting: recipe.fit(regression, setting).resolved(training, 2e-2))
         scored = cache(lambda setting, steps: rollout_errors(fitted(setting), held, steps, recipe.units))
 
-        usual = USUAL_RIDGE - recipe.mixed_units
+        usual = self.usual or USUAL_RIDGE - recipe.mixed_units
         tried: list[Any] = [self.fixed] if self.fixed else [usual - 1, usual, usual + 1]
         while not self.horizon and horizon >= 40 and LOST < min(scored(s, horizon).mean() for s in tried) < np.inf:
             horizon //= 4
@@ -118,8 +123,14 @@ class Search:
             unbeaten = [s for s in finite if not any(wins(other, s) for other in finite)]
             return min(unbeaten or finite, key=lambda s: (abs(s - usual), scored(s, horizon).mean()))
 
-        while not self.fixed and -9 < (edge := best()) < 0 and edge in (min(tried), max(tried)):
-            tried.append(edge + (1 if edge == max(tried) else -1))
+        def lowest() -> Any:
+            """Of equals the strongest, so that the walk goes up while everything diverges."""
+            return min(tried, key=lambda s: (scored(s, horizon).mean(), -s))
+
+        while not self.fixed and lowest() == max(tried) < -1:
+            tried.append(max(tried) + 1)
+        while not self.fixed and best() == min(tried) > -9:
+            tried.append(min(tried) - 1)
         if not self.fixed and best() != usual:
             tried.append(best() + (0.5 if best() < usual else -0.5))
         return Choice(best(), float(scored(best(), horizon).mean()), horizon)
