@@ -34,18 +34,15 @@ if __name__ == "__main__":
         cpu_timed(metaici.meta_fit, sources("Burgers", s, SIZE), operator=operator, seed=s, progress=False)
         for s in seeds
     ]
-    print(
-        f"meta_fit: {spread([seconds for _, seconds in fits])} s; orders {[p.weights.constants['encoder'].shape[1] for p, _ in fits]}"
-    )
+    orders = [len(prior.weights.constants["decoder"]) for prior, _ in fits]
+    print(f"meta_fit: {spread([seconds for _, seconds in fits])} s; orders {orders}")
     for label, settings in TARGETS.items():
         errors, times = np.zeros((2, len(seeds), DRAWS))
         for seed, draw in np.ndindex(errors.shape):
             episode = target("Burgers", 1, DRAWS * seed + draw, **settings)
             model, times[seed, draw] = cpu_timed(fits[seed][0].adapt, episode, progress=False)
             errors[seed, draw] = field_error(model, seed, settings.get("viscosity", 0.05))
-        print(
-            f"{label}: {spread(errors.mean(axis=1), 2)}%, worst draw {errors.max():.2f}%; adapt {np.median(times):.2f} s"
-        )
+        print(f"{label}: {spread(errors.mean(axis=1), 2)}%, worst {errors.max():.2f}%; adapt {np.median(times):.2f} s")
     for episodes in (1, 16):
         models = [metaici.fit(target("Burgers", episodes, s), operator=operator, seed=s, progress=False) for s in seeds]
         print(f"no prior, {episodes} episodes: {spread([field_error(m, s) for s, m in enumerate(models)], 2)}%")

@@ -189,8 +189,9 @@ def case_e(seeds: int) -> None:
         with np.errstate(all="ignore"):
             peaks = [np.linalg.norm(runs, axis=-1).max() for runs in (predicted, strong)]
         print(
-            f"  {stability}: {found:.3f}%, {found / least:.2f} x the floor of {least:.3f}%, in {seconds:.1f} s; pressure "
-            f"{error(model.outputs(predicted, lid[6:]), pressures[6:]):.2f}%; peak {peaks[0]:.2f}, at 20 x the input {peaks[1]:.3g}"
+            f"  {stability}: {found:.3f}%, {found / least:.2f} x the floor of {least:.3f}%, in {seconds:.1f} s; "
+            f"pressure {error(model.outputs(predicted, lid[6:]), pressures[6:]):.2f}%; "
+            f"peak {peaks[0]:.2f}, at 20 x the input {peaks[1]:.3g}"
         )
     print(f"  certified bound on the peak: {model.certificate()['input_gain'].constants['gain'] * lid[6:].max():.1f}")
 
@@ -205,9 +206,7 @@ def case_f(seeds: int) -> None:
         model = fit_reduced(runs + 0.01 * rng.normal(size=runs.shape), dt=0.02, sparse=True)
         rows.append(recovery(model, flows.MHD, flows.MHD_NAMES))
     miss, exact = np.transpose(rows)
-    print(
-        f"  exact terms {exact.sum():.0f}/{seeds}; coefficients off by {spread(miss, 2)}%; proved {model.certificate().proved}"
-    )
+    print(f"  exact terms {exact.sum():.0f}/{seeds}; coefficients off by {spread(miss, 2)}%")
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
     """A stable model that is affine in the tasks' hidden parameters, and their number."""
     first, grouped = tasks[0][0], [[Run(basis.project(e.y), _drive(e), np.zeros(0)) for e in task] for task in tasks]
     runs = [run for task in grouped for run in task]
-    rows, width = sum(len(run.u) for run in runs), window_width(runs)
+    rows, width = sum(len(run.u) for run in runs), window_width(runs, basis.reduces)
 
     def recipe(runs: list[Run], dependence: dict[str, list[tuple[int, ...]]]) -> Recipe:
         library = Library.of(basis.rank, first.nu, "quadratic", True, dependence, np.array([run.mu for run in runs]))

@@ -100,10 +100,10 @@ def pod(
     _require_span(kept, spanned)
     # A mode's sign is arbitrary. Fixing it makes results repeat across linear algebra libraries.
     modes = modes[:, :kept] * np.sign(modes[np.abs(modes[:, :kept]).argmax(axis=0), np.arange(kept)])
-    basis = POD(modes, offset, shares[:kept])
+    basis = POD(np.ascontiguousarray(modes), offset, shares[:kept])
     if rank is None and energy is None:
         kept = min(_smooth_modes(basis, runs), USUAL_RANK)
-        basis = replace(basis, modes=modes[:, :kept], energy=shares[:kept])
+        basis = replace(basis, modes=basis.modes[:, :kept].copy(), energy=shares[:kept])
     return basis
 
 

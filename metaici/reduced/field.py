@@ -16,7 +16,7 @@ class Frame(NamedTuple):
     @classmethod
     def of(cls, metric: np.ndarray) -> "Frame":
         """About the origin, with Q scaled to a least eigenvalue of 1, so that |x| <= |z|."""
-        root = np.linalg.cholesky((metric + metric.T) / 2).T
+        root = np.linalg.cholesky((metric + metric.T) / 2).T.copy()
         return cls(root * np.linalg.norm(np.linalg.inv(root), 2), np.zeros(len(metric)))
 
     @property

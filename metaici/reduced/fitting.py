@@ -112,7 +112,7 @@ def fit_reduced(
     runs = [Run(basis.project(x), u[: len(x) - 1], row) for x, u, row in zip(snapshots, given, mu, strict=True)]
     if not any(np.ptp(run.x, axis=0).max() > 1e-12 * np.abs(run.x).max() for run in runs):
         raise ValueError("The states are constant in every run, so they show nothing of the dynamics.")
-    width = window_width(runs) if window is None else count("window", window)
+    width = window_width(runs, basis.reduces) if window is None else count("window", window)
     recipe = Recipe(library, runs, dt, stability, width, not basis.reduces, threshold, _frame(metric, basis.rank))
     search = Search(recipe, held, fixed)
     if isinstance(metric, str) and metric == "learn" and stability != "none":
@@ -155,7 +155,8 @@ def _with_outputs(
     regression = Regression(
         np.concatenate(rows), np.concatenate([y[: len(u)] for y, u in zip(outputs, inputs, strict=True)])
     )
-    return replace(model, readout=regression.solution(replace(recipe, library=library).ridge(regression, setting)))
+    ridge = replace(recipe, library=library).ridge(regression, setting)
+    return replace(model, readout=np.ascontiguousarray(regression.solution(ridge)))
 
 
 def _ridge_weights(regularisation: Any) -> tuple[float, float] | None:

@@ -183,4 +183,4 @@ class Recipe:
 
     def _dynamics(self, theta: np.ndarray, frame: Frame) -> Dynamics:
         rate = 0.0 if self.stability == "none" else self.constraints.rate
-        return Dynamics(self.library, theta, self.stability, frame, rate, self.dt)
+        return Dynamics(self.library, np.ascontiguousarray(theta), self.stability, frame, rate, self.dt)

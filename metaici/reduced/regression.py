@@ -41,17 +41,29 @@ def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple
             bend = np.concatenate(ends, axis=1)
             means -= (bend[:, 1:] + bend[:, :-1]) / 24
         rows = np.concatenate([np.diff(x, axis=1) / dt, means, u], axis=-1)
-        if (steps := min(width, u.shape[1])) > 1:
-            w = (1 - np.linspace(-1, 1, steps + 2)[1:-1] ** 2) ** 4
-            rows = sliding_window_view(rows, steps, axis=1)[:, :: max(1, steps // 8)] @ (w / w.sum())
+        steps = min(width, u.shape[1])
+        parts = [_averaged(rows, steps)[:, :: max(1, steps // 8)]]
+        # A transient at the start of a run would hardly reach a full window, so shorter ones, noisier and
+        # so weighted less, lead up to it.
+        for short in (steps >> k for k in range(1, steps.bit_length())):
+            parts.append(short / steps * _averaged(rows[:, : 2 * short], short)[:, :: max(1, short // 4)])
+        rows = np.concatenate(parts, axis=1)
         rows = rows.reshape(-1, rows.shape[-1])
         rates.append(rows[:, : library.order])
         regressors.append(library.regressors(rows[:, library.order :], mu))
     return np.concatenate(regressors), np.concatenate(rates)
 
 
-def window_width(runs: list[Run]) -> int:
-    """Enough steps to average the noise out of the rates, but no more than the states take to swing."""
+def _averaged(rows: np.ndarray, steps: int) -> np.ndarray:
+    w = (1 - np.linspace(-1, 1, steps + 2)[1:-1] ** 2) ** 4
+    return rows if steps == 1 else sliding_window_view(rows, steps, axis=1) @ (w / w.sum())
+
+
+def window_width(runs: list[Run], modes: bool) -> int:
+    """Enough steps to average the noise out of the rates, but no more than the states take to swing.
+
+    modes: whether the states are POD modes. Those differ widely in speed, so they get half as long.
+    """
     long = [x for x, _, _ in batches(runs) if x.shape[1] > 8]
     if not long:
         return 1
@@ -76,7 +88,7 @@ def window_width(runs: list[Run]) -> int:
         return 2 * lag
     # A window of w steps leaves noise of about 8 sigma / w^1.5 in a step. Aim for 0.3% of the step.
     ratio = np.median(lag * np.sqrt(noise / np.maximum(moves(lag), 1e-300))[clear])
-    width = min((8 * ratio / 0.003) ** (2 / 3), 2 * lag)
+    width = min((8 * ratio / 0.003) ** (2 / 3), lag if modes else 2 * lag)
     return round(width) if width >= 4 else 1
 
 

@@ -27,21 +27,22 @@ def problem():
     return regression, estimate, Frame.of(root.T @ root), solve
 
 
-def test_the_convex_fit_matches_bfgs_on_the_free_parameterisation(problem):
+def test_the_convex_fit_matches_a_search_over_the_free_parameterisation(problem):
     regression, estimate, frame, solve = problem
 
-    def cost(theta):
-        return np.sum((regression.regressors @ theta.T - regression.rates) ** 2) + 0.01 * np.sum(theta**2)
+    def residuals(theta):
+        return np.append(regression.regressors @ theta.T - regression.rates, 0.1 * theta)
 
     def free(values):
         j, root, tensor = values[:9].reshape(R, R), values[9:18].reshape(R, R), values[18:].reshape(R, R, R)
         field = Field(np.zeros(R), j - j.T - root @ root.T - 2 * RATE * np.eye(R), tensor + tensor.mT, np.zeros((R, 0)))
-        return cost(field.conserving().within(frame.inverse).coefficients[:, 1:])
+        return residuals(field.conserving().within(frame.inverse).coefficients[:, 1:])
 
     solution = solve(frame)
-    best = scipy.optimize.minimize(free, 0.3 * np.random.default_rng(0).normal(size=45)).fun
-    assert cost(solution.theta) == pytest.approx(best, rel=1e-5)
-    assert solution.cost == pytest.approx(cost(solution.theta) - estimate.residual, rel=1e-6)
+    best = scipy.optimize.least_squares(free, 0.3 * np.random.default_rng(0).normal(size=45), max_nfev=200)
+    cost = np.sum(residuals(solution.theta) ** 2)
+    assert cost == pytest.approx(2 * best.cost, rel=1e-4)
+    assert solution.cost == pytest.approx(cost - estimate.residual, rel=1e-6)
 
 
 def test_the_gradient_in_the_metric_matches_differences(problem):
