@@ -32,8 +32,8 @@ def plot(true: np.ndarray, predicted: np.ndarray, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="use 4 sources of 4 episodes")
-    plants, episodes = (4, 4) if parser.parse_args().short else (16, 8)
+    parser.add_argument("--short", action="store_true", help="use 6 sources of 4 episodes")
+    plants, episodes = (6, 4) if parser.parse_args().short else (16, 8)
     members = closedloop_envs.sample_tasks(ID, plants, seed=0)
     sources = [metaici.collect(gym.make(ID, **member), episodes, seed=i) for i, member in enumerate(members)]
     prior = metaici.meta_fit(sources, operator=metaici.Quadratic(), seed=0)

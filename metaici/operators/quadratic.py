@@ -13,6 +13,7 @@ from closedloop_envs.system import System
 from metaici.certificate import Claim
 from metaici.data.episode import Episode
 from metaici.differences import variation
+from metaici.learning.windows import excerpt
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.quadratic_loop import CompiledLoop, QuadraticLoop
 from metaici.reduced.basis import POD, pod
@@ -25,6 +26,8 @@ from metaici.reduced.regression import window_width
 from metaici.reduced.runs import Run
 from metaici.reduced.selection import Search, examined
 
+# The convex fit sees about this many steps.
+SETUP_ROWS = 40_000
 # Up to this order every entry of the matrices is a parameter.
 FULL_ORDER = 4
 # S differs between tasks only while that needs no more energy equalities than this, for their cost is cubic.
@@ -55,6 +58,7 @@ class Quadratic(Operator):
             object.__setattr__(self, "order", count("order", self.order))
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
+        tasks = [excerpt(task, max(100, SETUP_ROWS // len(tasks))) for task in tasks]
         episodes = [episode for task in tasks for episode in task]
         if (self.order or 0) > episodes[0].ny:
             raise ValueError(
@@ -115,20 +119,18 @@ class Quadratic(Operator):
         return [Claim("finite_gain", "proved", finite, found), Claim("bounded", "not proved", rebuilt)]
 
 
-def _drive(episode: Episode) -> np.ndarray:
-    """The loop's input. Without a controller the loop is the plant."""
-    return (episode.u if episode.controller is None else episode.r)[: episode.steps]
-
-
 def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
     """A stable model that is affine in the tasks' hidden parameters, and their number."""
-    first, grouped = tasks[0][0], [[Run(basis.project(e.y), _drive(e), np.zeros(0)) for e in task] for task in tasks]
+    first, grouped = (
+        tasks[0][0],
+        [[Run(basis.project(e.y), e.r[: e.steps], np.zeros(0)) for e in task] for task in tasks],
+    )
     runs = [run for task in grouped for run in task]
     rows, width = sum(len(run.u) for run in runs), window_width(runs, basis.reduces)
 
     def recipe(runs: list[Run], dependence: dict[str, list[tuple[int, ...]]]) -> Recipe:
         library = Library.of(basis.rank, first.nu, "quadratic", True, dependence, np.array([run.mu for run in runs]))
-        require_memory(library, rows // max(1, width // 8), "global", sparse=False)
+        require_memory(library, rows, "global", sparse=False)
         return Recipe(library, runs, first.dt, "global", width, not basis.reduces)
 
     search, size = Search(recipe(runs, {})), 0
@@ -144,7 +146,7 @@ def _free_directions(
     linear: np.ndarray, skew: np.ndarray, episodes: list[Episode], maps: Arrays
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Changes of [A B d] and of S, each about as large as what it changes."""
-    n, r = len(linear), np.concatenate([_drive(episode) for episode in episodes])
+    n, r = len(linear), np.concatenate([episode.r[: episode.steps] for episode in episodes])
     x = (np.concatenate([episode.y[: episode.steps] for episode in episodes]) - maps["offset"]) @ maps["encoder"]
     a, b = linear[:, :n], linear[:, n:-1]
     if n <= FULL_ORDER:

@@ -131,7 +131,7 @@ def _leading(snapshots: np.ndarray, rank: int, seed: int) -> tuple[np.ndarray, n
             sketch = np.linalg.qr(snapshots @ sketch.T)[0].T @ snapshots
         snapshots = sketch
     elif len(snapshots) > snapshots.shape[1]:
-        snapshots = np.linalg.qr(snapshots, mode="r")
+        snapshots = np.asarray(np.linalg.qr(snapshots, mode="r"))
     _, values, vectors = np.linalg.svd(snapshots, full_matrices=False)
     return values, vectors.T
 

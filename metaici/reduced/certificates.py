@@ -69,7 +69,7 @@ def local_claims(field: Field, frame: Frame, h: float) -> list[Claim]:
         # A half step takes rho to a rho + (1 - a) level, with level = |b| / lambda. Both are in units of `radius`.
         a, lost = np.exp(-rate * h / 2), -np.expm1(-rate * h / 2)
 
-        def excess(level: float) -> float:
+        def excess(level: np.ndarray) -> np.ndarray:
             y = a / 2 + lost * level
             return a * y - (0.5 - lost * level) * (1 - rate * h * y)
 

@@ -50,9 +50,7 @@ def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
     """The variation that does best on held-out runs. Letting H vary counts as one more parameter."""
     splits = [[recipe.regression(part) for part in held_out(runs, None)] for runs in tasks]
     training, held = (_Moments.of([split[k] for split in splits], recipe.units) for k in (0, 1))
-    pooled = Regression(
-        *(np.concatenate([getattr(part, name) for part, _ in splits]) for name in ("regressors", "rates"))
-    )
+    pooled = recipe.regression(recipe.runs)
 
     def grown(blocks: str, setting: float) -> Variation:
         ridge, varies = recipe.ridge(pooled, setting) ** 2, np.isin(recipe.library.columns[0], list(blocks))

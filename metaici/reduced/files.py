@@ -33,7 +33,7 @@ def rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Reduc
     saved = description["library"]
     products = {name: list(map(tuple, listed)) for name, listed in saved["products"].items()}
     settings = saved | {"functions": tuple(saved["functions"]), "products": products}
-    library, frame = Library(**settings, **archive.group(arrays, "library")), Frame(**archive.group(arrays, "frame"))
+    library, frame = Library(**settings | archive.group(arrays, "library")), Frame(**archive.group(arrays, "frame"))
     return ReducedModel(
         POD(**archive.group(arrays, "basis")),
         Dynamics(library, arrays["theta"], frame=frame, **description["dynamics"]),

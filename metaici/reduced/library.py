@@ -39,7 +39,8 @@ class Library:
         names = list(terms) if isinstance(terms, list | tuple) else [terms]
         if not names or not all(isinstance(name, str) and name in DEGREES | FUNCTIONS for name in names):
             raise ValueError(f"terms must be one of {[*DEGREES, *FUNCTIONS]}, or a list of them; got {terms!r}.")
-        p, products = mu.shape[1], {name: [()] * (constant or name != "c") for name in BLOCKS}
+        p = mu.shape[1]
+        products: dict[str, list[tuple[int, ...]]] = {name: [()] * (constant or name != "c") for name in BLOCKS}
         if isinstance(dependence, dict):
             offset, products = np.zeros(p), products | _listed_products(dependence, p)
         else:
@@ -48,7 +49,7 @@ class Library:
         scale = np.sqrt(np.mean((mu - offset) ** 2, axis=0))
         degree, functions = max(DEGREES.get(name, 1) for name in names), tuple(n for n in FUNCTIONS if n in names)
         scale = np.where(scale > 1e-12 * np.abs(offset), scale, 1.0)
-        return cls(order, inputs, degree, functions, products, offset, scale)  # type: ignore[arg-type]
+        return cls(order, inputs, degree, functions, products, offset, scale)
 
     @cached_property
     def blocks(self) -> dict[str, slice]:

@@ -12,7 +12,7 @@ MEMORY_GB = 4.0
 def require_memory(library: Library, rows: int, stability: str, sparse: bool, limit: float = MEMORY_GB) -> None:
     """Count the largest arrays: the regressors, their Gram matrices and the constraints' Schur complement."""
     r, columns = library.order, library.count()
-    floats = 3 * rows * columns + 6 * r**3 * (library.degree > 1)
+    floats = rows * (3 * columns + 5 * library.blocks["B"].stop) + 6 * r**3 * (library.degree > 1)
     if stability == "none" and not sparse:
         floats += 3 * min(rows, columns) ** 2
     else:

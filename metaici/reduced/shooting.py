@@ -77,4 +77,4 @@ def _normal(dynamics: Dynamics, x0: np.ndarray, piece: Run, units: np.ndarray) -
             s[..., r:] += np.kron(eye, forcing[:, k, None])
             s = np.linalg.solve(eye - slopes[:, k + 1], s)
     solved = np.linalg.solve(first[..., :r], first[..., r:])
-    return shared - np.tensordot(first[..., r:-1], solved, [(0, 1), (0, 1)]), solved
+    return shared - np.tensordot(first[..., r:-1], solved, ((0, 1), (0, 1))), solved

@@ -1,5 +1,6 @@
 import re
 import runpy
+import warnings
 from dataclasses import replace
 
 import gymnasium as gym
@@ -16,6 +17,8 @@ from metaici.learning.sensitivities import sensitivities
 from metaici.loops import Drive, unroll
 from metaici.operators.contract import Weights
 
+# Next to its fixed ends the field is about as small as the noise.
+pytestmark = pytest.mark.filterwarnings("ignore:The model explains little")
 QUADRATIC = metaici.Quadratic()
 
 
@@ -58,11 +61,15 @@ def test_one_episode_gives_the_open_loop_field(prior, model):
 
 def test_a_retuned_gain_is_not_mistaken_for_another_plant(prior):
     usual = burgers(1)[0].controller
-    assert field_error(prior.adapt(burgers(1, controller=usual.replace(k=2 * usual.k))), 0) < 3
+    with warnings.catch_warnings(action="ignore", category=metaici.FitWarning):  # The loop may leave its family.
+        model = prior.adapt(burgers(1, controller=usual.replace(k=2 * usual.k)))
+    assert field_error(model, 0) < 3
 
 
-def test_it_fits_one_plant_with_no_prior():
-    assert field_error(metaici.fit(burgers(8), operator=QUADRATIC), 0) < 4
+@pytest.mark.parametrize("loop", ["ClosedLoop", "OpenLoop"])
+def test_it_fits_one_plant_with_no_prior(loop):
+    episodes = metaici.collect(gym.make(f"Burgers-{loop}-v0"), 8, seed=7)
+    assert field_error(metaici.fit(episodes, operator=QUADRATIC), 0) < 4
 
 
 def test_a_family_with_offsets_mixed_units_and_two_parameters():
