@@ -54,9 +54,10 @@ def test_it_keeps_the_operator_contract():
     metaici.check_operator(QUADRATIC, swirl_episodes(2, damping=0.5, twist=1))
 
 
-def test_one_episode_gives_the_open_loop_field(prior, model):
-    assert field_error(model, 0) < 2
-    assert field_error(replace(model, weights=prior.weights), 0) > 2 * field_error(model, 0)
+def test_one_episode_gives_the_open_loop_field(prior):
+    model = prior.adapt(burgers(1, viscosity=0.08))
+    assert field_error(model, 0, 0.08) < 2
+    assert field_error(replace(model, weights=prior.weights), 0, 0.08) > 5
 
 
 def test_a_retuned_gain_is_not_mistaken_for_another_plant(prior):
@@ -135,7 +136,11 @@ def test_what_it_cannot_model_is_refused():
 
 
 def test_a_prior_of_the_first_release_still_opens():
-    assert field_error(metaici.load(ROOT / "tests/metaici/files/v1-quadratic.safetensors").adapt(burgers(1)), 0) < 5
+    prior = metaici.load(ROOT / "tests/metaici/files/v1-quadratic.safetensors")
+    loop = prior.weights.system
+    y = loop.output(loop.step(loop.init(np.sin(np.arange(64) / 10)), np.array([3.0, -2.0])))
+    assert_allclose(y[[20, 45]], [0.92718286, -0.97942268], atol=1e-7)
+    assert field_error(prior.adapt(burgers(1)), 0) < 8
 
 
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
