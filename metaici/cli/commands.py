@@ -62,7 +62,9 @@ def evaluate(options: Namespace, out: Output) -> int | None:
     out.data |= {name: getattr(scores, name) for name in ("fit_y", "fit_u", "fit_open_loop")}
     out.say(scores)
     if options.report:
-        _report(options.report, out, model, sources, scores=scores, unseen=True)
+        # Data with the very extremes that the model remembers are, in all likelihood, those that it was fitted on.
+        seen = np.isin(model.profile.y_range, np.concatenate([run.episode.y for run in scores.runs])).all()
+        _report(options.report, out, model, sources, scores=scores, unseen=not seen)
     return BELOW_MINIMUM if options.min_fit is not None and not np.all(scores.fit_y >= options.min_fit) else None
 
 

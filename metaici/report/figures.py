@@ -64,7 +64,7 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
     time, logged = episode.dt * np.arange(len(episode.y)), getattr(episode, symbol)[:, channel]
     _line(panel, time, logged, color=DATA, lw=2, label="data")
     shown = {symbol: ("closed loop", CLOSED, "-")} if closed else {}
-    if symbol == "y" and not run.diverged:
+    if symbol == "y" and not (run.diverged and closed):
         shown["y_open_loop"] = ("open loop", OPEN, "--")
     if symbol == "y" and closed and np.ptp(episode.setpoint[:, channel]):
         _line(panel, time, episode.setpoint[:, channel], color="black", lw=0.7, ls=":", label="setpoint")
@@ -112,7 +112,9 @@ def responses(dynamics: Dynamics, draws: list[Dynamics], pairs: list[tuple[int, 
     time = dynamics.step(dynamics.horizon)[0]
     steps = np.array([each.step(dynamics.horizon)[1] for each in (dynamics, *draws)])
     gains = np.array([each.response(w) for each in (dynamics, *draws)])
-    phases = np.unwrap(np.angle(gains[0]), axis=0) + np.angle(gains * gains[0].conj())
+    # A dead time turns the phase faster than unwrapping can follow, so it is taken out first.
+    late = w[:, None, None] * np.nan_to_num(dynamics.dead_time)
+    phases = np.unwrap(np.angle(gains[0] * np.exp(1j * late)), axis=0) - late + np.angle(gains * gains[0].conj())
     curves = [(time, steps), (w, 20 * np.log10(np.abs(gains) + 1e-30)), (w, np.degrees(phases))]
     found = []
     for i, j in pairs:

@@ -37,7 +37,7 @@ class ResidualTest(NamedTuple):
 def residual_tests(runs: list[Run]) -> list[ResidualTest | None]:
     """One test for each output, at a false-alarm rate of 1% each. None where the run diverged or is too short."""
     closed = [run for run in runs if run.episode.controller is not None]
-    usable = [run for run in closed or runs if len(run.u) > LAGS]
+    usable = [run for run in closed or runs if len(run.u) > LAGS and (closed or not run.diverged)]
     errors = [(run.episode.y[run.warmup :] - run.y)[:-1] for run in usable]
     outside: dict[str, list[np.ndarray]] = {}
     for run in usable:

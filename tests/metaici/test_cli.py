@@ -64,7 +64,8 @@ def test_one_command_gives_the_controller_a_model_and_a_report(run):
     # The model remembers its columns and its controller.
     result = run("evaluate", "oven.model", "tuesday.csv")
     assert (result["logs"][0]["law"], result["fit_u"][0] > 90) == ("model", True)
-    run("evaluate", "oven.model", "tuesday.csv", "--min-fit", 99.9, code=1)
+    result = run("evaluate", "oven.model", "monday.csv", "--min-fit", 99.9, "--report", "again.html", code=1)
+    assert "only on the data that it was fitted to" in result["doubts"][0]
     run("simulate", "oven.model", "--u", 51, "--steps", 200, "--y0", 300, "--out", "step.csv")
     step = pd.read_csv("step.csv")
     assert list(step) == ["time", f"'{NAME}", "pwm"]
