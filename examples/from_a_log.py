@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 import metaici
-from metaici.report.page import write_report
 
 GAIN, LAGS, DT = 1.8, (60.0, 15.0), 2.0  # C per percent, s, s
 TRUE_PID = metaici.PID(kp=1.5, ki=0.03, dt=DT, limits=(0, 100))
@@ -54,7 +53,7 @@ def main() -> None:
     tuesday = metaici.read_log("tuesday.csv", **columns, controller=pid)
     print(model.evaluate(tuesday))
     print(f"The model's gain is {model.linearize().dcgain():.3f} C per percent; the truth is {GAIN}.")
-    write_report(model, tuesday, "oven.html", unseen=True)
+    metaici.write_report(model, tuesday, "oven.html", unseen=True)
     print("Wrote oven.html.")
 
 
