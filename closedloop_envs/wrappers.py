@@ -16,7 +16,7 @@ from closedloop_envs.simulator import check_controller
 from closedloop_envs.system import Controller
 
 
-class ClosedLoop(gym.Wrapper):
+class ClosedLoop(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """u[k] = clip(r[k] + C(setpoint[k], y[k]), the env's action bounds): any env with Box spaces, under feedback.
 
     Action: r, (nu,), clipped to plus or minus half the width of the env's action space.
@@ -31,7 +31,8 @@ class ClosedLoop(gym.Wrapper):
     def __init__(
         self, env: gym.Env, controller: Controller, *, dt: float | None = None, setpoint: ArrayLike = 0.0
     ) -> None:
-        super().__init__(env)
+        gym.utils.RecordConstructorArgs.__init__(self, controller=controller, dt=dt, setpoint=setpoint)
+        gym.Wrapper.__init__(self, env)
         inputs, outputs = env.action_space, env.observation_space
         if not (isinstance(inputs, gym.spaces.Box) and isinstance(outputs, gym.spaces.Box)):
             raise ValueError(f"The env's action and observation spaces must be Boxes; got {inputs} and {outputs}.")
@@ -46,7 +47,8 @@ class ClosedLoop(gym.Wrapper):
         self._setpoints = setpoint_table("setpoint", setpoint, range(ny), np.zeros(ny))
         self._reach = (bounds[1] - bounds[0]) / 2
         self.action_space = gym.spaces.Box(-self._reach.astype(np.float32), self._reach.astype(np.float32))
-        self.observation_space = gym.spaces.Box(outputs.low.ravel(), outputs.high.ravel(), dtype=np.float64)
+        low, high = (side.ravel().astype(float) for side in (outputs.low, outputs.high))
+        self.observation_space = gym.spaces.Box(low, high, dtype=np.float64)
         self._now: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def reset(

@@ -24,7 +24,7 @@ def main() -> None:
     (y, _), cost, log = env.reset(seed=0), 0.0, []
     for k in range(200):
         u, _ = mpc.predict(y)
-        if k == 3:
+        if k == 10:
             forecast = mpc.plan[0][:, 0]
         log.append((y[0], u[0]))
         y, reward, *_ = env.step(u)
@@ -35,7 +35,7 @@ def main() -> None:
     figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(8, 5), layout="constrained")
     top.axhline(2.5, color="C1", lw=1, label="target")
     top.plot(time, angle, color="0.65", lw=3, label="true plant")
-    top.plot(time[3 : 3 + len(forecast)], forecast, "C0--", label="the plan at 0.15 s")
+    top.plot(time[10 : 10 + len(forecast)], forecast, "C0--", label="the plan at 0.5 s")
     top.set(ylabel="angle, rad", title="The torque cannot lift the pendulum, so MPC swings it back first")
     top.legend(loc="lower right")
     bottom.step(time, torque, where="post")

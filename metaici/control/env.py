@@ -14,6 +14,7 @@ from closedloop_envs import Controller, PlantEnv, PlantVectorEnv, Task
 from closedloop_envs.simulator import Domain, Snapshot
 from closedloop_envs.wrappers import gentle_steps, limited, plant_env
 from metaici.control.checks import require_match, require_model
+from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched
 from metaici.data.episode import same_period
 from metaici.files import load
@@ -61,6 +62,8 @@ def make_env(
     controller: closes the loop, in place of any that `like` has. The action is then r.
     posterior: whether each reset draws a new plant from the model's posterior.
     noise, render_mode: in place of those of `like`. Without `like`, the noise is that of the data.
+
+    Measured disturbances are no part of the action: they are held at their mean.
     """
     env, steps = _learned(model, like, controller, posterior, noise, render_mode)
     return env if steps is None else gym.wrappers.TimeLimit(env, steps)
@@ -157,6 +160,7 @@ def _learned(
 ) -> tuple[LearnedEnv, int | None]:
     """The env and its time limit."""
     require_model(model, "An env")
+    controller, model = narrowed(controller, model), driven(model)
     steps: int | None
     if like is None:
         profile, dt = model.profile, getattr(controller, "dt", None) or model.dt

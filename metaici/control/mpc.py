@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +15,8 @@ from closedloop_envs.checks import count, finite, outputs, positive, setpoint_ta
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
 from metaici.control.checks import bounds, per_channel, require_match, require_model
-from metaici.control.disturbance import with_disturbances
+from metaici.control.disturbance import Disturbed, with_disturbances
+from metaici.control.measured import Held, driven
 from metaici.control.planning import Planner
 from metaici.control.plants import batched
 from metaici.differences import jacobian
@@ -40,8 +41,8 @@ class _Knowledge(NamedTuple):
     @classmethod
     def of_model(cls, model: Model) -> "_Knowledge":
         require_model(model, "MPC")
-        profile = model.profile
-        estimator = replace(model.estimator, plant=batched([model.plant]))
+        own = driven(model)
+        profile, estimator = own.profile, replace(own.estimator, plant=batched([own.plant]))
         return cls(estimator, profile.y_range, profile.u_range, profile.y_mean)
 
     @classmethod
@@ -62,10 +63,20 @@ class _Memory:
     """One episode so far."""
 
     rng: np.random.Generator
+    estimator: Estimator  # under the measured disturbances of this step
     estimate: Estimate
     u: np.ndarray
     plan: np.ndarray
     k: int = 0
+
+    def present(self) -> tuple[System, np.ndarray]:
+        """The plant under its estimated disturbance, and its estimated state."""
+        return cast(Disturbed, self.estimator.plant).split(self.estimate.x[0])
+
+    def advanced(self, estimator: Estimator, y: np.ndarray) -> "_Memory":
+        """One sample later, with y measured. The plan moves on by a step, which is the warm start."""
+        estimate = estimator.correct(self.estimator.predict(self.estimate, self.u[None]), y[None])
+        return replace(self, estimator=estimator, estimate=estimate, plan=np.vstack([self.plan[1:], self.plan[-1:]]))
 
 
 class MPC:
@@ -136,7 +147,8 @@ class MPC:
 
         x = self._plant.init(known.y_usual)
         steps = None if disturbance_steps is None else positive("disturbance_steps", disturbance_steps)
-        self._estimator = with_disturbances(known.estimator, x, self._holding_input(x), self._u_half, steps)
+        u = self._holding_input(self._plant, x)
+        self._estimator = with_disturbances(known.estimator, x, u, self._u_half, steps)
         self._check_cost(known.y_usual, level.mean(axis=0))
         self.reset()
         with contextlib.suppress(ValueError):  # Loads the compiled code now, and not within the first sample time.
@@ -158,7 +170,7 @@ class MPC:
             known = _Knowledge.of_equations(model, core)
         else:
             known = _Knowledge.of_model(model)
-            require_match(model, task, "env")
+            require_match(driven(model), task, "env")
         usual = {"cost": partial(_negated, task.reward), "limits": task.action_limits, "tracked": task.tracked}
         controller = cls(known, **(usual | settings))  # type: ignore[arg-type]
         controller._dtype = np.dtype(env.action_space.dtype)
@@ -184,7 +196,7 @@ class MPC:
         if 0 not in self._memories:
             raise ValueError("There is no plan before the first call of predict.")
         memory, nu = self._memories[0], len(self._move)
-        plant, _ = self._disturbed(memory.estimate)
+        plant, _ = memory.present()
         return plant.output(memory.plan[:, :-nu]), memory.plan[1:, -nu:].copy()
 
     def reset(self, u: ArrayLike | None = None) -> None:
@@ -200,35 +212,42 @@ class MPC:
         state: Any = None,
         episode_start: ArrayLike | None = None,
         deterministic: bool = True,
+        *,
+        disturbance: ArrayLike | None = None,
     ) -> tuple[np.ndarray, None]:
         """(u, None) for the observation y or (y, setpoint), as an SB3 policy gives it. Call it once per step.
 
         The rows of a (batch, size) observation are separate episodes, and `episode_start` marks those that begin.
+        disturbance: the present values of the model's measured disturbances, which the plan holds. The default is
+            their mean in the data.
         """
         observed, ny = np.atleast_1d(finite("The observation", observation)), len(self._y_half)
         if observed.ndim > 2 or observed.shape[-1] not in (ny, 2 * ny):
             raise ValueError(
                 f"The observation must be the {ny} outputs, or those and their setpoints; got shape {observed.shape}."
             )
+        estimator = self._estimator if disturbance is None else self._estimator_under(disturbance)
         for row in np.flatnonzero(False if episode_start is None else episode_start):
             self._memories.pop(int(row), None)
         with np.errstate(all="ignore"):
-            u = np.stack([self._act(row, values) for row, values in enumerate(np.atleast_2d(observed))])
+            u = np.stack([self._act(estimator, row, values) for row, values in enumerate(np.atleast_2d(observed))])
         return (u if observed.ndim == 2 else u[0]).astype(self._dtype), None
 
-    def _act(self, row: int, observed: np.ndarray) -> np.ndarray:
+    def _estimator_under(self, disturbance: ArrayLike) -> Estimator:
+        measured = np.atleast_1d(finite("disturbance", disturbance))
+        if not isinstance(self._plant, Held) or measured.shape != self._plant.measured.shape:
+            raise ValueError(f"disturbance must have one value for each of model.disturbances; got {disturbance!r}.")
+        disturbed = cast(Disturbed, self._estimator.plant)
+        return replace(self._estimator, plant=replace(disturbed, plant=Held(self._plant.plant, measured)))
+
+    def _act(self, estimator: Estimator, row: int, observed: np.ndarray) -> np.ndarray:
         y, shown = np.split(observed, [len(self._y_half)])
-        memory, estimator = self._memories.get(row), self._estimator
-        if memory is None:
-            memory = self._begin(y)
-        else:
-            estimate = estimator.correct(estimator.predict(memory.estimate, memory.u[None]), y[None])
-            memory = replace(memory, estimate=estimate, plan=np.vstack([memory.plan[1:], memory.plan[-1:]]))
+        memory = self._memories[row].advanced(estimator, y) if row in self._memories else self._begin(estimator, y)
         ahead = np.minimum(memory.k + np.arange(self.horizon), len(self._setpoints) - 1)
         goal = self._setpoints[ahead]
         if shown.size and not np.array_equal(shown, goal[0]):
             goal = shown
-        plant, x = self._disturbed(memory.estimate)
+        plant, x = memory.present()
         cost = partial(self._stage_cost, goal)
         limits = self._tightened(memory.u)
         planner = Planner(plant, cost, np.append(x, memory.u), self._move, limits, self._scale, self._y_half)
@@ -244,26 +263,24 @@ class MPC:
         self._memories[row] = replace(memory, plan=plan, u=plan[1, len(x) :], k=memory.k + 1)
         return plan[1, len(x) :]
 
-    def _begin(self, y: np.ndarray) -> _Memory:
-        estimate = self._estimator.start(y[None])
-        _, x = self._disturbed(estimate)
-        u = self._holding_input(x) if self._first_u is None else self._first_u
-        return _Memory(np.random.default_rng(self._seed), estimate, u, np.tile(np.append(x, u), (self.horizon + 1, 1)))
+    def _begin(self, estimator: Estimator, y: np.ndarray) -> _Memory:
+        estimate = estimator.start(y[None])
+        plant, x = cast(Disturbed, estimator.plant).split(estimate.x[0])
+        u = self._holding_input(plant, x) if self._first_u is None else self._first_u
+        plan = np.tile(np.append(x, u), (self.horizon + 1, 1))
+        return _Memory(np.random.default_rng(self._seed), estimator, estimate, u, plan)
 
     def _tightened(self, u: np.ndarray) -> np.ndarray:
-        """The limits of each step. Later ones keep the reserve, but always admit u: a steady state may need it."""
+        """The limits of each step. Later ones keep the reserve, but not near u: a steady state may need it."""
         low, high, _ = self._limits
-        margin, u = self._reserve * (high - low) / 2, u.clip(low, high)
+        margin = self._reserve * (high - low) / 2
         limits = np.tile(self._limits, (self.horizon, 1, 1))
-        limits[1:, :2] = np.minimum(low + margin, u), np.maximum(high - margin, u)
+        limits[1:, :2] = (u - margin).clip(low, low + margin), (u + margin).clip(high - margin, high)
         return limits
 
-    def _disturbed(self, estimate: Estimate) -> tuple[System, np.ndarray]:
-        return self._estimator.plant.split(estimate.x[0])  # type: ignore[attr-defined]
-
-    def _holding_input(self, x: np.ndarray) -> np.ndarray:
+    def _holding_input(self, plant: System, x: np.ndarray) -> np.ndarray:
         def motion(u: np.ndarray) -> np.ndarray:
-            return (self._plant.step(np.broadcast_to(x, (*u.shape[:-1], len(x))), u) - x) / self._scale[: len(x)]
+            return (plant.step(np.broadcast_to(x, (*u.shape[:-1], len(x))), u) - x) / self._scale[: len(x)]
 
         low, high = self._limits[:2]
         return least_squares(motion, (low + high)[None] / 2, self._u_half)[0].clip(low, high)

@@ -114,16 +114,24 @@ class Planner:
 
 def _convex_model(f: Callable[[np.ndarray], np.ndarray], v: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """[[|Hessian|, gradient], [gradient', 0]] of f at each of the (..., m) points v; |.| flips negative curvature."""
-    m, h = len(scale), 1e-4
-    i, j = np.triu_indices(m, 1)
-    shifts = np.vstack([np.zeros(m), np.eye(m), -np.eye(m), np.eye(m)[i] + np.eye(m)[j]])
-    values = np.moveaxis(f(v + (h * scale * shifts).reshape(-1, *[1] * (v.ndim - 1), m)), 0, -1)
-    rises = np.nan_to_num(values[..., 1:] - values[..., :1], posinf=0, neginf=0)
-    up, down, both = np.split(rises, [m, 2 * m], axis=-1)
-    hessian = (up + down)[..., None] * np.eye(m)
-    hessian[..., i, j] = hessian[..., j, i] = both - up[..., i] - up[..., j]
-    curvature, axes = np.linalg.eigh(hessian / h**2)
+    m, centre = len(scale), f(v)
+    h = 1e-4 * scale * np.sqrt(1 + np.arange(m) / m)  # Unequal, so that cross terms do not cancel in `together`.
+
+    def rises(shifts: np.ndarray) -> np.ndarray:
+        values = f(v + (h * shifts).reshape(-1, *[1] * (v.ndim - 1), m)) - centre
+        return np.moveaxis(np.nan_to_num(values, posinf=0, neginf=0), 0, -1)
+
+    up, down, together = np.split(rises(np.vstack([np.eye(m), -np.eye(m), np.ones(m)])), [m, 2 * m], axis=-1)
+    bends = np.abs(up + down)
+    hessian = bends[..., None] * np.eye(m)
+    # Most costs are sums over the channels, which saves m^2 / 2 evaluations.
+    if np.any(np.abs(together[..., 0] - up.sum(axis=-1)) > 1e-3 * bends.sum(axis=-1) + 1e-14 * m * np.abs(centre)):
+        i, j = np.triu_indices(m, 1)
+        hessian = (up + down)[..., None] * np.eye(m)
+        hessian[..., i, j] = hessian[..., j, i] = rises(np.eye(m)[i] + np.eye(m)[j]) - up[..., i] - up[..., j]
+        curvature, axes = np.linalg.eigh(hessian)
+        hessian = (axes * np.abs(curvature)[..., None, :]) @ axes.mT
     form = np.zeros((*v.shape[:-1], m + 1, m + 1))
-    form[..., :m, :m] = (axes * np.abs(curvature)[..., None, :]) @ axes.mT / np.outer(scale, scale)
-    form[..., m, :m] = form[..., :m, m] = (up - down) / (2 * h * scale)
+    form[..., :m, :m] = hessian / np.outer(h, h)
+    form[..., m, :m] = form[..., :m, m] = (up - down) / (2 * h)
     return form

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from closedloop_envs import PID, Gain
 from closedloop_envs.checks import count, outputs, positive, setpoint_table
 from metaici.control.checks import per_channel, require_model
+from metaici.control.measured import driven, narrowed
 from metaici.control.operating import Point, linear_part, operating_point, scale_of
 from metaici.control.sensitivity import respond
 from metaici.data.episode import check_controller
@@ -56,10 +57,11 @@ def tune(
     load: the size of a step disturbance at each input, as a share of the input's range.
     steps: the length of the default steps and of the loads; by default that of the data, from 200 to 2000.
 
-    Raises ValueError if no gains that were tried meet the margin.
+    Measured disturbances are held at their mean. Raises ValueError if no gains that were tried meet the margin.
     """
     require_model(model, "tune")
-    start = model.controller if controller is None else controller
+    start = narrowed(model.controller if controller is None else controller, model)
+    model = driven(model)
     if not isinstance(start, PID | Gain):
         raise ValueError(f"tune needs a PID or a Gain; got {start!r}.")
     check_controller(start, model.ny, model.nu, model.dt)

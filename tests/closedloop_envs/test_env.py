@@ -47,7 +47,7 @@ def test_import_loads_neither_torch_nor_the_slow_extras():
     code = (
         "import sys, gymnasium as gym;"
         "env = gym.make('closedloop_envs:Lienard-ClosedLoop-v0'); env.reset(); env.step([0.0]);"
-        "print(*{'torch', 'metaici', 'scipy.signal', 'PIL'} & set(sys.modules))"
+        "print(*{'torch', 'metaici', 'numba', 'scipy.signal', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 

@@ -1,17 +1,20 @@
+import copy
+import pickle
+from dataclasses import replace
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from numpy.testing import assert_allclose, assert_equal
+from plants import PI, Proportional
 from stable_baselines3.common.env_checker import check_env as check_sb3
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import metaici
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture(scope="module")
-def pendulum(pendulum_prior):
-    return pendulum_prior.adapt(metaici.collect(gym.make("Pendulum-ClosedLoop-v0"), 2))
 
 
 @pytest.mark.parametrize("name", ["Pendulum-OpenLoop-v0", "Pendulum-ClosedLoop-v0"])
@@ -33,7 +36,8 @@ def _controller(env):
 
 
 def test_both_checkers_pass(pendulum, oven):
-    for env in (metaici.make_env(pendulum, like=gym.make("Pendulum-OpenLoop-v0")), metaici.make_env(oven)):
+    drawn = metaici.make_env(oven, controller=PI, posterior=True)
+    for env in (metaici.make_env(pendulum, like=gym.make("Pendulum-OpenLoop-v0")), metaici.make_env(oven), drawn):
         check_env(env.unwrapped, skip_render_check=True)
         check_sb3(env)
         assert env.reset(seed=0)[0] in env.observation_space
@@ -42,3 +46,156 @@ def test_both_checkers_pass(pendulum, oven):
 def test_an_env_of_another_family_is_refused(oven):
     with pytest.raises(ValueError, match="like has ny=2"):
         metaici.make_env(oven, like=gym.make("Pendulum-OpenLoop-v0"))
+
+
+def test_each_model_gets_the_reward_limits_and_horizon_of_its_own_task(pendulum, lienard):
+    for model, name, steps in ((pendulum, "Pendulum-OpenLoop-v0", 200), (lienard, "Lienard-OpenLoop-v0", 100)):
+        true = gym.make(name, noise=0.0)
+        env, task = metaici.make_env(model, like=true), true.unwrapped.task
+        env.reset(seed=0)
+        for k in range(steps):
+            y, reward, terminated, truncated, info = env.step([9.0])
+            assert reward == pytest.approx(task.reward(y, np.array([3.0]), info["setpoint"]))
+            assert (terminated, truncated) == (False, k == steps - 1)
+
+
+@pytest.mark.parametrize("name", ["oven", "ren", "tanks"])
+def test_the_env_steps_as_the_model_simulates(request, name):
+    model = request.getfixturevalue(name)
+    env = metaici.make_env(model, noise=0.0)
+    y0, u = model.profile.y_mean, np.linspace(*model.profile.u_range, 10)
+    env.reset(options={"state": model.plant.init(y0)})
+    assert_allclose([env.step(row)[0][: model.ny] for row in u], model.simulate(u, y0=y0)[1:], atol=1e-9)
+
+
+@pytest.mark.parametrize("controller", [metaici.Gain([20.0, 1.0]), metaici.PID([20, 1], [5, 0], dt=0.05)])
+def test_any_controller_closes_an_open_loop_task_within_its_limits(pendulum, controller):
+    env = metaici.make_env(pendulum, like=gym.make("Pendulum-OpenLoop-v0", target=0.5), controller=controller)
+    (episode,) = metaici.collect(env, excitation=0.0)
+    assert episode.u.max() == 3 and episode.y[-1, 0] == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_users_controller_follows_the_observed_setpoint(oven):
+    env = metaici.make_env(oven, controller=Proportional(2.0), noise=0.0)
+    (y, setpoint), _ = env.reset(seed=0)
+    assert_allclose(env.step([1.0])[-1]["u"], 1 + 2 * (setpoint - y))
+
+
+def test_leaving_the_range_of_the_data_is_reported(oven, lienard):
+    env = metaici.make_env(oven, noise=0.0)
+    low, high = oven.profile.y_range[:, 0]
+    flags = [env.reset(options={"state": [y]})[1]["out_of_range"] for y in (low - 0.1, low + 0.1, high + 0.1)]
+    assert flags == [True, False, True]
+    envs = metaici.make_vec_env(oven, 2, noise=0.0)
+    envs.reset(options={"state": [high - 0.1]})
+    assert envs.step(oven.profile.u_range)[-1]["out_of_range"].tolist() == [False, True]
+    states, hidden = lienard.profile.states, metaici.make_vec_env(lienard, 64)
+    usual = states[np.abs(states[:, 0] - lienard.profile.y_mean).argmin()]
+    assert hidden.reset(options={"state": states})[1]["out_of_range"].mean() < 0.1
+    assert hidden.reset(options={"state": usual + np.array([0, 2]) * np.ptp(states[:, 1])})[1]["out_of_range"].all()
+
+
+def test_a_diverging_model_never_pays(oven):
+    unstable = replace(oven, weights=replace(oven.weights, params=oven.weights.params | {"A": np.array([[50.0]])}))
+    returns = []
+    for model in (oven, unstable):
+        envs = metaici.make_vec_env(model, 8)
+        envs.reset(seed=0)
+        steps = [envs.step(np.full((8, 1), oven.profile.u_range[1])) for _ in range(200)]
+        assert not np.any([step[2] for step in steps]) and np.isfinite([step[0] for step in steps]).all()
+        returns.append(np.sum([step[1] for step in steps], axis=0))
+    assert steps[-1][-1]["diverged"].all() and returns[1].max() < returns[0].min()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+@pytest.mark.parametrize(("name", "batch"), [("tanks", None), ("tanks", 3), ("ren", None)])
+def test_a_copy_has_the_same_future_of_its_own(request, name, batch, clone):
+    model = request.getfixturevalue(name)
+    settings = {"controller": model.controller, "posterior": True}
+    env = metaici.make_env(model, **settings) if batch is None else metaici.make_vec_env(model, batch, **settings)
+    env.reset(seed=0)
+    action = env.action_space.high / 3
+    for _ in range(5):
+        env.step(action)
+    futures = [[e.step(action), e.step(action), e.reset(), e.step(action)] for e in (clone(env), env)]
+    assert_equal(*futures)
+
+
+@pytest.mark.parametrize("name", ["oven", "ren"])
+def test_each_reset_and_each_row_draws_a_plant_from_the_posterior(request, name):
+    model = request.getfixturevalue(name)
+    start, u = model.plant.init(model.profile.y_range[1]), model.profile.u_range[0]
+    drawn = [m.plant.output(m.plant.step(start, u))[0] for m in model.sample(200)]
+
+    def first_steps(env, resets, action):
+        env.reset(seed=0)
+        return np.ravel([(env.reset(options={"state": start}), env.step(action))[1][0][..., 0] for _ in range(resets)])
+
+    single = first_steps(metaici.make_env(model, posterior=True, noise=0.0), 60, u)
+    rows = first_steps(metaici.make_vec_env(model, 30, posterior=True, noise=0.0), 2, np.tile(u, (30, 1)))
+    for y in (single, rows):
+        assert len(set(y)) == 60 and np.std(y) == pytest.approx(np.std(drawn), rel=0.35)
+    assert np.ptp(first_steps(metaici.make_env(model, noise=0.0), 3, u)) == 0
+
+
+def test_measured_disturbances_are_no_part_of_the_action(draughty):
+    env = metaici.make_env(draughty, noise=0.0)
+    y0, mean = env.reset(seed=0)[0][0], draughty.profile.u_mean[1]
+    assert env.action_space.shape == (1,)
+    assert env.step([52.0])[0][0] == pytest.approx(draughty.simulate([[52.0, mean]], y0=y0)[1, 0])
+    (episode,) = metaici.collect(metaici.make_env(draughty, controller=draughty.controller), excitation=0.0)
+    assert episode.y[-1] == pytest.approx(episode.setpoint[-1], abs=0.3)
+
+
+@pytest.fixture
+def registered(pendulum, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pendulum.save("pendulum.safetensors")
+    metaici.register_env("Learned-v0", "pendulum.safetensors", like="Pendulum-OpenLoop-v0", target=1.0)
+    monkeypatch.chdir("..")
+    yield "Learned-v0"
+    del gym.registry["Learned-v0"]
+
+
+def test_a_model_file_registers_for_make_and_make_vec(pendulum, registered):
+    direct = metaici.make_env(pendulum, like=gym.make("Pendulum-OpenLoop-v0", target=1.0))
+    env, envs = gym.make(type(gym.spec(registered)).from_json(gym.spec(registered).to_json())), gym.make_vec(registered)
+    assert env.spec.max_episode_steps == envs.max_episode_steps == 200
+    for each in (direct, env, envs):
+        each.reset(seed=0)
+    expected = direct.step([1.0])
+    assert_equal(env.step([1.0]), expected)
+    assert_equal(envs.step([[1.0]])[0][0], expected[0])
+    assert gym.make(registered, target=2.0).reset()[1]["setpoint"][0] == 2
+
+
+def test_worker_processes_step_a_registered_or_a_pickled_env(pendulum, registered):
+    like = gym.make("Pendulum-OpenLoop-v0", target=1.0)
+    makers = [partial(gym.make, gym.spec(registered)), partial(copy.copy, metaici.make_env(pendulum, like=like))]
+    envs, local = SubprocVecEnv(makers, "forkserver"), gym.make(registered)
+    try:
+        envs.seed(0)
+        envs.reset()
+        observations = envs.step(np.ones((2, 1)))[0]
+    finally:
+        envs.close()
+    for seed, observation in enumerate(observations):
+        local.reset(seed=seed)
+        assert_equal(observation, local.step([1.0])[0])
+
+
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        (lambda m: metaici.make_env("model.safetensors"), "needs a Model"),
+        (lambda m: metaici.make_env(m, like=gym.make("Pendulum-v1")), "closedloop_envs"),
+        (lambda m: metaici.make_env(m, like=gym.wrappers.ClipAction(metaici.make_env(m))), "ClipAction"),
+        (lambda m: metaici.make_env(m, controller=metaici.PID(1, dt=2)), "sample time"),
+        (lambda m: metaici.make_env(replace(m, weights=replace(m.weights, learned={})), posterior=True), "posterior"),
+        (lambda m: metaici.make_vec_env(m, 0), "num_envs"),
+        (lambda m: metaici.register_env("Bad-v0", "m.safetensors", target=1), "target.*like"),
+    ],
+)
+def test_bad_input_is_refused(oven, call, names):
+    with pytest.raises(ValueError, match=names):
+        call(oven)

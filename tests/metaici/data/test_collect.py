@@ -1,8 +1,12 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import metaici
+from closedloop_envs import ClosedLoop
 
 
 def env(name="Pendulum-ClosedLoop-v0", **settings):
@@ -42,3 +46,69 @@ def test_transitions_are_distinct_steps_of_the_episodes():
 def test_a_wrapper_that_would_be_bypassed_is_refused():
     with pytest.raises(ValueError, match="NormalizeObservation"):
         metaici.collect(gym.wrappers.NormalizeObservation(env()))
+
+
+def damped(steps=3):
+    return ClosedLoop(gym.make("Pendulum-v1", max_episode_steps=steps), metaici.Gain([0, 0, 5.0]))
+
+
+def signals(episodes):
+    return [(e.y, e.u, e.r, e.setpoint, e.dt, e.controller) for e in episodes]
+
+
+def test_a_closed_loop_around_any_env_gives_episodes_under_its_saturated_law():
+    episodes = metaici.collect(damped(40), 3)
+    assert [(e.steps, e.ny, e.dt) for e in episodes] == [(40, 3, 0.05)] * 3
+    for e in episodes:
+        assert np.allclose(e.u, np.clip(e.r - 5 * e.y[:-1, 2:], -2, 2))
+        assert np.allclose(np.diff(e.y[:, 2]), 0.05 * (15 * e.y[:-1, 1] + 3 * e.u[:, 0]), atol=1e-5)
+    assert max(np.abs(e.u).max() for e in episodes) == 2
+
+
+def test_a_closed_loop_around_one_of_our_envs_is_not_bypassed():
+    loop = ClosedLoop(env("Lienard-OpenLoop-v0"), metaici.Gain(1.0), setpoint=0.5)
+    (episode,) = metaici.collect(loop, excitation=0.0)
+    assert np.allclose(episode.u, 0.5 - episode.y[:-1])
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_a_vector_env_gives_the_data_of_single_envs_and_no_step_across_a_reset(mode):
+    lengths = (3, 5)
+    envs = SyncVectorEnv([partial(damped, steps) for steps in lengths], autoreset_mode=mode)
+    singles = [metaici.collect(damped(steps), 5, steps=10) for steps in lengths]
+    episodes = metaici.collect(envs, 5, steps=10)
+    assert [e.steps for e in episodes] == [3, 5, 3, 5, 3]
+    np.testing.assert_equal(signals(episodes), signals([singles[i % 2][i] for i in range(5)]))
+
+
+@pytest.mark.parametrize("mode", ["vector_entry_point", "sync"])
+def test_make_vec_gives_whole_episodes(mode):
+    settings = {"max_episode_steps": 3, "noise": 0.0}
+    episodes = metaici.collect(gym.make_vec("Pendulum-ClosedLoop-v0", 2, vectorization_mode=mode, **settings), 5)
+    single = env(**settings)
+    assert len(episodes) == len({e.y[0, 0] for e in episodes}) == 5
+    for episode in episodes:
+        single.reset(options={"state": episode.y[0]})
+        assert episode.steps == 3 and np.allclose([single.step(r)[0] for r in episode.r], episode.y[1:])
+
+
+def test_an_unknown_wrapper_is_stepped_and_not_bypassed():
+    class Pushed(gym.Wrapper):
+        def reset(self, **keywords):
+            return self.env.reset(seed=keywords["seed"], options={"state": [0.25, 0.0]})
+
+    assert metaici.collect(Pushed(env(noise=0.0)))[0].y[0].tolist() == [0.25, 0.0]
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: gym.make("Pendulum-v1"), "ClosedLoop"),
+        (lambda: gym.make_vec("Pendulum-v1", 2), "ClosedLoop"),
+        (lambda: gym.wrappers.TransformObservation(damped(), lambda y: 2 * y, None), "does not follow"),
+        (lambda: SyncVectorEnv([partial(env, controller=metaici.Gain([-1e4, 0]))]), "diverged"),
+    ],
+)
+def test_an_env_that_cannot_give_true_data_is_refused(make, names):
+    with pytest.raises(ValueError, match=names):
+        metaici.collect(make())

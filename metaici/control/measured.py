@@ -1,0 +1,67 @@
+"""Measured disturbances are inputs of a model, but no controller may move them. Here they are held."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from closedloop_envs.system import System
+from metaici.data.disturbances import GAINS, Widened
+from metaici.model import Model, plant_of
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """x+ = step(x, (u, measured))."""
+
+    plant: System
+    measured: np.ndarray
+
+    def init(self, y0: np.ndarray) -> np.ndarray:
+        return self.plant.init(y0)
+
+    def output(self, x: np.ndarray) -> np.ndarray:
+        return self.plant.output(x)
+
+    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        measured = np.broadcast_to(self.measured, (*v.shape[:-1], len(self.measured)))
+        return self.plant.step(x, np.concatenate([v, measured], axis=-1))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _HeldModel(Model):
+    whole: Model
+
+    @cached_property
+    def plant(self) -> System:
+        plant = plant_of(self.weights, self.whole.controller, self.profile.setpoint)
+        return Held(plant, self.whole.profile.u_mean[self.nu :])
+
+
+def driven(model: Model) -> Model:
+    """The model of the inputs that a controller drives, with the others held at the data's mean."""
+    nu, profile = model.nu - model.disturbances, model.profile
+    if not model.disturbances:
+        return model
+    own = {name: getattr(profile, name)[..., :nu] for name in ("u_range", "u_mean", "r_mean", "inputs")}
+    parts = {field.name: getattr(model, field.name) for field in fields(Model)} | {
+        "signature": model.signature._replace(nu=nu),
+        "controller": narrowed(model.controller, model),
+        "profile": replace(profile, **own),
+        "disturbances": 0,
+    }
+    return _HeldModel(**parts, whole=model)
+
+
+def narrowed(controller: Any, model: Model) -> Any:
+    """The model's own controller as the user gave it, before `widened`. Any other is returned as it is."""
+    if not model.disturbances or controller is None or controller != model.controller:
+        return controller
+    if isinstance(controller, Widened):
+        return controller.controller
+    nu, changes = model.nu - model.disturbances, {}
+    for name in (*GAINS[type(controller)], "feedback_limit"):
+        if np.ndim(value := getattr(controller, name, None)):
+            changes[name] = value[:nu]  # type: ignore[index]
+    return controller.replace(**changes, limits=None if controller.limits is None else controller.limits[:, :nu])
