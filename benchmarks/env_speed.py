@@ -43,11 +43,12 @@ def ratios(models: dict[str, metaici.Model], repeats: int = 5) -> dict[str, np.n
                 envs[f"{env_id}, learned, {BATCH} copies"] = metaici.make_vec_env(
                     models[name], BATCH, like=gym.make(env_id)
                 )
+    envs["Burgers-OpenLoop-v0, true"] = gym.make("Burgers-OpenLoop-v0")
     reference, found = gym.make("Pendulum-v1"), {}
     for label, env in envs.items():
-        copies, steps = (1, 2000) if isinstance(env, gym.Env) else (BATCH, 400)
+        copies, steps = (1, 1000) if isinstance(env, gym.Env) else (BATCH, 400)
         seconds_per_step(env, 2)  # Unrolls and compiles.
-        times = [(seconds_per_step(reference, 2000), seconds_per_step(env, steps)) for _ in range(repeats)]
+        times = [(seconds_per_step(reference, 1000), seconds_per_step(env, steps)) for _ in range(repeats)]
         found[label] = np.array([copies * theirs / ours for theirs, ours in times])
     return found
 

@@ -45,7 +45,7 @@ def driven(model: Model) -> Model:
     if not model.disturbances:
         return model
     own = {name: getattr(profile, name)[..., :nu] for name in ("u_range", "u_mean", "r_mean", "inputs")}
-    parts = {field.name: getattr(model, field.name) for field in fields(Model)} | {
+    parts: dict[str, Any] = {field.name: getattr(model, field.name) for field in fields(Model)} | {
         "signature": model.signature._replace(nu=nu),
         "controller": narrowed(model.controller, model),
         "profile": replace(profile, **own),
@@ -62,6 +62,6 @@ def narrowed(controller: Any, model: Model) -> Any:
         return controller.controller
     nu, changes = model.nu - model.disturbances, {}
     for name in (*GAINS[type(controller)], "feedback_limit"):
-        if np.ndim(value := getattr(controller, name, None)):
-            changes[name] = value[:nu]  # type: ignore[index]
+        if np.ndim(getattr(controller, name, 0)):
+            changes[name] = getattr(controller, name)[:nu]
     return controller.replace(**changes, limits=None if controller.limits is None else controller.limits[:, :nu])

@@ -117,7 +117,7 @@ class MPC:
         move_weight: ArrayLike | None = None,
         output_limits: Any = None,
         output_weight: float = 1e4,
-        disturbance_steps: float | None = 30,
+        disturbance_steps: float | None = 15,
         iterations: int = 6,
         samples: int = 128,
         seed: int = 0,

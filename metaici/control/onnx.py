@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,20 @@ from closedloop_envs.controllers import BuiltinController
 from metaici.loops import open_loop
 from metaici.model import Model
 from metaici.operators.contract import tensors
+
+
+class _ExplicitSolve(torch.overrides.TorchFunctionMode):
+    """ONNX has no linear solver, and an implicit step needs one: Gauss-Jordan on A'A X = A'B, which needs no pivots."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.linalg.solve or kwargs or args[1].ndim != args[0].ndim:
+            return function(*args, **(kwargs or {}))
+        n = args[0].shape[-1]
+        rows = args[0].mT @ torch.cat(args, dim=-1)
+        for i, unit in enumerate(torch.eye(n, dtype=rows.dtype)):
+            pivot = rows[..., i : i + 1, :]
+            rows = rows - (rows[..., i : i + 1] - unit[:, None]) @ (pivot / pivot[..., i : i + 1])
+        return rows[..., n:]
 
 
 class _Step(torch.nn.Module):
@@ -26,7 +41,8 @@ class _Step(torch.nn.Module):
             self.plant = open_loop(self.plant, model.controller, model.profile.setpoint)
 
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x = self.plant.step(x, u)
+        with _ExplicitSolve():
+            x = self.plant.step(x, u)
         return x, self.plant.output(x).clone()
 
 
@@ -35,8 +51,10 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")
     example = tuple(torch.tensor(np.array(rows[:3])) for rows in (model.profile.states, model.profile.inputs))
+    step = _Step(model).eval()
+    step(*example)  # What a system prepares on first use then enters the graph as a constant.
     torch.onnx.export(
-        _Step(model).eval(),
+        step,
         example,
         Path(path),
         input_names=["x", "u"],

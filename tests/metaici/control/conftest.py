@@ -34,6 +34,12 @@ def ren():
 
 
 @pytest.fixture(scope="session")
+def quadratic():
+    """Its step solves linear equations."""
+    return metaici.fit(metaici.collect(gym.make("Pendulum-ClosedLoop-v0"), 4), operator=metaici.Quadratic(order=2))
+
+
+@pytest.fixture(scope="session")
 def draughty():
     """The oven with a measured disturbance d, which acts as -2 d at its input."""
     rng = np.random.default_rng(0)
