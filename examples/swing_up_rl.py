@@ -76,9 +76,9 @@ def policy(agent: PPO, limit: float = 3.0) -> Callable[[np.ndarray], tuple[np.nd
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="use 8 sources, and train too briefly to succeed")
+    parser.add_argument("--short", action="store_true", help="use 4 sources, and train too briefly to succeed")
     short = parser.parse_args().short
-    members = closedloop_envs.sample_tasks(SOURCE, 8 if short else 64, seed=0)
+    members = closedloop_envs.sample_tasks(SOURCE, 4 if short else 64, seed=0)
     prior = metaici.meta_fit([metaici.collect(gym.make(SOURCE, **m), 16, seed=i) for i, m in enumerate(members)])
     (episode,) = metaici.collect(gym.make(SOURCE), 1, seed=99)
     envs = metaici.make_vec_env(prior.adapt(episode), COPIES, like=training_task(), sb3=True)

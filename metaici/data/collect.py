@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from numpy.typing import ArrayLike
 
 from closedloop_envs import ClosedLoop, PlantEnv, PlantVectorEnv
@@ -45,6 +45,8 @@ def collect(
     episodes, rng = count("episodes", episodes), np.random.default_rng(seed)
     if isinstance(env, PlantVectorEnv):
         return _rolled_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
+    if isinstance(env, VectorWrapper):
+        raise ValueError(f"{type(env).__name__} might change the signals of the vector env. Pass env.unwrapped.")
     if isinstance(env, VectorEnv):
         return _stepped(env, rng, episodes, excitation, steps)
     if not any(isinstance(layer, ClosedLoop) for layer in layers(env)):

@@ -169,19 +169,16 @@ def test_a_model_file_registers_for_make_and_make_vec(pendulum, registered):
     assert gym.make(registered, target=2.0).reset()[1]["setpoint"][0] == 2
 
 
-def test_worker_processes_step_a_registered_or_a_pickled_env(pendulum, registered):
-    like = gym.make("Pendulum-OpenLoop-v0", target=1.0)
-    makers = [partial(gym.make, gym.spec(registered)), partial(copy.copy, metaici.make_env(pendulum, like=like))]
-    envs, local = SubprocVecEnv(makers, "forkserver"), gym.make(registered)
+def test_a_worker_process_makes_a_registered_env_and_returns_a_pickled_one(registered):
+    envs, local = SubprocVecEnv([partial(gym.make, gym.spec(registered))], "forkserver"), gym.make(registered)
     try:
         envs.seed(0)
-        envs.reset()
-        observations = envs.step(np.ones((2, 1)))[0]
+        assert_equal(envs.reset()[0], local.reset(seed=0)[0])
+        assert_equal(envs.step(np.ones((1, 1)))[0][0], local.step([1.0])[0])
+        (returned,) = envs.get_attr("unwrapped")
     finally:
         envs.close()
-    for seed, observation in enumerate(observations):
-        local.reset(seed=seed)
-        assert_equal(observation, local.step([1.0])[0])
+    assert_equal(returned.step([1.0]), local.step([1.0]))
 
 
 @pytest.mark.parametrize(

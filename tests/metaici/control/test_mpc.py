@@ -108,7 +108,7 @@ def test_output_limits_hold_against_the_setpoint_and_give_way_when_they_must(ove
 def test_a_constant_disturbance_leaves_no_offset(oven, fault):
     settings, fault = {"setpoint": 305, "horizon": 20, "samples": 0}, {"plant": OVEN} | fault
     with_it, without = (
-        abs(loop(MPC(oven, **settings, **extra), y0=300, steps=300, **fault)[0][-1, 0] - 305)
+        abs(loop(MPC(oven, **settings, **extra), y0=300, steps=170, **fault)[0][-1, 0] - 305)
         for extra in ({}, {"disturbance_steps": None})
     )
     assert with_it < 1e-3 and without > 0.05
@@ -121,13 +121,13 @@ def test_a_constant_disturbance_leaves_no_offset(oven, fault):
 def test_no_offset_on_unstable_hidden_and_delayed_plants(request, name, goal, y0, load):
     limits = (0, 10) if name == "Tanks" else (-3, 3)
     mpc = MPC(request.getfixturevalue(name.lower()), setpoint=goal, limits=limits, horizon=30, samples=0)
-    y, _ = loop(mpc, true(name), y0, 300, load=np.array(load))
+    y, _ = loop(mpc, true(name), y0, 170, load=np.array(load))
     assert_allclose(y[-1, : np.size(goal)], goal, atol=5e-3)
 
 
 def test_a_steady_state_inside_the_reserve_has_no_offset(oven):
     mpc = MPC(oven, setpoint=309.9, limits=(40, 55), reserve=0.2, horizon=20, samples=0)
-    assert loop(mpc, OVEN, 300, 250)[0][-1] == pytest.approx(309.9, abs=5e-3)
+    assert loop(mpc, OVEN, 300, 100)[0][-1] == pytest.approx(309.9, abs=5e-3)
 
 
 def test_it_works_through_a_loop_operator(ren):

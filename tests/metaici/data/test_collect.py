@@ -105,6 +105,7 @@ def test_an_unknown_wrapper_is_stepped_and_not_bypassed():
     [
         (lambda: gym.make("Pendulum-v1"), "ClosedLoop"),
         (lambda: gym.make_vec("Pendulum-v1", 2), "ClosedLoop"),
+        (lambda: gym.wrappers.vector.ClipAction(gym.make_vec("Tanks-OpenLoop-v0")), "unwrapped"),
         (lambda: gym.wrappers.TransformObservation(damped(), lambda y: 2 * y, None), "does not follow"),
         (lambda: SyncVectorEnv([partial(env, controller=metaici.Gain([-1e4, 0]))]), "diverged"),
     ],
