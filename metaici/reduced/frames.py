@@ -99,5 +99,9 @@ def tightest_centre(field: Field, centre: np.ndarray, rate: float) -> np.ndarray
         slope = by_d @ moved.A - 2 * np.tensordot(by_loss, tensor, 2)
         return np.log(loose_square * tight_square) / 2 - np.log(values[0]), size * slope
 
-    found = scipy.optimize.minimize(objective, np.zeros(len(centre)), jac=True, method="BFGS", options={"maxiter": 30})
-    return centre + size * found.x
+    # The line search can fail at a kink or at the edge of the feasible set, so it starts again with shorter steps.
+    shift = np.zeros(len(centre))
+    for stride in (1e-1, 1e-2, 1e-3, 1e-2):
+        options = {"maxiter": 20, "hess_inv0": stride * np.eye(len(shift))}
+        shift = scipy.optimize.minimize(objective, shift, jac=True, method="BFGS", options=options).x
+    return centre + size * shift
