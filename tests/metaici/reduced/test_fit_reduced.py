@@ -104,6 +104,11 @@ def test_lorenz_is_recovered_and_trapped(lorenz, noise):
     assert np.linalg.norm(late - ball["centre"], axis=-1).max() < tight["radius"] < ball["radius"]
 
 
+def test_the_search_for_the_centre_survives_a_failed_line_search(lorenz):
+    model = fit_reduced([noisy(lorenz, 1.0, seed=5)], dt=0.004, stability="attractor", regularisation=(1e-4, 0.1))
+    assert model.certificate()["tight_trapping"].constants["radius"] == pytest.approx(38.8, rel=0.03)
+
+
 def test_the_weak_form_and_shooting_beat_differences_on_noisy_data(lorenz):
     def miss(**settings):
         return recovery(
