@@ -1,22 +1,30 @@
 """The two open-loop tests of the Meta-ICI paper, for any model of its Lienard or pendulum family."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from closedloop_envs.system import System
 from metaici.data.collect import collect
 from metaici.evaluation import fit_percent
 from metaici.loops import Drive, run
 from metaici.model import Model
 
 
-def lienard_fit(model: Model, *, c: float = 1.57, seed: int = 12345) -> float:
+def lienard_fit(model: Model | System, *, c: float = 1.57, seed: int = 12345) -> float:
     """The mean FIT over 100 fresh inputs of the training kind, applied in open loop from the true y[0]."""
+    y0, u, true = _lienard_cases(c, seed)
+    return float(fit_percent(true, _outputs(model, y0, u)).mean())
+
+
+@lru_cache(maxsize=1)
+def _lienard_cases(c: float, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     env = gym.make("Lienard-ClosedLoop-v0", c=c, noise=0.0)
     episodes = collect(env, 100, seed=seed)
     u, y0 = np.stack([e.r for e in episodes]), np.stack([e.y[0] for e in episodes])
-    return float(fit_percent(_true_outputs(env, y0, u), model.simulate(u, y0=y0)).mean())
+    return y0, u, _outputs(env.get_wrapper_attr("plant"), y0, u)
 
 
 class Rollouts(NamedTuple):
@@ -34,8 +42,16 @@ class Rollouts(NamedTuple):
         return np.sqrt(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf)).mean(axis=1)
 
 
+def pendulum_cases(angles: tuple[float, ...], steps: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """y0 and u of free swings from `angles`, and then of as many constant inputs of size `steps` from rest."""
+    cases = len(angles)
+    y0, u = np.zeros((2 * cases, 2)), np.zeros((2 * cases, 199, 1))
+    y0[:cases, 0], u[cases:, :, 0] = angles, np.reshape(steps, (cases, 1))
+    return y0, u
+
+
 def pendulum_rollouts(
-    model: Model,
+    model: Model | System,
     *,
     zeta: float = 0.1,
     omega: float = 2.0,
@@ -43,13 +59,12 @@ def pendulum_rollouts(
     steps: tuple[float, ...] = (0.5, 1.0, 1.8, 2.4, 2.9),
 ) -> Rollouts:
     """Free swings from `angles`, and as many responses from rest to constant inputs of size `steps`."""
-    cases = len(angles)
-    y0, u = np.zeros((2 * cases, 2)), np.zeros((2 * cases, 199, 1))
-    y0[:cases, 0], u[cases:, :, 0] = angles, np.reshape(steps, (cases, 1))
-    true = _true_outputs(gym.make("Pendulum-OpenLoop-v0", zeta=zeta, omega=omega), y0, u)
-    return Rollouts(*(states.reshape(2, cases, 200, 2) for states in (true, model.simulate(u, y0=y0))))
+    true = gym.make("Pendulum-OpenLoop-v0", zeta=zeta, omega=omega).get_wrapper_attr("plant")
+    y0, u = pendulum_cases(angles, steps)
+    return Rollouts(*(_outputs(plant, y0, u).reshape(2, len(angles), 200, 2) for plant in (true, model)))
 
 
-def _true_outputs(env: gym.Env, y0: np.ndarray, u: np.ndarray) -> np.ndarray:
-    plant, ny = env.get_wrapper_attr("plant"), y0.shape[1]
-    return run(plant, plant.init(y0), Drive.open(u, ny)).signals[..., :ny]
+def _outputs(model: Model | System, y0: np.ndarray, u: np.ndarray) -> np.ndarray:
+    if isinstance(model, Model):
+        return model.simulate(u, y0=y0)
+    return run(model, model.init(y0), Drive.open(u, y0.shape[1])).signals[..., : y0.shape[1]]

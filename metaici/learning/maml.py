@@ -1,34 +1,41 @@
 """Model-agnostic meta-learning (Finn et al., 2017), with the settings of Meta-ICI as defaults."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from closedloop_envs.checks import count, positive
+from closedloop_envs.checks import choice, count, positive
 from metaici.data.episode import Episode
-from metaici.errors import FitError
+from metaici.learning.adam import Adam, generator, last_sound
 from metaici.learning.contract import Job
-from metaici.operators.contract import Arrays, Weights, tensors
-from metaici.progress import Progress
+from metaici.operators.contract import Weights
+
+if TYPE_CHECKING:
+    from metaici.learning.losses import SimulationLoss
 
 
 @dataclass(frozen=True)
 class MAML:
     """min over theta of the mean over tasks of L_query(theta - inner_rate grad L_support(theta)).
 
-    L is the mean squared simulation error, and the outer gradient is exact: it includes the second order.
+    L is the squared simulation error, and the outer gradient is exact: it includes the second order.
 
-    inner_rate, inner_steps: the gradient descent on each source's `support` episodes.
+    inner_rate, inner_steps: the gradient descent on each source's `support` episodes. With no steps, one model
+        is trained on all the sources.
+    first_order: whether to drop the second order, and treat the inner gradients as constants.
     meta_rate, epochs, task_batch: Adam on the loss of other `query` episodes. An epoch visits every task once.
     adapt_rate, adapt_steps: the gradient descent on a target's episodes.
     fit_batch: the episodes in each Adam step of `fit`, which also uses `meta_rate` and `epochs`.
-    clip: the largest norm of an outer gradient.
+    over_time: whether L is the "mean" or the "sum" over an episode's samples. The paper prints the sum, at
+        which its own rates diverge.
+    clip: the largest norm of an outer gradient, or None.
     """
 
     inner_rate: float = 0.1
     inner_steps: int = 1
+    first_order: bool = False
     meta_rate: float = 1e-3
     epochs: int = 100
     task_batch: int = 8
@@ -37,57 +44,70 @@ class MAML:
     adapt_rate: float = 0.03
     adapt_steps: int = 10
     fit_batch: int = 25
-    clip: float = 1.0
+    over_time: Literal["mean", "sum"] = "mean"
+    clip: float | None = 1.0
+
+    needs: ClassVar[str] = "its plain gradient steps need weights of like size, which that operator does not have"
 
     def __post_init__(self) -> None:
-        for name in ("inner_rate", "meta_rate", "adapt_rate", "clip"):
+        for name in ("inner_rate", "meta_rate", "adapt_rate", *["clip"] * (self.clip is not None)):
             object.__setattr__(self, name, positive(name, getattr(self, name)))
         for name in ("inner_steps", "epochs", "adapt_steps", "task_batch", "support", "query", "fit_batch"):
             least = 0 if name.endswith(("steps", "epochs")) else 1
             object.__setattr__(self, name, count(name, getattr(self, name), least))
+        object.__setattr__(self, "first_order", bool(choice("first_order", self.first_order, False, True)))
+        choice("over_time", self.over_time, "mean", "sum")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        from metaici.learning.losses import SimulationLoss
+        loss, epoch = _loss(first, [task], job), -(-len(task) // self.fit_batch)
 
-        loss = SimulationLoss.of(first, task)
+        def gradient(theta: np.ndarray, update: int) -> tuple[float, np.ndarray]:
+            batch = [task[i] for i in _batch(len(task), self.fit_batch, update, job)]
+            objective = loss.episodes([batch], self.over_time == "sum")
+            return loss.gradient(lambda theta: objective(theta[None])[0], theta)
 
-        def objective(params: Arrays, batch: np.ndarray, rng: np.random.Generator) -> Any:
-            return loss(_per_task(params, 1), [[task[i] for i in batch]])[0]
-
-        return self._adam(first, objective, len(task), self.fit_batch, job.seed, job.progress)
+        adam = Adam(self.meta_rate, self.epochs * epoch, self.clip, f"Lower meta_rate, which is {self.meta_rate:g}.")
+        return first.at(adam.run(first.theta, gradient, job)[0])
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        from metaici.learning.losses import SimulationLoss
-
-        if min(map(len, tasks)) < 2:
+        if min(job.team.gather(list(map(len, tasks)))) < 2:
             raise ValueError(
                 "MAML adapts on some episodes of a task and scores on others, so each task needs two or more. "
                 "Slice a long episode in two, or use Context."
             )
-        loss = SimulationLoss.of(first, [episode for task in tasks for episode in task])
+        loss, own = _loss(first, tasks, job), dict(zip(job.team.share, tasks, strict=True))
 
-        def objective(params: Arrays, batch: np.ndarray, rng: np.random.Generator) -> Any:
-            support, query = zip(*(self._split(tasks[i], rng) for i in batch), strict=True)
-            return self.meta_loss(loss, params, list(support), list(query))
+        def gradient(theta: np.ndarray, update: int) -> tuple[float, np.ndarray]:
+            batch = _batch(job.team.tasks, self.task_batch, update, job)
+            if not (splits := [self._split(own[i], generator(job, update, i)) for i in batch if i in own]):
+                return 0.0, np.zeros(len(theta))
+            support, query = map(list, zip(*splits, strict=True))
+            return loss.gradient(lambda theta: self.meta_loss(loss, theta, support, query) / len(batch), theta)
 
-        return self._adam(first, objective, len(tasks), self.task_batch, job.seed, job.progress)
-
-    def meta_loss(self, loss: Any, params: Arrays, support: list[list[Episode]], query: list[list[Episode]]) -> Any:
-        """The mean query loss after the inner steps, differentiable in `params`."""
-        adapted = _per_task(params, len(support))
-        for _ in range(self.inner_steps):
-            adapted = _descend(loss, adapted, support, self.inner_rate, "inner_rate", keep_graph=True)
-        return loss(adapted, query).mean()
+        advice = f"Lower inner_rate, which is {self.inner_rate:g}, or meta_rate, which is {self.meta_rate:g}."
+        adam = Adam(self.meta_rate, self.epochs * -(-job.team.tasks // self.task_batch), self.clip, advice)
+        return first.at(adam.run(first.theta, gradient, job)[0])
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        from metaici.learning.losses import SimulationLoss
+        return prior.at(last_sound(self.path(prior, task, job), f"Lower adapt_rate, which is {self.adapt_rate:g}."))
 
-        loss, params = SimulationLoss.of(prior, task), _per_task(tensors(prior.params), 1)
-        for step in range(self.adapt_steps):
-            job.progress.report(step / self.adapt_steps)
-            params = {name: p.detach().requires_grad_() for name, p in params.items()}
-            params = _descend(loss, params, [task], self.adapt_rate, "adapt_rate", keep_graph=False)
-        return replace(prior, params={name: p[0].detach().numpy() for name, p in params.items()})
+    def path(self, prior: Weights, task: list[Episode], job: Job) -> Iterator[tuple[np.ndarray, float]]:
+        """The (1, P) weights, with their loss, after 0 to `adapt_steps` steps of adaptation."""
+        loss = _loss(prior, [task], job)
+        objective = loss.episodes([task], self.over_time == "sum")
+        for step, point in enumerate(loss.descent(objective, prior.theta[None], self.adapt_rate, self.adapt_steps)):
+            job.progress.report(step / (self.adapt_steps + 1))
+            yield point
+
+    def meta_loss(
+        self, loss: "SimulationLoss", theta: Any, support: list[list[Episode]], query: list[list[Episode]]
+    ) -> Any:
+        """The query loss after the inner steps, summed over these tasks and differentiable in the tensor theta."""
+        from metaici.learning.losses import adapted
+
+        inner, outer = (loss.episodes(tasks, self.over_time == "sum") for tasks in (support, query))
+        thetas = theta.expand(len(support), -1)
+        return outer(adapted(inner, thetas, self.inner_rate, self.inner_steps, self.first_order)).sum()
 
     def _split(self, task: list[Episode], rng: np.random.Generator) -> tuple[list[Episode], list[Episode]]:
         """Disjoint support and query episodes. A small task is shared out in the same proportion."""
@@ -95,42 +115,14 @@ class MAML:
         size = max(1, len(drawn) * self.support // (self.support + self.query))
         return drawn[:size], drawn[size:]
 
-    def _adam(
-        self, first: Weights, objective: Callable[..., Any], items: int, size: int, seed: int, progress: Progress
-    ) -> Weights:
-        import torch
 
-        rng = np.random.default_rng(seed)
-        params = {name: p.requires_grad_() for name, p in tensors(first.params).items()}
-        optimiser = torch.optim.Adam(params.values(), lr=self.meta_rate)
-        for epoch in range(self.epochs):
-            order = rng.permutation(items)
-            for start in range(0, items, size):
-                optimiser.zero_grad()
-                with torch.enable_grad():
-                    value = objective(params, order[start : start + size], rng)
-                    value.backward()
-                if not torch.nn.utils.clip_grad_norm_(params.values(), self.clip).isfinite():
-                    raise FitError(f"The loss became non-finite in epoch {epoch}. Lower meta_rate or inner_rate.")
-                optimiser.step()
-                progress.report((epoch + start / items) / self.epochs, f"loss {value.item():.3g}")
-        return replace(first, params={name: p.detach().numpy() for name, p in params.items()})
+def _batch(items: int, size: int, update: int, job: Job) -> list[int]:
+    """The items of one update. Each epoch goes through all of them, in an order of its own."""
+    epoch, index = divmod(update, -(-items // size))
+    return generator(job, epoch).permutation(items)[index * size : (index + 1) * size].tolist()
 
 
-def _per_task(params: Arrays, tasks: int) -> Arrays:
-    return {name: p.expand(tasks, *p.shape) for name, p in params.items()}
+def _loss(form: Weights, tasks: list[list[Episode]], job: Job) -> "SimulationLoss":
+    from metaici.learning.losses import SimulationLoss
 
-
-def _descend(
-    loss: Any, params: Arrays, tasks: list[list[Episode]], rate: float, setting: str, keep_graph: bool
-) -> Arrays:
-    """One gradient step of each task's own parameters."""
-    import torch
-
-    with torch.enable_grad():
-        value = loss(params, tasks).sum()
-        gradients = torch.autograd.grad(value, list(params.values()), create_graph=keep_graph, materialize_grads=True)
-        stepped = {name: p - rate * g for (name, p), g in zip(params.items(), gradients, strict=True)}
-    if not all(p.isfinite().all() for p in stepped.values()):
-        raise FitError(f"A gradient step gave non-finite weights. Lower {setting}, which is {rate:g}.")
-    return stepped
+    return SimulationLoss.of(form, tasks, job)

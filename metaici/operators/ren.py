@@ -1,17 +1,23 @@
 """The contracting recurrent equilibrium network (Revay, Wang and Manchester, 2024) as a loop operator."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
-from closedloop_envs.arrays import Array, like, namespace
-from closedloop_envs.checks import count, positive
+from closedloop_envs.arrays import Array, join, like, namespace
+from closedloop_envs.checks import choice, count, positive
 from closedloop_envs.system import System
 from metaici.certificate import Claim
 from metaici.data.episode import Episode
-from metaici.operators.contract import Arrays, Operator
+from metaici.differences import jacobian
+from metaici.loops import Drive, Trajectory
+from metaici.operators.contract import Arrays, Operator, Weights
 from metaici.operators.scaling import plain_units
+
+if TYPE_CHECKING:
+    from metaici.kernels.ren import Rollout
 
 EPSILON = 1e-3
 
@@ -25,12 +31,16 @@ class REN(Operator):
         P = H33,  F = H31,  B1 = H32,  C1 = -H21,  Lambda = diag(H22) / 2,  D11 = -(H22 below its diagonal),
         E = (H11 + P / rate^2 + Y - Y') / 2,
 
-    it contracts at `rate` or faster for all weights. It has no biases, so it is odd about the operating point.
+    it contracts at `rate` or faster for all weights. r reaches y through the state alone: it is strictly causal.
+
+    biases: whether w, x+ and y each get a constant term. The published form has none, so it is odd about the
+        operating point, which measured plants seldom are.
     """
 
     order: int = 16
     neurons: int = 16
     rate: float = 1.0
+    biases: bool = False
 
     kind: ClassVar[Literal["plant", "loop"]] = "loop"
     learners: ClassVar[tuple[str, ...]] = ("MAML", "Context")
@@ -41,6 +51,7 @@ class REN(Operator):
         object.__setattr__(self, "rate", positive("rate", self.rate))
         if self.rate > 1:
             raise ValueError(f"rate must lie in (0, 1]; got {self.rate}.")
+        object.__setattr__(self, "biases", bool(choice("biases", self.biases, False, True)))
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
         """Long memory: E = P = I and F diagonal near 1. A Gaussian X would forget within a few samples."""
@@ -51,36 +62,42 @@ class REN(Operator):
         x = np.linalg.cholesky(h - EPSILON * np.eye(len(h))).T + rng.normal(0, 0.01, h.shape)
         shapes = {"Y": (n, n), "B2": (n, nu), "C2": (ny, n), "D21": (ny, q), "G": (n, ny)}
         params = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+        if self.biases:
+            params["bias"] = np.zeros((q + ny + n, 1))
         return params | {"X": x}, plain_units(tasks, "r")
 
-    def build(self, params: Arrays, constants: Arrays) -> System:
+    def build(self, params: Arrays, constants: Arrays) -> "_Explicit":
         """Works on NumPy arrays too."""
-        h, e, _ = self._implicit(params)
-        n, xp = self.order, namespace(h)
-        middle = h[n:-n, n:-n]
-        gain = -2 / middle.diagonal()[:, None]
-        inverse = xp.linalg.inv(e)
-        return _Explicit(
-            a=inverse @ h[-n:, :n],
-            b1=inverse @ h[-n:, n:-n],
-            b2=inverse @ params["B2"],
-            c1=gain * h[n:-n, :n],
-            d11=gain * middle * like(np.tri(self.neurons, k=-1), h),
-            c2=params["C2"],
-            d21=params["D21"],
-            g=params["G"],
-            units=constants,
-        )
+        return _Explicit(self.explicit(params), params["G"], self.biases, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        return self.build(params, constants)
+        return _Compiled(self.explicit(params), params["G"], self.biases, constants, Weights(self, params, constants))
+
+    def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
+        """See `learning.losses.Compiled`."""
+        from metaici.kernels.autograd import ren_rollout
+
+        system = self.build(params, constants)
+        return ren_rollout(system.matrix, y0 @ system.g.mT, system.inputs(_one_row_more(r.numpy()))), 0.0
+
+    def explicit(self, params: Arrays) -> Array:
+        """The matrix from (r, x, w), after a 1 if there are biases, to (artanh w, y, x+). Leading axes are kept."""
+        h, e, _ = self._implicit(params)
+        n, q, xp, ny = self.order, self.neurons, namespace(h), params["C2"].shape[-2]
+        diagonal = (h[..., n:-n, n:-n] * like(np.eye(q), h)).sum(-1)
+        neurons = h[..., n:-n, :-n] * like(-2 * np.tri(q, n + q, n - 1), h) / diagonal[..., None]
+        unforced = xp.concat([neurons, join(params["C2"], params["D21"])], axis=-2)
+        no_feedthrough = like(np.zeros((*h.shape[:-2], q + ny, params["B2"].shape[-1])), h)
+        following = xp.linalg.inv(e) @ join(params["B2"], h[..., -n:, :-n])
+        matrix = xp.concat([join(no_feedthrough, unforced), following], axis=-2)
+        return join(params["bias"], matrix) if self.biases else matrix
 
     def _implicit(self, params: Arrays) -> tuple[Array, Array, Array]:
         """H, E and P."""
         x, n = params["X"], self.order
-        h = x.T @ x + like(EPSILON * np.eye(len(x)), x)
-        p = h[-n:, -n:]
-        return h, (h[:n, :n] + p / self.rate**2 + params["Y"] - params["Y"].T) / 2, p
+        h = x.mT @ x + like(EPSILON * np.eye(x.shape[-1]), x)
+        p = h[..., -n:, -n:]
+        return h, (h[..., :n, :n] + p / self.rate**2 + params["Y"] - params["Y"].mT) / 2, p
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         _, e, p = self._implicit(params)
@@ -97,31 +114,100 @@ class REN(Operator):
 
 @dataclass(frozen=True)
 class _Explicit:
-    """x+ = a x + b1 w + b2 r,  w = tanh(c1 x + d11 w),  y = c2 x + d21 w, with r and y in scaled units."""
+    """(artanh w, y, x+) = matrix (v, x, w), with v from `inputs`, and r and y in scaled units."""
 
-    a: Array
-    b1: Array
-    b2: Array
-    c1: Array
-    d11: Array
-    c2: Array
-    d21: Array
+    matrix: Array
     g: Array
+    biases: bool
     units: Arrays
 
     def init(self, y0: Array) -> Array:
-        return (y0 - self.units["y_offset"]) / self.units["y_scale"] @ self.g.T
+        return self._scaled(y0, "y") @ self.g.mT
 
     def output(self, x: Array) -> Array:
-        return self.units["y_offset"] + self.units["y_scale"] * (x @ self.c2.T + self._neurons(x) @ self.d21.T)
+        idle = namespace(x).zeros_like(x[..., :1]) * self.units["v_offset"]
+        return self.units["y_offset"] + self.units["y_scale"] * self._solve(x, idle)[..., : self.g.shape[1]]
 
     def step(self, x: Array, v: Array) -> Array:
-        r = (v - self.units["v_offset"]) / self.units["v_scale"]
-        return x @ self.a.T + self._neurons(x) @ self.b1.T + r @ self.b2.T
+        return self._solve(x, self._scaled(v, "v"))[..., self.g.shape[1] :]
 
-    def _neurons(self, x: Array) -> Array:
-        """d11 is strictly lower triangular, so each neuron needs only those before it."""
-        xp, drive = namespace(x), x @ self.c1.T
-        for i in range(len(self.d11) - 1):
-            drive = drive + xp.tanh(drive[..., i : i + 1]) * self.d11[:, i]
-        return xp.tanh(drive)
+    def inputs(self, r: Array) -> Array:
+        """A scaled r, after a 1 if there are biases."""
+        return join(namespace(r).ones_like(r[..., :1]), r) if self.biases else r
+
+    def _scaled(self, signal: Array, symbol: str) -> Array:
+        return (signal - self.units[f"{symbol}_offset"]) / self.units[f"{symbol}_scale"]
+
+    def _solve(self, x: Array, r: Array) -> Array:
+        """(y, x+). Each neuron needs only those before it."""
+        xp, known = namespace(x), join(self.inputs(r), x)
+        first, q = known.shape[-1], len(self.matrix) - sum(self.g.shape)
+        drive = known @ self.matrix[:, :first].mT
+        for i in range(q):
+            drive = drive + xp.tanh(drive[..., i : i + 1]) * self.matrix[:, first + i]
+        return drive[..., q:]
+
+
+@dataclass(frozen=True)
+class _Compiled(_Explicit):
+    """The same on NumPy arrays, by the kernels."""
+
+    weights: Weights
+
+    def compiles(self, drive: Drive) -> bool:
+        """The loop has its controller inside, so the kernels know of no other."""
+        return drive.controller is None
+
+    def run(self, x0: np.ndarray, drive: Drive) -> Trajectory:
+        """Twin of `loops.run`."""
+        return self._run(x0, drive)[0]
+
+    def sensitivities(
+        self, y0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Twin of `learning.sensitivities.sensitivities`."""
+        (signals, _), rollout = self._run(self.init(y0), drive)
+        slopes, ny = np.zeros((*signals.shape, of_weights * len(self.weights.theta))), y0.shape[1]
+        if of_weights:
+            of_matrix, of_x0 = np.split(rollout.jacobian(), [self.matrix.size], axis=-1)
+            of_g = of_x0[..., None] * self._scaled(y0, "y")[:, None, None, None]
+            rows = np.concatenate([of_matrix, of_g.reshape(*of_x0.shape[:3], -1)], axis=-1)
+            rows *= (weight[..., :ny] * self.units["y_scale"])[..., None]
+            slopes[:, :, :ny] = (rows.reshape(-1, rows.shape[3]) @ self._chain).reshape(*rows.shape[:3], -1)
+        return signals, slopes
+
+    @cached_property
+    def _chain(self) -> np.ndarray:
+        """d (matrix, G) / d theta."""
+        form, theta = self.weights, self.weights.theta
+        columns = form.unflatten(np.arange(len(theta)))
+
+        def entries(thetas: np.ndarray) -> np.ndarray:
+            params = {name: thetas[:, at] for name, at in columns.items()}
+            parts = (form.operator.explicit(params), params["G"])  # type: ignore[attr-defined]
+            return np.hstack([part.reshape(len(thetas), -1) for part in parts])
+
+        return jacobian(entries, theta, np.ones(len(theta)))
+
+    def _run(self, x0: np.ndarray, drive: Drive) -> tuple[Trajectory, "Rollout"]:
+        r, time = _one_row_more(drive.forced), np.arange(drive.forced.shape[1] + 1)[:, None]
+        rollout, last = self._rollout(x0, self._scaled(r, "v")), drive.steps[:, None, None]
+        with np.errstate(all="ignore"):
+            y = self.units["y_offset"] + self.units["y_scale"] * rollout.y[0]
+        states = np.concatenate([x0[:, None], rollout.following[0, :, :-1]], axis=1)
+        signals = join(np.where(time <= last, y, 0.0), np.where(time < last, r, 0.0))
+        return Trajectory(signals, np.where(time <= last, states, 0.0)), rollout
+
+    def _solve(self, x: np.ndarray, r: np.ndarray) -> np.ndarray:
+        rollout = self._rollout(x.reshape(-1, x.shape[-1]), r.reshape(-1, 1, r.shape[-1]))
+        return join(rollout.y, rollout.following).reshape(*x.shape[:-1], sum(self.g.shape))
+
+    def _rollout(self, x0: np.ndarray, r: np.ndarray) -> "Rollout":
+        from metaici.kernels.ren import Rollout
+
+        return Rollout.of(self.matrix[None], x0[None], self.inputs(r)[None])
+
+
+def _one_row_more(r: np.ndarray) -> np.ndarray:
+    """The last y needs a step of the kernel too, though no input reaches it."""
+    return np.concatenate([r, np.zeros((*r.shape[:-2], 1, r.shape[-1]), r.dtype)], axis=-2)

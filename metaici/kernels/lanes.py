@@ -1,0 +1,113 @@
+"""Eight floats as one SIMD value, for kernels whose loops are too short for the compiler to vectorise.
+
+Inside compiled code `Lanes` values take + - * /, with each other or with a number, which adopts their precision.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from metaici.kernels.jit import inner, jit
+
+WIDTH = 8
+
+
+class Lanes(types.Type):
+    """The numba type of `WIDTH` floats of one precision."""
+
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), WIDTH))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind, array = signature.args[0], context.make_array(signature.args[0])(context, builder, values[0])
+    index = [*cgutils.unpack_tuple(builder, values[1]), context.get_constant(types.intp, 0)]
+    first = cgutils.get_item_pointer(context, builder, kind, array, index)
+    return builder.bitcast(first, context.get_value_type(Lanes(kind.dtype)).as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """array[index], of a C-ordered array whose last axis has `WIDTH` entries. `index` is a tuple."""
+    signature = Lanes(array.dtype)(array, types.UniTuple(types.intp, array.ndim - 1))
+    return signature, lambda context, builder, *call: builder.load(_pointer(context, builder, *call), align=4)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """array[index] = value, as in `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _pointer(context, builder, signature, values), align=4)
+
+    return types.none(array, types.UniTuple(types.intp, array.ndim - 1), Lanes(array.dtype)), emit
+
+
+def _lanewise(instruction: Callable[..., Any]) -> Any:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        result = a if isinstance(a, Lanes) else b
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def spread(value: Any, kind: Any) -> Any:
+                if kind == result:
+                    return value
+                empty, number = context.get_value_type(result)(None), context.cast(builder, value, kind, result.dtype)
+                first = builder.insert_element(empty, number, ir.IntType(32)(0))
+                return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), WIDTH)(None))
+
+            return instruction(builder, *map(spread, values, signature.args))
+
+        return result(a, b), emit
+
+    return apply
+
+
+def _overload(symbol: Callable[..., Any], name: str) -> None:
+    apply = _lanewise(lambda builder, a, b: getattr(builder, name)(a, b, flags=("contract",)))
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if Lanes in (type(a), type(b)) else None)
+
+
+_overload(operator.add, "fadd")
+_overload(operator.iadd, "fadd")
+_overload(operator.sub, "fsub")
+_overload(operator.mul, "fmul")
+_overload(operator.truediv, "fdiv")
+# A comparison with NaN is false, so both keep a NaN in `a`.
+_at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+_at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+
+
+@inner
+def tanh(a: Any) -> Any:
+    """e / (e + 2) with e = expm1(2 a), from the series at a / 16 doubled five times. It keeps NaN.
+
+    Unlike a form built on exp, it keeps its relative precision near zero, which float32 needs.
+    """
+    x = _at_least(_at_most(a, 19.0), -19.0) * (1 / 16)
+    x2 = x * x
+    high = (1 / 720 + x * (1 / 5040)) + x2 * ((1 / 40320 + x * (1 / 362880)) + x2 * (1 / 3628800))
+    e = x + x2 * ((1 / 2 + x * (1 / 6)) + x2 * ((1 / 24 + x * (1 / 120)) + x2 * high))
+    for _ in range(5):
+        e = e * (e + 2.0)
+    return e / (e + 2.0)
+
+
+@jit
+def tanh_rows(values: np.ndarray, out: np.ndarray) -> None:
+    """out = tanh(values), both (rows, WIDTH)."""
+    for i in range(len(values)):
+        store(out, (i,), tanh(load(values, (i,))))
