@@ -45,14 +45,14 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrices: torch.Tensor, x0: torch.Tensor, pull: torch.Tensor, rollout: Rollout) -> Any:
-        ctx.rollout, ctx.adjoint = rollout, rollout.adjoint(pull.detach().numpy())
-        return tuple(map(torch.from_numpy, rollout.gradient(ctx.adjoint)))
+        ctx.rollout, ctx.pull = rollout, pull.detach().numpy().copy()
+        return tuple(map(torch.from_numpy, rollout.gradient(ctx.pull)))
 
     @staticmethod
     def backward(ctx: Any, d_matrices: torch.Tensor, d_x0: torch.Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("The REN kernel has two derivatives. For more, step through REN.build.")
-        return *map(torch.from_numpy, ctx.rollout.curvature(ctx.adjoint, d_matrices.numpy(), d_x0.numpy())), None
+        return *map(torch.from_numpy, ctx.rollout.curvature(ctx.pull, d_matrices.numpy(), d_x0.numpy())), None
 
 
 def ren_rollout(matrices: torch.Tensor, x0: torch.Tensor, v: np.ndarray) -> torch.Tensor:

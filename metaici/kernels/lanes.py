@@ -82,7 +82,6 @@ def _overload(symbol: Callable[..., Any], name: str) -> None:
 
 
 _overload(operator.add, "fadd")
-_overload(operator.iadd, "fadd")
 _overload(operator.sub, "fsub")
 _overload(operator.mul, "fmul")
 _overload(operator.truediv, "fdiv")
@@ -93,17 +92,17 @@ _at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(
 
 @inner
 def tanh(a: Any) -> Any:
-    """e / (e + 2) with e = expm1(2 a), from the series at a / 16 doubled five times. It keeps NaN.
+    """p / q, the [9/8] Pade approximant at a / 4, doubled twice by tanh 2x = 2 p q / (p^2 + q^2).
 
-    Unlike a form built on exp, it keeps its relative precision near zero, which float32 needs.
+    It is exact to rounding in either precision, keeps NaN, and is short: each neuron of a REN waits for the last.
     """
-    x = _at_least(_at_most(a, 19.0), -19.0) * (1 / 16)
-    x2 = x * x
-    high = (1 / 720 + x * (1 / 5040)) + x2 * ((1 / 40320 + x * (1 / 362880)) + x2 * (1 / 3628800))
-    e = x + x2 * ((1 / 2 + x * (1 / 6)) + x2 * ((1 / 24 + x * (1 / 120)) + x2 * high))
-    for _ in range(5):
-        e = e * (e + 2.0)
-    return e / (e + 2.0)
+    x = _at_least(_at_most(a, 19.0), -19.0) * 0.25
+    s = x * x
+    p = x * ((1.0 + s * (7 / 51)) + s * s * ((1 / 255 + s * (2 / 69615)) + s * s * (1 / 34459425)))
+    q = (1.0 + s * (8 / 17)) + s * s * ((7 / 255 + s * (4 / 9945)) + s * s * (1 / 765765))
+    for _ in range(2):
+        p, q = (p + p) * q, p * p + q * q
+    return p / q
 
 
 @jit

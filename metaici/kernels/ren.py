@@ -37,8 +37,7 @@ class Rollout:
             raise ValueError(f"Matrices {matrices.shape}, states {x0.shape} and inputs {v.shape} do not match.")
         z = np.empty((tasks, -(-runs // WIDTH), nv + n + rows, times, WIDTH), matrices.dtype)
         self = cls(np.array(matrices, order="C"), z, runs, nv, n)
-        z[:, :, :nv], z[:, :, nv : nv + n, :1] = self._packed(v), self._packed(x0[:, :, None])
-        _advance(self.matrices, z, nv, n)
+        _rollouts(matrices.mT.copy(), z, self._packed(v), self._packed(x0[:, :, None]))
         return self
 
     @property
@@ -51,30 +50,16 @@ class Rollout:
         """The state after each input, (tasks, N, times, n)."""
         return self._unpacked(self.z[:, :, -self.n :])
 
-    def adjoint(self, pull: np.ndarray) -> np.ndarray:
-        """The derivative of sum(pull y) by a push on each channel before its activation, laid out like z."""
-        adjoint = np.zeros_like(self.z)
-        adjoint[:, :, self._y] = self._packed(pull)
-        _retreat(self.matrices.mT.copy(), self.z, self.nv, self.n, adjoint, self.z[:0])
-        return adjoint
-
-    def gradient(self, adjoint: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gradient(self, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of sum(pull y), by the matrices and by x0."""
-        return self._outer(adjoint, self.z), self._first_states(adjoint)
+        of_matrices, of_x0 = _gradients(self.matrices, self.z, self.nv, self.n, self._packed(pull))
+        return of_matrices * self._used, self._unpacked(of_x0)[:, :, 0]
 
-    def curvature(self, adjoint: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray) -> tuple[np.ndarray, ...]:
+    def curvature(self, pull: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray) -> tuple[np.ndarray, ...]:
         """The derivatives of `gradient`'s two parts, at a fixed pull, and of y, in the direction given."""
-        nv, n, columns, push = self.nv, self.n, self.matrices.shape[2], (d_matrices * self._used)[:, None]
-        dz, d_adjoint = np.empty_like(self.z), np.empty_like(self.z)
-        dz[:, :, :nv], dz[:, :, nv : nv + n, :1] = 0, self._packed(d_x0[:, :, None])
-        np.matmul(push, _flat(self.z)[:, :, :columns], out=_flat(dz)[:, :, nv + n :])
-        bend = np.empty_like(self.z[:, :, nv + n : columns])
-        _tangent(self.matrices, self.z, nv, n, dz, adjoint, bend)
-        d_adjoint[:, :, columns:] = 0
-        np.matmul(push.mT, _flat(adjoint)[:, :, nv + n :], out=_flat(d_adjoint)[:, :, :columns])
-        _retreat(self.matrices.mT.copy(), self.z, nv, n, d_adjoint, bend)
-        of_matrices = self._outer(d_adjoint, self.z) + self._outer(adjoint, dz)
-        return of_matrices, self._first_states(d_adjoint), self._unpacked(dz[:, :, self._y])
+        direction = np.ascontiguousarray(d_matrices * self._used), self._packed(d_x0[:, :, None])
+        of_matrices, of_x0, dy = _curvatures(self.matrices, self.z, self.nv, self.n, self._packed(pull), *direction)
+        return of_matrices * self._used, self._unpacked(of_x0)[:, :, 0], self._unpacked(dy)
 
     def jacobian(self) -> np.ndarray:
         """dy / d(matrix, x0) of the first task, (N, times, ny, the matrix's size + n)."""
@@ -91,97 +76,153 @@ class Rollout:
     def _used(self) -> np.ndarray:
         return np.tri(*self.matrices.shape[1:], self.nv + self.n - 1, dtype=self.z.dtype)
 
-    def _outer(self, adjoint: np.ndarray, z: np.ndarray) -> np.ndarray:
-        products = _flat(adjoint)[:, :, self.nv + self.n :] @ _flat(z)[:, :, : self.matrices.shape[2]].mT
-        return products.sum(axis=1) * self._used
-
-    def _first_states(self, adjoint: np.ndarray) -> np.ndarray:
-        return self._unpacked(adjoint[:, :, self.nv : self.nv + self.n, :1])[:, :, 0]
-
     def _packed(self, signal: np.ndarray) -> np.ndarray:
         tasks, blocks = self.z.shape[:2]
         padded = np.zeros((tasks, blocks * WIDTH, *signal.shape[2:]), self.z.dtype)
         padded[:, : self.runs] = signal
-        return padded.reshape(tasks, blocks, WIDTH, *signal.shape[2:]).swapaxes(2, 4)
+        return padded.reshape(tasks, blocks, WIDTH, *signal.shape[2:]).swapaxes(2, 4).copy()
 
     def _unpacked(self, signal: np.ndarray) -> np.ndarray:
         tasks, blocks, channels, times, _ = signal.shape
         return signal.swapaxes(2, 4).copy().reshape(tasks, blocks * WIDTH, times, channels)[:, : self.runs]
 
 
-def _flat(z: np.ndarray) -> np.ndarray:
-    return z.reshape(*z.shape[:3], -1)
+# Each block of runs goes through all its passes before the next, while it is in the processor's cache.
+
+
+@jit
+def _rollouts(transposed: np.ndarray, z: np.ndarray, v: np.ndarray, x0: np.ndarray) -> None:
+    for at in np.ndindex(z.shape[:2]):
+        _start(z[at], v[at], 0)
+        _advance(transposed[at[0]], z[at], x0[at], v.shape[2])
+
+
+@jit
+def _gradients(matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.ndarray) -> tuple[np.ndarray, ...]:
+    of_matrices, of_x0 = np.zeros_like(matrices), np.empty((*z.shape[:2], n, 1, WIDTH), z.dtype)
+    adjoint, columns = np.empty_like(z[0, 0]), matrices.shape[2]
+    for at in np.ndindex(z.shape[:2]):
+        _start(adjoint, pull[at], columns)
+        _retreat(matrices[at[0]], z[at], adjoint, adjoint[:0], of_x0[at], nv)
+        of_matrices[at[0]] += _flat(adjoint[nv + n :]) @ _flat(z[at][:columns]).T
+    return of_matrices, of_x0
+
+
+@jit
+def _curvatures(
+    matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The adjoint, the tangent dz, and the tangent of the adjoint: forward mode over reverse."""
+    of_matrices, of_x0, dy = np.zeros_like(matrices), np.empty_like(d_x0), np.empty_like(pull)
+    known, columns = nv + n, matrices.shape[2]
+    adjoint, dz, d_adjoint = np.empty_like(z[0, 0]), np.zeros_like(z[0, 0]), np.zeros_like(z[0, 0])
+    bend = np.empty_like(dz[known:columns])
+    for at in np.ndindex(z.shape[:2]):
+        matrix, push, seen = matrices[at[0]], d_matrices[at[0]], _flat(z[at][:columns])
+        np.dot(push, seen, _flat(dz[known:]))
+        _start(adjoint, pull[at], columns)
+        _retreat(matrix, z[at], adjoint, bend[:0], of_x0[at], nv)
+        _tangent(matrix.T.copy(), z[at], dz, adjoint, bend, d_x0[at], nv)
+        _add(_line(dy[at]), 1.0, _line(dz[columns:-n]), False)
+        np.dot(push.T, _flat(adjoint[known:]), _flat(d_adjoint[:columns]))
+        _retreat(matrix, z[at], d_adjoint, bend, of_x0[at], nv)
+        of_matrices[at[0]] += _flat(d_adjoint[known:]) @ seen.T + _flat(adjoint[known:]) @ _flat(dz[:columns]).T
+    return of_matrices, of_x0, dy
+
+
+@jit
+def _flat(signals: np.ndarray) -> np.ndarray:
+    return signals.reshape(len(signals), -1)
+
+
+@jit
+def _line(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1)
+
+
+@jit
+def _start(signals: np.ndarray, given: np.ndarray, first: int) -> None:
+    """Zero, but for the channels that are given."""
+    _line(signals)[:] = 0
+    _add(_line(signals[first : first + len(given)]), 1.0, _line(given), False)
 
 
 @inner
-def _dot(row: np.ndarray, z: np.ndarray, task: int, block: int, first: int, t: int) -> Any:
-    """The sum over j of row[j] times channel first + j, in four parts that need not wait for each other."""
-    a = row[0] * load(z, (task, block, first, t))
-    b = c = d = a - a
-    whole = 1 + (len(row) - 1) // 4 * 4
-    for j in range(1, whole, 4):
-        a += row[np.uintp(j)] * load(z, (task, block, first + j, t))
-        b += row[np.uintp(j + 1)] * load(z, (task, block, first + j + 1, t))
-        c += row[np.uintp(j + 2)] * load(z, (task, block, first + j + 2, t))
-        d += row[np.uintp(j + 3)] * load(z, (task, block, first + j + 3, t))
-    for j in range(whole, len(row)):
-        d += row[np.uintp(j)] * load(z, (task, block, first + j, t))
-    return (a + b) + c + d
+def _spread(sums: np.ndarray, first: int, weights: np.ndarray, value: Any) -> None:
+    """sums[first + i] += weights[i] value. Unlike the terms of a dot product, these need not wait for each other."""
+    for i in range(len(weights)):
+        store(sums, (first + i,), load(sums, (first + i,)) + weights[i] * value)
 
 
-@inner
-def _carry(z: np.ndarray, task: int, block: int, t: int, nv: int, n: int) -> None:
-    if t + 1 < z.shape[3]:
-        for j in range(n):
-            store(z, (task, block, nv + j, t + 1), load(z, (task, block, z.shape[2] - n + j, t)))
+@jit
+def _advance(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> None:
+    """Fill one block's z, which holds v."""
+    channels, known, sums = len(z), nv + len(x0), np.empty((len(z), WIDTH), z.dtype)
+    for t in range(z.shape[1]):
+        for k in range(nv):
+            store(sums, (k,), load(z, (k, t)))
+        for k in range(nv, known):
+            store(sums, (k,), load(sums, (channels - known + k,)) if t else load(x0, (k - nv, 0)))
+        for k in range(known, channels):
+            store(sums, (k,), load(z, (k, t)))
+        for k in range(channels):
+            value = load(sums, (k,))
+            if k < len(transposed):
+                value, first = tanh(value) if k >= known else value, max(k + 1, known)
+                _spread(sums, first, transposed[k, first - known :], value)
+            store(z, (k, t), value)
 
 
-@inner
-def _advance(matrices: np.ndarray, z: np.ndarray, nv: int, n: int) -> None:
-    """Fill z, given v and the first x."""
-    columns = matrices.shape[2]
-    for task, block, t in np.ndindex(z.shape[0], z.shape[1], z.shape[3]):
-        for k in range(nv + n, z.shape[2]):
-            drive = _dot(matrices[task, k - nv - n, : min(k, columns)], z, task, block, 0, t)
-            store(z, (task, block, k, t), tanh(drive) if k < columns else drive)
-        _carry(z, task, block, t, nv, n)
-
-
-@inner
+@jit
 def _tangent(
-    matrices: np.ndarray, z: np.ndarray, nv: int, n: int, dz: np.ndarray, adjoint: np.ndarray, bend: np.ndarray
+    transposed: np.ndarray,
+    z: np.ndarray,
+    dz: np.ndarray,
+    adjoint: np.ndarray,
+    bend: np.ndarray,
+    d_x0: np.ndarray,
+    nv: int,
 ) -> None:
     """dz = slope (M dz + push), over the pushes that dz holds. `bend` gets what tanh'' adds to the adjoint."""
-    columns = matrices.shape[2]
-    for task, block, t in np.ndindex(z.shape[0], z.shape[1], z.shape[3]):
-        for k in range(nv + n, z.shape[2]):
-            at = (task, block, k, t)
-            drive = load(dz, at) + _dot(matrices[task, k - nv - n, : min(k, columns)], dz, task, block, 0, t)
-            if k < columns:
-                w = load(z, at)
-                store(bend, (task, block, k - nv - n, t), -2.0 * w * drive * load(adjoint, at))
-                drive = (1.0 - w * w) * drive
-            store(dz, at, drive)
-        _carry(dz, task, block, t, nv, n)
+    channels, known, sums = len(z), nv + len(d_x0), np.empty((len(z), WIDTH), z.dtype)
+    for t in range(z.shape[1]):
+        for k in range(nv, known):
+            store(sums, (k,), load(sums, (channels - known + k,)) if t else load(d_x0, (k - nv, 0)))
+        for k in range(known, channels):
+            store(sums, (k,), load(dz, (k, t)))
+        for k in range(nv, channels):
+            value, first = load(sums, (k,)), max(k + 1, known)
+            if k < len(transposed):
+                if k >= known:
+                    w = load(z, (k, t))
+                    store(bend, (k - known, t), -2.0 * w * value * load(adjoint, (k, t)))
+                    value = (1.0 - w * w) * value
+                _spread(sums, first, transposed[k, first - known :], value)
+            store(dz, (k, t), value)
 
 
-@inner
-def _retreat(transposed: np.ndarray, z: np.ndarray, nv: int, n: int, adjoint: np.ndarray, bend: np.ndarray) -> None:
+@jit
+def _retreat(
+    matrix: np.ndarray, z: np.ndarray, adjoint: np.ndarray, bend: np.ndarray, of_x0: np.ndarray, nv: int
+) -> None:
     """adjoint = slope (M' adjoint + pull) + bend, backwards over the pulls that it holds. `bend` may be empty."""
-    columns, last = transposed.shape[1], z.shape[3] - 1
-    for task, block, age in np.ndindex(z.shape[0], z.shape[1], z.shape[3]):
-        t = last - age
-        for j in range(n if t < last else 0):
-            store(adjoint, (task, block, z.shape[2] - n + j, t), load(adjoint, (task, block, nv + j, t + 1)))
-        for k in range(columns - 1, nv - 1, -1):
-            at, first = (task, block, k, t), max(k + 1, nv + n)
-            total = load(adjoint, at) + _dot(transposed[task, k, first - nv - n :], adjoint, task, block, first, t)
-            if k >= nv + n:
-                w = load(z, at)
-                total = (1.0 - w * w) * total
-                if len(bend):
-                    total += load(bend, (task, block, k - nv - n, t))
-            store(adjoint, at, total)
+    channels, known, columns = len(z), nv + len(of_x0), matrix.shape[1]
+    sums = np.zeros((channels, WIDTH), z.dtype)
+    for t in range(z.shape[1] - 1, -1, -1):
+        for k in range(nv, known):
+            store(sums, (channels - known + k,), load(sums, (k,)))
+        for k in range(nv, channels - len(of_x0)):
+            store(sums, (k,), load(adjoint, (k, t)))
+        for k in range(channels - 1, known - 1, -1):
+            value = load(sums, (k,))
+            if k < columns:
+                w = load(z, (k, t))
+                value = (1.0 - w * w) * value
+                value = value + load(bend, (k - known, t)) if len(bend) else value
+            _spread(sums, nv, matrix[k - known, nv : min(k, columns)], value)
+            store(adjoint, (k, t), value)
+    for k in range(nv, known):
+        store(of_x0, (k - nv, 0), load(sums, (k,)))
 
 
 @jit

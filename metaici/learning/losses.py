@@ -131,7 +131,10 @@ class SimulationLoss:
         constants = self.form.constants
         if self.compiled:
             return {name: self.tensor(np.full(c.shape, name.endswith("scale"))) for name, c in constants.items()}
-        return {name: torch.tensor(c, device=self.device) for name, c in constants.items()}
+        return {
+            name: self.tensor(c) if c.dtype.kind == "f" else torch.tensor(c, device=self.device)
+            for name, c in constants.items()
+        }
 
     def _signal(self, values: np.ndarray, symbol: str) -> torch.Tensor:
         units = self.form.constants
