@@ -48,7 +48,9 @@ def published(name: str) -> Iterator[list[str]]:
         yield [f"paper: {name}", str(size), *("{:.1f} ± {:.1f}".format(*pair) for pair in (start, *row))]
 
 
-def by_steps(name: str, learner: MAML, starts: list[Weights], shots: list[list[metaici.Episode]]) -> Iterator[list[str]]:
+def by_steps(
+    name: str, learner: MAML, starts: list[Weights], shots: list[list[metaici.Episode]]
+) -> Iterator[list[str]]:
     """Plain gradient descent from each seed's start on that seed's data, with no safeguard."""
     for size in SIZES:
         fits = []
@@ -84,7 +86,10 @@ def main() -> None:
     def full_data(seed: int, size: int) -> metaici.Model:
         return metaici.fit(shots[seed][:size], operator=REN(), learner=LEARNERS["as printed"], seed=seed)
 
-    rows = [["paper: full data", "100", *[""] * (len(STEPS) - 1), "75.2 ± 8.5"], *final("full data", (100,), full_data, seeds)]
+    rows = [
+        ["paper: full data", "100", *[""] * (len(STEPS) - 1), "75.2 ± 8.5"],
+        *final("full data", (100,), full_data, seeds),
+    ]
     rows += published("Meta-ICI")
     for name, learner in LEARNERS.items():
         start = trained(name, (100, 200), operator=REN(), learner=learner).weights

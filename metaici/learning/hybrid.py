@@ -1,5 +1,6 @@
 """The learner of Fast Meta-ICI: it adapts on scattered transitions, and is trained for rollouts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,6 +10,7 @@ from closedloop_envs.checks import choice, count, positive
 from metaici.data.episode import Episode
 from metaici.learning.adam import Adam, generator, last_sound
 from metaici.learning.contract import Job
+from metaici.learning.markov import has_hidden_state
 from metaici.learning.segments import Pool, Segments
 from metaici.operators.contract import Weights
 
@@ -31,6 +33,8 @@ class HybridMAML:
     meta_rate, updates, task_batch, clip: Adam on `query` rollouts of each source in a batch.
     held_out, validate_every, adapt_steps: this share of the sources is not trained on. It chooses the
         checkpoint, and how many steps up to `adapt_steps` a target gets. If that is none, the training sources do.
+    quasi_newton: if above zero, a target gets this many L-BFGS iterations on the error of its transitions in place
+        of those steps, with the learned rates as the metric. It is not part of the published method.
     fit_rate, fit_batch, epochs: Adam on one plant's rollouts in `fit`, which holds out that share of its episodes.
     """
 
@@ -48,6 +52,7 @@ class HybridMAML:
     held_out: float = 0.125
     validate_every: int = 100
     adapt_steps: int = 19
+    quasi_newton: int = 0
     fit_rate: float = 1e-3
     fit_batch: int = 256
     epochs: int = 100
@@ -59,7 +64,7 @@ class HybridMAML:
             object.__setattr__(self, name, positive(name, getattr(self, name)))
         for name in ("task_batch", "support", "query", "horizon", "validate_every", "fit_batch", "updates", "epochs"):
             object.__setattr__(self, name, count(name, getattr(self, name)))
-        for name in ("inner_steps", "adapt_steps"):
+        for name in ("inner_steps", "adapt_steps", "quasi_newton"):
             object.__setattr__(self, name, count(name, getattr(self, name), 0))
         for name in ("first_order", "meta_sgd"):
             object.__setattr__(self, name, bool(choice(name, getattr(self, name), False, True)))
@@ -68,6 +73,7 @@ class HybridMAML:
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         loss = _loss(first, [task], job)
+        _require_measured_state([task], job)
         trained, held = ([task[i] for i in part] for part in self._parts(len(task), job))
         pool, horizon = Pool.of(trained), min(self.horizon, max(episode.steps for episode in task))
         # An epoch sees each step once on average. Few data would leave too few updates to converge.
@@ -91,6 +97,7 @@ class HybridMAML:
                 "HybridMAML trains on rollouts, so every source needs unbroken episodes; one has single transitions "
                 "only. Those suit the target: pass them to adapt."
             )
+        _require_measured_state(tasks, job)
         halves = dict(zip(job.team.share, map(_halves, tasks), strict=True))
         trained, held = self._parts(job.team.tasks, job)
 
@@ -128,14 +135,20 @@ class HybridMAML:
         return replace(prior(both), learned=prior(both).learned | {"steps": np.array(steps)})
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        loss, steps = _loss(prior, [task], job), int(prior.learned["steps"])
-        support = loss.segments(Pool.of(task).draw(None, 1), penalised=True)
+        if self.quasi_newton:
+            return replace(prior.at(self._converged(prior, task, job)), learned={})
+        steps = int(prior.learned["steps"])
         advice = (
-            f"The learned rates do not suit these data, which may reach further than the sources' did. "
-            f"Add such sources, or meta_fit with adapt_steps below {steps}."
+            "The learned rates do not suit these data, which may reach further than the sources' did. "
+            f"Add such sources, or meta_fit with adapt_steps below {steps} or with quasi_newton=80."
         )
-        theta = last_sound(loss.descent(support, prior.theta[None], prior.learned["rates"], steps), advice)
-        return replace(prior.at(theta), learned={})
+        return replace(prior.at(last_sound(self.path(prior, task, steps, job), advice)), learned={})
+
+    def path(self, prior: Weights, task: list[Episode], steps: int, job: Job) -> Iterator[tuple[np.ndarray, float]]:
+        """The (1, P) weights, with their loss, after 0 to `steps` steps on all the task's transitions."""
+        loss = _loss(prior, [task], job)
+        support = loss.segments(Pool.of(task).draw(None, 1), penalised=True)
+        return loss.descent(support, prior.theta[None], prior.learned["rates"], steps)
 
     def meta_loss(self, loss: "SimulationLoss", both: Any, support: Segments, query: Segments) -> Any:
         """The objective, summed over these tasks. `both` is a tensor of theta and then the rates."""
@@ -154,11 +167,28 @@ class HybridMAML:
         """
         return errors
 
+    def _converged(self, prior: Weights, task: list[Episode], job: Job) -> np.ndarray:
+        """Rates that were learned for one step need not converge in many, and the penalty would bias the limit."""
+        import scipy.optimize
+
+        loss, root = _loss(prior, [task], job), np.sqrt(np.maximum(prior.learned["rates"], 0))
+        error = loss.segments(Pool.of(task).draw(None, 1))
+
+        def objective(shift: np.ndarray) -> tuple[float, np.ndarray]:
+            value, slope = loss.gradient(lambda theta: error(theta[None])[0], prior.theta + root * shift)
+            return value, root * slope
+
+        limits = {"maxiter": self.quasi_newton, "ftol": 0, "gtol": 0}
+        found = scipy.optimize.minimize(objective, 0 * root, jac=True, method="L-BFGS-B", options=limits)
+        return prior.theta + root * found.x
+
     def _errors(self, loss: "SimulationLoss", prior: Weights, support: Segments, query: Segments) -> np.ndarray:
         """The sum over tasks of the root of the rollout loss, after each number of steps."""
         start, rollout = np.tile(prior.theta, (len(query.y), 1)), loss.segments(query)
         path = loss.descent(loss.segments(support, penalised=True), start, prior.learned["rates"], self.adapt_steps)
-        return np.array([rollout(loss.tensor(at)).sqrt().sum().item() if value < np.inf else np.inf for at, value in path])
+        return np.array(
+            [rollout(loss.tensor(at)).sqrt().sum().item() if value < np.inf else np.inf for at, value in path]
+        )
 
     def _parts(self, items: int, job: Job) -> tuple[list[int], list[int]]:
         """The indices to train on, and those to validate on."""
@@ -175,6 +205,17 @@ def _loss(form: Weights, tasks: list[list[Episode]], job: Job) -> "SimulationLos
             "state of the loop. Use REN on unbroken episodes, or StateSpace, the default operator."
         )
     return SimulationLoss.of(form, tasks, job)
+
+
+def _require_measured_state(tasks: list[list[Episode]], job: Job) -> None:
+    """By a vote of the first few tasks."""
+    votes = job.team.gather([has_hidden_state(task) for i, task in zip(job.team.share, tasks, strict=True) if i < 5])
+    if 2 * sum(votes) > len(votes):
+        raise ValueError(
+            "HybridMAML works on scattered transitions, which need a measured state, but this plant has a hidden "
+            "one: earlier samples predict y far better than the last does alone. Add the missing signals, such as "
+            "a velocity, to y; or use REN on unbroken episodes, or StateSpace, the default operator."
+        )
 
 
 def _halves(task: list[Episode]) -> tuple[Pool, Pool]:
