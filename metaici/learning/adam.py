@@ -1,12 +1,11 @@
 """The outer loop of the gradient learners: Adam (Kingma and Ba, 2015), shared between ranks and resumable."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from metaici.errors import FitError, FitWarning
+from metaici.errors import FitError
 from metaici.learning.contract import Job
 
 
@@ -70,13 +69,12 @@ class Adam:
         return arrays["best"], int(state["index"])
 
 
-def last_sound(path: Iterable[tuple[np.ndarray, float]], advice: str) -> np.ndarray:
-    """The last (P,) weights of one task's descent; if that diverged, its best ones, with a warning."""
+def last_sound(path: Iterable[tuple[np.ndarray, float]], job: Job, advice: str) -> np.ndarray:
+    """The last (P,) weights of one task's descent; if that diverged, its best ones, with a doubt for the job."""
     thetas, losses = zip(*path, strict=True)
     if losses[-1] <= 2 * losses[0]:
         return thetas[-1][0]
     best = int(np.argmin(np.nan_to_num(losses, nan=np.inf, posinf=np.inf)))
     outcome = f"rose from {losses[0]:.3g} to {losses[-1]:.3g}" if np.isfinite(losses[-1]) else "became non-finite"
-    message = f"Adaptation diverged: its loss {outcome}. The weights after {best} steps were kept. {advice}"
-    warnings.warn(message, FitWarning, stacklevel=4)
+    job.doubts.append(f"Adaptation diverged: its loss {outcome}. The weights after {best} steps were kept. {advice}")
     return thetas[best][0]

@@ -142,7 +142,7 @@ class HybridMAML:
             "The learned rates do not suit these data, which may reach further than the sources' did. "
             f"Add such sources, or meta_fit with adapt_steps below {steps} or with quasi_newton=80."
         )
-        return replace(prior.at(last_sound(self.path(prior, task, steps, job), advice)), learned={})
+        return replace(prior.at(last_sound(self.path(prior, task, steps, job), job, advice)), learned={})
 
     def path(self, prior: Weights, task: list[Episode], steps: int, job: Job) -> Iterator[tuple[np.ndarray, float]]:
         """The (1, P) weights, with their loss, after 0 to `steps` steps on all the task's transitions."""

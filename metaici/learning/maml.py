@@ -89,7 +89,8 @@ class MAML:
         return first.at(adam.run(first.theta, gradient, job)[0])
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        return prior.at(last_sound(self.path(prior, task, job), f"Lower adapt_rate, which is {self.adapt_rate:g}."))
+        advice = f"Lower adapt_rate, which is {self.adapt_rate:g}."
+        return prior.at(last_sound(self.path(prior, task, job), job, advice))
 
     def path(self, prior: Weights, task: list[Episode], job: Job) -> Iterator[tuple[np.ndarray, float]]:
         """The (1, P) weights, with their loss, after 0 to `adapt_steps` steps of adaptation."""
