@@ -1,8 +1,9 @@
 """What the two experiments of the Meta-ICI paper share: options, the true-equations reference and tables."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,13 @@ def options(description: str | None) -> argparse.ArgumentParser:
     parser = common.options(description)
     parser.add_argument("--out", type=Path, default=Path("paper"), help="for the results, and to resume from")
     return parser
+
+
+def kept(path: Path, train: Callable[[Path], Any]) -> Any:
+    """The model or prior in that file, which `train(its checkpoint)` makes if it is not there yet."""
+    if not path.exists():
+        train(path.with_suffix(".run")).save(path)
+    return metaici.load(path)
 
 
 def rebuilt(weights: Weights, data: list[metaici.Episode]) -> System:

@@ -8,7 +8,7 @@ import numpy as np
 
 import metaici
 from benchmarks.common import prior, sources, target
-from benchmarks.paper import cell, options, rebuilt, true_equations, write_table
+from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import MAML, REN
 from metaici.learning.contract import Job
 from metaici.operators.contract import Weights
@@ -79,9 +79,7 @@ def main() -> None:
 
     def trained(name: str, size: tuple[int, int], **method: Any) -> metaici.Prior:
         path = args.out / f"lienard {name} {training_seed}.safetensors".replace(",", "").replace(" ", "-")
-        if not path.exists():
-            metaici.meta_fit(family(size), seed=training_seed, checkpoint=path.with_suffix(".run"), **method).save(path)
-        return metaici.load(path)
+        return kept(path, lambda run: metaici.meta_fit(family(size), seed=training_seed, checkpoint=run, **method))
 
     def full_data(seed: int, size: int) -> metaici.Model:
         return metaici.fit(shots[seed][:size], operator=REN(), learner=LEARNERS["as printed"], seed=seed)
@@ -97,7 +95,7 @@ def main() -> None:
     rows += published("scratch")
     rows += by_steps("scratch", MAML(), [Weights.first(REN(), [shot[:1]], s) for s, shot in enumerate(shots)], shots)
 
-    context = trained("context", (30, 16), operator=REN(4, 4), learner=metaici.Context())
+    context = trained("context", (16, 8), operator=REN(4, 4), learner=metaici.Context())
     defaults = [prior("Lienard", seed, args.priors) for seed in range(seeds)]
     for name, model in {
         "REN(4, 4) with Context": lambda seed, size: context.adapt(shots[seed][:size]),

@@ -11,7 +11,7 @@ import numpy as np
 
 import metaici
 from benchmarks.common import prior, sources, target
-from benchmarks.paper import cell, options, rebuilt, true_equations, write_table
+from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import HybridMAML, SchurKoopman, archive
 from metaici.learning.contract import Job
 from metaici.operators.contract import Weights
@@ -139,9 +139,12 @@ def scratch() -> Weights:
     return replace(first, params=params, learned={"rates": np.array(HybridMAML().inner_rate)})
 
 
-def full_data(seed: int, folder: Path) -> Any:
-    data, run = target("Pendulum", 1600, 3000 + seed), folder / f"pendulum-full-{seed}.run"
-    return metaici.fit(data, operator=SchurKoopman(), learner=TargetValidated(held_out=0), seed=seed, checkpoint=run)
+def full_data(seed: int, folder: Path) -> metaici.Model:
+    def fitted(run: Path) -> metaici.Model:
+        data, learner = target("Pendulum", 1600, 3000 + seed), TargetValidated(held_out=0)
+        return metaici.fit(data, operator=SchurKoopman(), learner=learner, seed=seed, checkpoint=run)
+
+    return kept(folder / f"pendulum-full-{seed}.safetensors", fitted)
 
 
 def tables(rollouts: dict[str, list[Rollouts]], folder: Path) -> None:

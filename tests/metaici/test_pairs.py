@@ -12,19 +12,18 @@ from metaici import MAML, REN, Context, HybridMAML, SchurKoopman, StateSpace
 from metaici.loops import Drive, run
 from metaici.model import plant_of
 
-SMALL = {"epochs": 15, "support": 3, "query": 3, "task_batch": 4, "meta_rate": 0.01}
-HYBRID = HybridMAML(updates=30, task_batch=4, support=32, query=8, horizon=4, validate_every=30, epochs=2)
+SMALL = MAML(support=3, query=3, task_batch=4, inner_rate=0.01, adapt_rate=0.01)
+HYBRID = HybridMAML(
+    1e-4, meta_rate=3e-5, updates=20, task_batch=4, support=32, query=8, horizon=4, validate_every=20, epochs=2
+)
 PAIRS = [
-    (StateSpace(order=2, features=0), Context(1)),
-    (
-        StateSpace(order=2, features=0),
-        MAML(**SMALL | {"epochs": 8, "meta_rate": 0.05}, inner_rate=0.01, adapt_rate=0.01),
-    ),
-    (REN(4, 2), MAML(**SMALL | {"epochs": 60}, inner_rate=0.01, adapt_rate=0.003)),
+    (StateSpace(order=2, features=4, delay=0, method="rk4", input_features=False), Context(1)),
+    (StateSpace(order=2, features=0, method="euler"), replace(SMALL, epochs=6, meta_rate=0.1)),
+    (REN(4, 2), replace(SMALL, epochs=60, meta_rate=0.01, adapt_rate=0.003)),
     (REN(2, 1), Context(1)),
-    (SchurKoopman(4, 16), HYBRID),
-    (SchurKoopman(4, 16), replace(HYBRID, quasi_newton=20)),
-    (SchurKoopman(4, 16), MAML(**SMALL | {"meta_rate": 1e-4}, inner_rate=1e-5, adapt_rate=1e-5)),
+    (SchurKoopman(), HYBRID),
+    (SchurKoopman(), replace(HYBRID, quasi_newton=20)),
+    (SchurKoopman(4, 16), replace(SMALL, epochs=4, meta_rate=1e-4, inner_rate=1e-5, adapt_rate=1e-5)),
 ]
 
 
@@ -40,7 +39,10 @@ def error(plant, episodes):
 @pytest.mark.filterwarnings("ignore::metaici.FitWarning")
 @pytest.mark.parametrize(("operator", "learner"), PAIRS, ids=lambda part: type(part).__name__)
 def test_adaptation_lowers_the_held_out_error(operator, learner, tmp_path):
-    method, like = {"operator": operator, "learner": learner}, gym.make("Pendulum-OpenLoop-v0", noise=0.0)
+    method, like = (
+        {"operator": operator, "learner": learner, "progress": False},
+        gym.make("Pendulum-OpenLoop-v0", noise=0.0),
+    )
     data = clipped(metaici.collect(gym.make("Pendulum-ClosedLoop-v0", omega=1.5), 26, seed=99))
     shots, held = data[:6], data[6:]
     metaici.meta_fit(map(clipped, family("Pendulum", 4, 8)), **method).save(tmp_path / "prior")
