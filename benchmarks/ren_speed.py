@@ -1,7 +1,7 @@
 """One second-order meta-update of the REN at the paper's size: compiled kernels, eager torch and JAX jit.
 
-8 tasks of 5 + 10 episodes of 100 steps, in float32 on one core. Each contender gets the same episodes and
-weights, and returns the meta-gradient. It needs `pip install jax`.
+8 tasks of 5 + 10 episodes of 100 steps, in float32 on one core. Each contender starts from the same lists of
+episodes and NumPy weights, and returns the meta-gradient. It needs `pip install jax`.
 """
 
 import os
@@ -24,7 +24,7 @@ from metaici.operators.ren import EPSILON
 LEARNER = metaici.MAML()
 
 
-def with_jax(weights: Weights, support: Segments, query: Segments, unrolled: bool) -> Callable[[], np.ndarray]:
+def with_jax(weights: Weights, split: tuple[Any, Any], unrolled: bool) -> Callable[[], np.ndarray]:
     """The update as one would write it in JAX: a scan over time, mapped over the tasks, under one jit."""
     import jax
     import jax.numpy as jnp
@@ -59,8 +59,13 @@ def with_jax(weights: Weights, support: Segments, query: Segments, unrolled: boo
         return loss(jax.tree.map(lambda p, g: p - LEARNER.inner_rate * g, p, slope), *data[2:])
 
     gradient = jax.jit(jax.grad(lambda p, *data: jax.vmap(task_loss, (None, 0, 0, 0, 0))(p, *data).sum()))
-    arguments = jax.tree.map(jnp.float32, (weights.params, support.y, support.r, query.y, query.r))
-    return lambda: weights.flatten(jax.device_get(gradient(*arguments)))
+
+    def update() -> np.ndarray:
+        support, query = map(Segments.whole, split)
+        arguments = jax.tree.map(np.float32, (weights.params, support.y, support.r, query.y, query.r))
+        return weights.flatten(jax.device_get(gradient(*arguments)))
+
+    return update
 
 
 def seconds(update: Callable[[], np.ndarray], least: float = 0.4) -> float:
@@ -87,8 +92,8 @@ if __name__ == "__main__":
     contenders = {
         "compiled kernels": with_torch(compiled),
         "eager torch, tasks batched": with_torch(replace(compiled, compiled=False)),
-        "JAX jit, neurons unrolled": with_jax(weights, *map(Segments.whole, split), unrolled=True),
-        "JAX jit, neurons scanned": with_jax(weights, *map(Segments.whole, split), unrolled=False),
+        "JAX jit, neurons unrolled": with_jax(weights, split, unrolled=True),
+        "JAX jit, neurons scanned": with_jax(weights, split, unrolled=False),
     }
     gradients, first_calls = [], []
     for update in contenders.values():

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from metaici.kernels.jit import inner, jit
 
 WIDTH = 8
+
+# Numba's annotation keeps the typing context as a first argument, which callers do not pass.
+intrinsic: Any = extending.intrinsic
 
 
 class Lanes(types.Type):

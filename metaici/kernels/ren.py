@@ -104,7 +104,7 @@ def _gradients(matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.nd
     for at in np.ndindex(z.shape[:2]):
         _start(adjoint, pull[at], columns)
         _retreat(matrices[at[0]], z[at], adjoint, adjoint[:0], of_x0[at], nv)
-        of_matrices[at[0]] += _flat(adjoint[nv + n :]) @ _flat(z[at][:columns]).T
+        _add_products(of_matrices[at[0]], adjoint[nv + n :], z[at][:columns])
     return of_matrices, of_x0
 
 
@@ -118,16 +118,23 @@ def _curvatures(
     adjoint, dz, d_adjoint = np.empty_like(z[0, 0]), np.zeros_like(z[0, 0]), np.zeros_like(z[0, 0])
     bend = np.empty_like(dz[known:columns])
     for at in np.ndindex(z.shape[:2]):
-        matrix, push, seen = matrices[at[0]], d_matrices[at[0]], _flat(z[at][:columns])
-        np.dot(push, seen, _flat(dz[known:]))
+        matrix, push = matrices[at[0]], d_matrices[at[0]]
+        np.dot(push, _flat(z[at][:columns]), _flat(dz[known:]))
         _start(adjoint, pull[at], columns)
         _retreat(matrix, z[at], adjoint, bend[:0], of_x0[at], nv)
         _tangent(matrix.T.copy(), z[at], dz, adjoint, bend, d_x0[at], nv)
         _add(_line(dy[at]), 1.0, _line(dz[columns:-n]), False)
         np.dot(push.T, _flat(adjoint[known:]), _flat(d_adjoint[:columns]))
         _retreat(matrix, z[at], d_adjoint, bend, of_x0[at], nv)
-        of_matrices[at[0]] += _flat(d_adjoint[known:]) @ seen.T + _flat(adjoint[known:]) @ _flat(dz[:columns]).T
+        _add_products(of_matrices[at[0]], d_adjoint[known:], z[at][:columns])
+        _add_products(of_matrices[at[0]], adjoint[known:], dz[:columns])
     return of_matrices, of_x0, dy
+
+
+@jit
+def _add_products(total: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+    """total[i, j] += the sum over time and runs of rows[i] columns[j]."""
+    _add(_line(total), 1.0, _line(_flat(rows) @ _flat(columns).T), True)
 
 
 @jit
@@ -154,6 +161,19 @@ def _spread(sums: np.ndarray, first: int, weights: np.ndarray, value: Any) -> No
         store(sums, (first + i,), load(sums, (first + i,)) + weights[i] * value)
 
 
+@inner
+def _spread_rows(sums: np.ndarray, first: int, weights: np.ndarray, source: int) -> None:
+    """`_spread` of each sums[source + j] by row j, four at a time to save loads and stores."""
+    whole = len(weights) // 4 * 4
+    for j in range(0, whole, 4):
+        k, wa, wb, wc, wd = source + j, weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
+        a, b, c, d = load(sums, (k,)), load(sums, (k + 1,)), load(sums, (k + 2,)), load(sums, (k + 3,))
+        for i in range(len(wa)):
+            store(sums, (first + i,), load(sums, (first + i,)) + wa[i] * a + wb[i] * b + wc[i] * c + wd[i] * d)
+    for j in range(whole, len(weights)):
+        _spread(sums, first, weights[j], load(sums, (source + j,)))
+
+
 @jit
 def _advance(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> None:
     """Fill one block's z, which holds v."""
@@ -165,11 +185,12 @@ def _advance(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> 
             store(sums, (k,), load(sums, (channels - known + k,)) if t else load(x0, (k - nv, 0)))
         for k in range(known, channels):
             store(sums, (k,), load(z, (k, t)))
+        _spread_rows(sums, known, transposed[:known], 0)
         for k in range(channels):
             value = load(sums, (k,))
-            if k < len(transposed):
-                value, first = tanh(value) if k >= known else value, max(k + 1, known)
-                _spread(sums, first, transposed[k, first - known :], value)
+            if known <= k < len(transposed):
+                value = tanh(value)
+                _spread(sums, k + 1, transposed[k, k + 1 - known :], value)
             store(z, (k, t), value)
 
 
@@ -190,14 +211,14 @@ def _tangent(
             store(sums, (k,), load(sums, (channels - known + k,)) if t else load(d_x0, (k - nv, 0)))
         for k in range(known, channels):
             store(sums, (k,), load(dz, (k, t)))
+        _spread_rows(sums, known, transposed[nv:known], nv)
         for k in range(nv, channels):
-            value, first = load(sums, (k,)), max(k + 1, known)
-            if k < len(transposed):
-                if k >= known:
-                    w = load(z, (k, t))
-                    store(bend, (k - known, t), -2.0 * w * value * load(adjoint, (k, t)))
-                    value = (1.0 - w * w) * value
-                _spread(sums, first, transposed[k, first - known :], value)
+            value = load(sums, (k,))
+            if known <= k < len(transposed):
+                w = load(z, (k, t))
+                store(bend, (k - known, t), -2.0 * w * value * load(adjoint, (k, t)))
+                value = (1.0 - w * w) * value
+                _spread(sums, k + 1, transposed[k, k + 1 - known :], value)
             store(dz, (k, t), value)
 
 
@@ -213,13 +234,14 @@ def _retreat(
             store(sums, (channels - known + k,), load(sums, (k,)))
         for k in range(nv, channels - len(of_x0)):
             store(sums, (k,), load(adjoint, (k, t)))
+        _spread_rows(sums, 0, matrix[columns - known :], columns)
         for k in range(channels - 1, known - 1, -1):
             value = load(sums, (k,))
             if k < columns:
                 w = load(z, (k, t))
                 value = (1.0 - w * w) * value
                 value = value + load(bend, (k - known, t)) if len(bend) else value
-            _spread(sums, nv, matrix[k - known, nv : min(k, columns)], value)
+                _spread(sums, nv, matrix[k - known, nv:k], value)
             store(adjoint, (k, t), value)
     for k in range(nv, known):
         store(of_x0, (k - nv, 0), load(sums, (k,)))

@@ -163,7 +163,7 @@ class _Network:
     def step(self, x: Array, v: Array) -> Array:
         return self.transition(x, (v - self.units["v_offset"]) / self.units["v_scale"], False)[0]
 
-    def transition(self, x: Array, r: Array | None, checked: bool) -> tuple[Array, Array | None]:
+    def transition(self, x: Array, r: Array | None, checked: bool) -> tuple[Array, Array]:
         """The next state under a scaled r, if any, and if `checked` the square of each reconstruction error."""
         z = self.through(self.advance, x)
         free = self.through(self.decoder, z)

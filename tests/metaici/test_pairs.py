@@ -14,7 +14,7 @@ from metaici.model import plant_of
 
 SMALL = MAML(support=3, query=3, task_batch=4, inner_rate=0.01, adapt_rate=0.01)
 HYBRID = HybridMAML(
-    1e-4, meta_rate=3e-5, updates=20, task_batch=4, support=32, query=8, horizon=4, validate_every=20, epochs=2
+    3e-5, meta_rate=3e-6, updates=20, task_batch=4, support=32, query=8, horizon=4, validate_every=20, epochs=2
 )
 PAIRS = [
     (StateSpace(order=2, features=4, delay=0, method="rk4", input_features=False), Context(1)),
