@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 
 from metaici.data.episode import Episode
 from metaici.learning.belief import Member
-from metaici.learning.calibration import WIDTHS, error_at, evidence
+from metaici.learning.calibration import WIDTHS, Remainder, error_at
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.posterior import embedded, least_variance, posterior, square_root
 from metaici.learning.problem import Problem
@@ -27,12 +28,38 @@ OUTSIDE_CHANCE = 1e-3
 STARTS = 6
 
 
+class Adapted(NamedTuple):
+    """A member of the family, and the fit that grew from it when its weights were freed by `width`."""
+
+    member: Fit[Member]
+    fit: Fit[Member]
+    width: float
+
+
 @dataclass(frozen=True, eq=False)
 class Adaptation:
     """A prior of `Context`, and the data of one more plant."""
 
     prior: Weights
     task: list[Episode]
+
+    def best(self) -> tuple[Adapted, str]:
+        """The adapted plant and, if it is outside the family, the reason for saying so."""
+        usual = self.member()
+        found = self.refined(usual)
+        if self.suspicious(usual, 1.3) and (member := self.with_best_delay(usual)) is not usual:
+            # Other misfits can pass for dead time, so it must do better than they do.
+            delayed = self.refined(member)
+            if _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
+                found = delayed
+        freed = found.member is not usual or found.width > 0
+        unexplained = self.suspicious(found.fit, 3) and (found.fit.diverged or found.fit.residuals.correlation_time > 3)
+        if unexplained or (freed and _size(found.fit) < _size(usual) - OUTSIDE_GAIN):
+            return found, "no member of the family explains its data"
+        z = found.member.point.z
+        if z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE:
+            return found, "it lies far beyond the source plants"
+        return found, ""
 
     def member(self, delay: int | None = None) -> Fit[Member]:
         """The best member of the family, from the source that suits the data best. `delay` replaces the prior's."""
@@ -47,13 +74,15 @@ class Adaptation:
         fit = Fit(form, Member(form.theta, basis, z), [problem], least_variance(self.prior, self.task), damping=1e-6)
         return fit.staged(lengths, 20)
 
-    def refined(self, member: Fit[Member]) -> tuple[Fit[Member], float]:
-        """The member with the other weights freed as far as the evidence asks, and that width.
+    def refined(self, member: Fit[Member]) -> Adapted:
+        """The member with the other weights freed as far as the evidence asks.
 
         A misfit passes for noise and so hides itself. The first round therefore takes the noise to be no more
         than the sources'. Later ones see what is left of it, and may take the release back.
         """
-        learned, usual = self.prior.learned, float(self.prior.learned["width"])
+        if member.diverged:
+            return Adapted(member, member, 0.0)
+        learned, usual = self.prior.learned, float(WIDTHS[0])
         known = np.hstack([member.point.root, self._root(self._error(member))])
         fit, width = self._within(member, known, usual), usual
         for round_ in range(5):
@@ -67,13 +96,13 @@ class Adaptation:
                 )
             normal = fit.normals(np.array([gains, own[1]]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
-            costs = evidence(normal.matrix, pull, known, learned["release"])[0.99 * usual < WIDTHS]
+            costs = Remainder.of(normal.matrix, pull, known).costs(learned["release"], WIDTHS)
             clear = costs.min() < costs[0] - RELEASE_EVIDENCE
-            wanted = float(WIDTHS[costs.argmin() - len(costs)]) if clear else usual
+            wanted = float(WIDTHS[costs.argmin()]) if clear else usual
             if width / 1.5 < wanted < 1.5 * width:
                 break
             fit, width = self._within(fit if clear else member, known, wanted), wanted
-        return fit, width
+        return Adapted(member, fit, width * (width > usual))
 
     def suspicious(self, fit: Fit[Member], factor: float) -> bool:
         """Whether its errors are coloured, and larger than the sources' by this factor."""
@@ -93,25 +122,20 @@ class Adaptation:
             delay = own
             while 0 <= (delay := delay + direction * max(1, abs(delay - own) // 3)) <= longest // 3:
                 other = self.member(delay)
-                if other.diverged or (not best.diverged and other.residuals.size > best.residuals.size - 0.01):
-                    if abs(delay - own) > 1 and not best.diverged:
-                        break
-                else:
+                if _size(other) < _size(best) - 0.01:
                     best = other
+                elif abs(delay - own) > 1 and (not best.diverged or abs(delay - own) > 8):
+                    break
         return best
 
-    def unlikely(self, member: Fit[Member]) -> bool:
-        """Whether its z lies far beyond the sources'."""
-        z = member.point.z
-        return bool(z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE)
-
-    def weights(self, member: Fit[Member], fit: Fit[Member], width: float) -> Weights:
-        """`fit` with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
+    def weights(self, found: Adapted) -> Weights:
+        """The fit with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
+        member, fit, width = found
         require_convergence(fit)
         a, release = self.prior.adaptable, self.prior.learned["release"]
         basis = member.point.root[a]
         root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
-        return replace(fit.weights[0], learned=posterior(fit, root))
+        return replace(fit.weights[0], learned=posterior(fit, root, float(self.prior.learned["memory"])))
 
     @cached_property
     def _table(self) -> Table:
@@ -128,6 +152,10 @@ class Adaptation:
         root = np.linalg.qr(np.hstack([known, np.diag(width * self.prior.learned["release"])]).T, mode="r").T
         z = np.linalg.solve(root, fit.point.thetas[0] - self.prior.theta)
         return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimised(40, 2e-3)
+
+
+def _size(fit: Fit) -> float:
+    return np.inf if fit.diverged else fit.residuals.size
 
 
 def far_apart(points: np.ndarray, count: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """How far a new plant may lie from a fitted family, judged by leaving sources out.
 
-    theta ~ N(mean, scale^2 basis basis' + E(z) + width^2 diag(release^2))
+    theta ~ N(mean, scale^2 basis basis' + E(z) + diag(spread^2))
 
-E(z) is the error of the fitted mean and basis at the plant's z. `scale` and `width` are those under which
+E(z) is the error of the fitted mean and basis at the plant's z. `scale` and `spread` are those under which
 left-out sources have the greatest evidence. Each source stands in as its quadratic cost, so leaving one out
 takes no simulation.
 """
@@ -21,27 +21,56 @@ from metaici.learning.team import Team
 WIDTHS = np.geomspace(1e-5, 3, 40)
 MOST_SOURCES = 24
 FOLDS = 6
+REACH = 0.05
 
 
-def evidence(matrix: np.ndarray, pull: np.ndarray, root: np.ndarray, release: np.ndarray) -> np.ndarray:
-    """-2 log evidence of the cost 2 pull' d + d' matrix d, under d ~ N(0, root root' + w^2 diag(release^2)),
-    for each w of `WIDTHS`.
+class Remainder(NamedTuple):
+    """A quadratic cost 2 pull' d + d' matrix d in d = root z + rest, with z ~ N(0, I) integrated out.
+
+    What remains of -2 log evidence is base + 2 pull' rest + rest' matrix rest.
     """
-    push, along_root = matrix @ root, root.T @ pull
-    inner = root.T @ push + np.eye(root.shape[1])
-    explained = np.linalg.solve(inner, np.column_stack([along_root, push.T]))
-    base = np.linalg.slogdet(inner)[1] - along_root @ explained[:, 0]
-    information, directions = np.linalg.eigh((matrix - push @ explained[:, 1:]) * np.outer(release, release))
-    along = directions.T @ (release * (pull - push @ explained[:, 0]))
-    growth = 1 + np.outer(WIDTHS**2, np.maximum(information, 0))
-    return base + (np.log(growth) - np.outer(WIDTHS, along) ** 2 / growth).sum(axis=1)
+
+    base: float
+    matrix: np.ndarray
+    pull: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, pull: np.ndarray, root: np.ndarray) -> "Remainder":
+        push, along = matrix @ root, root.T @ pull
+        inner = root.T @ push + np.eye(root.shape[1])
+        explained = np.linalg.solve(inner, np.column_stack([along, push.T]))
+        base = np.linalg.slogdet(inner)[1] - along @ explained[:, 0]
+        return cls(float(base), matrix - push @ explained[:, 1:], pull - push @ explained[:, 0])
+
+    def costs(self, spread: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        """-2 log evidence under rest ~ N(0, w^2 diag(spread^2)), for each w of `widths`."""
+        information, directions = np.linalg.eigh(self.matrix * np.outer(spread, spread))
+        along = directions.T @ (spread * self.pull)
+        growth = 1 + np.outer(widths**2, np.maximum(information, 0))
+        return self.base + (np.log(growth) - np.outer(widths, along) ** 2 / growth).sum(axis=1)
 
 
-def own_error(family: Family, normals: list[Normal]) -> np.ndarray:
-    """The covariance of the mean and each basis vector, in the adaptable parameters: (d + 1, a, d + 1, a)."""
+def _best_spread(remainders: list[Remainder], release: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
+    """One width for all of `release`, then one for each group by MacKay's rule; and the cost under them."""
+    spread = release * WIDTHS[sum(remainder.costs(release, WIDTHS) for remainder in remainders).argmin()]  # type: ignore[union-attr]
+    matrices, pulls = np.array([r.matrix for r in remainders]), np.array([r.pull for r in remainders])
+    for _ in range(12):
+        covariance = np.linalg.inv(matrices * np.outer(spread, spread) + np.eye(len(spread)))
+        moves = np.bincount(groups, ((covariance @ (spread * pulls)[..., None]) ** 2).sum(axis=(0, 2)))
+        determined = np.bincount(groups, np.maximum(1 - np.einsum("tii->ti", covariance), 0).sum(axis=0))
+        spread = np.minimum(spread * np.clip(np.sqrt(moves / (determined + 1e-12)), 0.3, 3)[groups], release)
+    return spread, float(sum(remainder.costs(spread, np.ones(1))[0] for remainder in remainders))
+
+
+def own_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.ndarray:
+    """The covariance of the mean and each basis vector, in the adaptable parameters: (d + 1, a, d + 1, a).
+
+    Hidden states may be mixed at will, which no data limit. So it is capped where the linearisation would fail.
+    """
     a, blocks = family.adaptable, family.size + 1
     index = np.concatenate([a, len(family.mean) + np.arange(family.basis.size)])
     matrix = family.shared(normals, 0.0, pull=1.0).matrix[index][:, index]
+    matrix = matrix + np.diag(np.tile((family.belief.group[a] == 0) / (REACH * release[a]) ** 2, blocks))
     scale = np.outer(*[np.abs(np.diag(matrix)) ** -0.5] * 2)
     values, vectors = np.linalg.eigh(matrix * scale)
     return (vectors / np.maximum(values, 1e-13) @ vectors.T * scale).reshape(blocks, len(a), blocks, len(a))
@@ -54,10 +83,10 @@ def error_at(error: np.ndarray, z: np.ndarray) -> np.ndarray:
 
 
 class Calibration(NamedTuple):
-    """The best `scale` and `width`, and the -2 log evidence of the left-out sources under them."""
+    """The best `scale` and `spread`, and the -2 log evidence of the left-out sources under them."""
 
     scale: float
-    width: float
+    spread: np.ndarray
     cost: float
 
 
@@ -68,9 +97,10 @@ class Sources:
     family: Family
     normals: list[Normal]
     release: np.ndarray
+    groups: np.ndarray  # parameters of one name share a width
 
     @classmethod
-    def of(cls, family: Family, normals: list[Normal], release: np.ndarray) -> "Sources":
+    def of(cls, family: Family, normals: list[Normal], release: np.ndarray, groups: np.ndarray) -> "Sources":
         """Every rank gets the same ones."""
         a, team = family.adaptable, family.team
         picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
@@ -82,30 +112,30 @@ class Sources:
         z, kept = zip(*team.gather(own), strict=True)
         belief = Belief(family.belief.mean[a], family.belief.std[a], family.belief.group[a])
         alone = Family(belief, np.arange(len(a)), family.mean[a], family.basis, np.array(z), Team(len(z)))
-        return cls(alone, list(kept), release[a])
+        return cls(alone, list(kept), release[a], groups[a])
 
     def calibrated(self, size: int) -> Calibration:
         """For a family with a context of this size."""
         tasks = len(self.normals)
         if tasks == 1:
-            return Calibration(1.0, 0.03, 0.0)
-        costs, squares, folds = np.zeros(len(WIDTHS)), [], min(tasks, FOLDS)
+            return Calibration(1.0, 0.03 * self.release, 0.0)
+        remainders, offset, squares, folds = [], 0.0, [], min(tasks, FOLDS)
         for fold in range(folds):
             rest = np.flatnonzero(np.arange(tasks) % folds != fold)
             family, normals = self._refitted(rest, min(size, len(rest) - 1))
-            error = own_error(family, normals)
+            error = own_error(family, normals, self.release)
             for i in range(fold, tasks, folds):
                 normal, shift = self._about(i, family.mean), family.mean - self.family.thetas[i]
                 own = family.basis.T @ normal.matrix @ family.basis + 1e-2 * np.eye(family.size)
                 z = -np.linalg.solve(own, family.basis.T @ normal.gradient)
-                # Whatever its z, so that `width` answers only for what the basis cannot reach.
+                # Whatever its z, so that `spread` answers only for what the basis cannot reach.
                 reach = max(1.0, float(z @ z) / max(family.size, 1)) ** 0.5
                 root = np.hstack([reach * family.basis, square_root(error_at(error, z))])
-                costs += evidence(normal.matrix, normal.gradient, root, self.release) - self.normals[i].gain(shift, 0)
+                remainders.append(Remainder.of(normal.matrix, normal.gradient, root))
+                offset -= self.normals[i].gain(shift, 0)
                 squares += list(z**2)
-        # The widest that is nearly as good: a prior that is too narrow does more harm than one too wide.
-        best = np.flatnonzero(costs <= costs.min() + 1)[-1]
-        return Calibration(float(np.sqrt(max(1.0, np.mean(squares or [1.0])))), float(WIDTHS[best]), float(costs.min()))
+        spread, cost = _best_spread(remainders, self.release, self.groups)
+        return Calibration(float(np.sqrt(max(1.0, np.mean(squares or [1.0])))), spread, cost + offset)
 
     def _about(self, i: int, theta: np.ndarray) -> Normal:
         normal = self.normals[i]

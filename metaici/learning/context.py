@@ -9,7 +9,7 @@ from closedloop_envs.checks import count
 from metaici import archive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
-from metaici.learning.adaptation import OUTSIDE_GAIN, Adaptation
+from metaici.learning.adaptation import Adaptation
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
 from metaici.learning.gauss_newton import Fit
@@ -63,26 +63,13 @@ class Context:
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         adaptation = Adaptation(prior, task)
-        member = usual = adaptation.member()
-        if adaptation.suspicious(member, 1.3):
-            member = adaptation.with_best_delay(member)
-        fit, width = (member, 0.0) if member.diverged else adaptation.refined(member)
-        if member is not usual and not usual.diverged:
-            # Other misfits can pass for dead time, so the prior's own gets the same freedom.
-            other, its_width = adaptation.refined(usual)
-            if not other.diverged and other.residuals.size < fit.residuals.size + 0.02 * (1 + (width > its_width)):
-                member, fit, width = usual, other, its_width
-        released = member is not usual or width > prior.learned["width"]
-        strays = (adaptation.suspicious(fit, 3) and fit.residuals.correlation_time > 3) or fit.diverged
-        strays = strays or (released and fit.residuals.size < usual.residuals.size - OUTSIDE_GAIN)
-        if not (strays or adaptation.unlikely(member)):
-            return adaptation.weights(member, fit, width)
-
-        why = "no member of the family explains its data" if strays else "it lies far beyond the source plants"
-        alone = _rival(prior, fit, task, job)
+        found, why = adaptation.best()
+        if not why:
+            return adaptation.weights(found)
+        alone = _rival(prior, found.fit, task, job)
         remedy = "The prior was loosened to fit it" if alone is None else "It was fitted alone, without the prior"
         job.doubts.append(f"This plant is outside the family: {why}. {remedy}, so it may need more data than usual.")
-        return alone or adaptation.weights(member, fit, width)
+        return alone or adaptation.weights(found)
 
 
 def _drafted(first: Weights, task: list[Episode], job: Job) -> Fit[Single]:

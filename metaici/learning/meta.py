@@ -8,21 +8,21 @@ import numpy as np
 from metaici import archive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
-from metaici.learning.belief import Belief, Member
-from metaici.learning.calibration import Sources, own_error
+from metaici.learning.belief import Belief, Member, Single
+from metaici.learning.calibration import MOST_SOURCES, Sources, own_error
 from metaici.learning.checkpoint import State
 from metaici.learning.contract import Job
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
-from metaici.learning.posterior import embedded, overconfidence
+from metaici.learning.posterior import effective_memory, embedded
 from metaici.learning.problem import Problem
-from metaici.learning.ranking import beats
+from metaici.learning.ranking import beats, is_white
 from metaici.learning.staging import followed, require_convergence, window_lengths
 from metaici.learning.structure import Search
 from metaici.learning.windows import LONGEST_WINDOW, excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace
-from metaici.progress import Progress
+from metaici.progress import SILENT, Progress
 
 # Steps of one source on which the structure is searched, and of all sources on which the context grows.
 PROBE_ROWS = 2000
@@ -61,20 +61,30 @@ class MetaTraining:
 
     def _drafted(self) -> Fit[Family]:
         """The best family on excerpts of the data."""
-        progress, starts = self.job.progress, [self.first]
-        if isinstance(self.first.operator, StateSpace):
-            starts = self._probed(self.first.operator, progress.part(0, 0.2))
+        wanted, progress = self.first.operator, self.job.progress
         samples = [excerpt(task, max(300, FAMILY_ROWS // self.job.team.tasks)) for task in self.tasks]
-        best = None
-        for i, start in enumerate(starts):
-            fit = self._family(start, samples, progress.part(0.2, 0.65).part(i / len(starts), (i + 1) / len(starts)))
-            best = fit if best is None or beats(fit, best) else best
-        assert best is not None
-        require_convergence(best)
+        if not isinstance(wanted, StateSpace):
+            return self._family(self.first, samples, progress.part(0, 0.65))
+        search, linear, shapes = self._probed(wanted, progress.part(0, 0.2))
+        inputs = 2 * sum(bool(shape.input_features) for shape in shapes) > len(shapes)
+
+        def family(plant: Fit[Single], features: int, start: float, end: float) -> Fit[Family]:
+            form = search.layered(plant, search.methods(plant)[0], features, inputs and features > 0).form
+            return self._family(form, samples, progress.part(start, end))
+
+        if wanted.features or all(shape.features for shape in shapes):
+            return family(linear, wanted.features or FEATURES, 0.2, 0.65)
+        # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
+        best, order = family(linear, 0, 0.2, 0.3), len(linear.form.params["A"]) + 1
+        if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
+            larger = family(higher[-1], 0, 0.3, 0.4)
+            best, linear = (larger, higher[-1]) if beats(larger, best) else (best, linear)
+        if wanted.features is None and beats(larger := family(linear, FEATURES, 0.4, 0.65), best):
+            return larger
         return best
 
-    def _probed(self, wanted: StateSpace, progress: Progress) -> list[Weights]:
-        """Starts for the family, the simpler first, with the structure that most of three sources show alone."""
+    def _probed(self, wanted: StateSpace, progress: Progress) -> tuple[Search, Fit[Single], list[StateSpace]]:
+        """Of up to three sources searched alone: the median one's search and linear plant, and every structure."""
         team = self.job.team
         steps = team.gather([sum(episode.steps for episode in task) for task in self.tasks])
         richest = np.argsort(-np.array(steps), kind="stable")[:3]
@@ -94,13 +104,7 @@ class MetaTraining:
                 break
         found.sort(key=lambda probe: (probe[0].order, probe[0].delay))
         _, search, linear = found[(len(found) - 1) // 2]
-        widths = [0] * (not all(shape.features for shape in shapes)) + [FEATURES]
-        inputs = 2 * sum(bool(shape.input_features) for shape in shapes) > len(shapes)
-        method = search.methods(linear)[0]
-        return [
-            search.layered(linear, method, width, inputs and width > 0).form
-            for width in (widths if wanted.features is None else [wanted.features])
-        ]
+        return search, linear, shapes
 
     def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""
@@ -133,6 +137,7 @@ class MetaTraining:
         return fit
 
     def _on_all_data(self, draft: Fit[Family]) -> Fit[Family]:
+        require_convergence(draft)
         pairs = dict(zip(draft.problems, self.tasks, strict=True))
 
         def whole(problem: Problem, weights: Weights) -> Problem:
@@ -144,23 +149,29 @@ class MetaTraining:
 
     def _calibrated(self, fit: Fit[Family]) -> Weights:
         family, team, a = fit.point, self.job.team, fit.point.adaptable
-        release = np.minimum(family.belief.std, 1.0)
-        root, picks = embedded(np.diag(release[a]), a, len(release)), np.linspace(0, team.tasks - 1, 8).round()
+        release = np.minimum(family.belief.std, np.maximum(1.0, np.abs(family.mean)))
+        root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
+        picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
         alone = [
-            Fit(fit.form, Member(theta, root, np.zeros(len(a))), [problem])
+            Fit(fit.form, Member(theta, root, np.zeros(root.shape[1])), [problem])
             for i, theta, problem in zip(team.share, family.thetas, fit.problems, strict=True)
             if i in picks
         ]
-        caution = max(1.0, float(np.mean(team.gather([overconfidence(one, root) for one in alone]))))
-        weighting = fit.residuals.weighting / [[caution**0.5], [1.0]]
+        memories = team.gather([effective_memory(one, root) for one in alone])
+        memory = max(float(np.mean(memories)), fit.residuals.correlation_time)
+        weighting = fit.residuals.weighting * [[(fit.residuals.correlation_time / memory) ** 0.5], [1.0]]
         normals = fit.normals(weighting)
-        sources = Sources.of(family, normals, release)
+        sources = Sources.of(
+            family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
+        )
         found = sources.calibrated(family.size)
         if self.size is None and team.tasks <= FEW_SOURCES and 1 < family.size < team.tasks - 1:  # noqa: SIM102
             if sources.calibrated(family.size - 1).cost < found.cost:
                 smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
                 if not smaller.diverged:
                     return self._calibrated(smaller)
+        error = own_error(family, normals, release)
+        error[0, :, 0] += np.diag(found.spread**2)
         tables = [problem.table for problem in fit.problems]
         starts, low, high, u = zip(
             *team.gather([(t.y[0], t.y.min(0), t.y.max(0), t.u.mean(0)) for t in tables]), strict=True
@@ -168,11 +179,11 @@ class MetaTraining:
         learned = {
             "basis": family.root,
             "sources": np.array(team.gather(list(family.z))),
-            "error": own_error(family, normals),
+            "error": error,
             "scale": np.array(found.scale),
-            "width": np.array(found.width),
             "release": release,
             "noise": fit.residuals.variance * fit.residuals.active,
+            "memory": np.array(memory),
             "weighting": weighting,
             "first_outputs": np.array(starts),
             "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),

@@ -17,14 +17,16 @@ from metaici.learning.windows import Windows
 from metaici.operators.contract import Weights
 
 # With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
-MANY_WINDOWS = 40
+MANY_WINDOWS = 12
 # Shorter windows than this have no spectrum to speak of.
 SHORTEST = 12
+# Allows for what the linearisation leaves out. Set so that bands cover as they claim: see docs/trust.md.
+CALIBRATION = 1.25
 
 
-def information(fit: Fit, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
     """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
-    problem, memory = fit.problems[0], fit.residuals.correlation_time
+    problem, count, memory = fit.problems[0], len(fit.problems[0].starts), fit.residuals.correlation_time
     # Residuals below the floor on the noise level are luck, and must not shrink Sigma.
     luck = float(np.max((fit.residuals.variance / fit.residuals.loss)[fit.residuals.active], initial=1.0))
 
@@ -32,9 +34,9 @@ def information(fit: Fit, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         error, slopes = rows[..., 0], rows[..., 1:] @ root
         flat = slopes.reshape(-1, root.shape[1])
         gram, (windows, times, channels) = flat.T @ flat, batch.role.shape
-        if len(problem.starts) >= MANY_WINDOWS:
+        if count >= many:
             gradients = (error[:, None] @ slopes)[:, 0]
-            return np.array([gram, luck * gradients.T @ gradients])
+            return np.array([gram, luck * count / (count - 1) * gradients.T @ gradients])
         if times < SHORTEST:
             return np.array([gram, gram])
         error, slopes = (a[:, : times * channels].reshape(windows, times, channels, -1) for a in (error, slopes))
@@ -57,17 +59,29 @@ def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -
     return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
 
 
-def posterior(fit: Fit, root: np.ndarray) -> dict[str, np.ndarray]:
-    """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level."""
+def posterior(fit: Fit, root: np.ndarray, memory: float = 1.0) -> dict[str, np.ndarray]:
+    """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level.
+
+    A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
+    the samples that count as one: see `effective_memory`.
+    """
     gram, scatter = information(fit, root)
+    if len(fit.problems[0].starts) < 4 * MANY_WINDOWS:
+        least = memory / fit.residuals.correlation_time
+        scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     identity = np.eye(len(gram))
-    factor = np.linalg.solve(identity + gram, square_root(identity + scatter))
-    return {"posterior": root @ factor, "root": root, "noise": fit.residuals.variance * fit.residuals.active}
+    factor = np.linalg.solve(identity + gram, square_root(identity + CALIBRATION**2 * scatter))
+    noise = fit.residuals.variance * fit.residuals.active
+    return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
 
 
-def overconfidence(fit: Fit, root: np.ndarray) -> float:
+def effective_memory(fit: Fit, root: np.ndarray) -> float:
+    """How many samples tell as much about z as one would if all errors were independent."""
+    return _overconfidence(*information(fit, root, many=3)) * fit.residuals.correlation_time
+
+
+def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:
     """By what factor J'J overstates the information, on average over the directions that the data determine."""
-    gram, scatter = information(fit, root)
     inverse = np.linalg.inv(np.eye(len(gram)) + gram)
     return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
 

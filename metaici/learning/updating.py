@@ -29,4 +29,6 @@ def updated(weights: Weights, task: list[Episode], forgetting: float) -> Weights
     fit = Fit(weights, point, [Problem.of(weights, task, lengths[0])], least_variance(weights, task), damping=1e-7)
     fit = fit.settled().staged(lengths, 20)
     require_convergence(fit)
-    return replace(fit.weights[0], learned=posterior(fit, root) | {"root": first_root})
+    return replace(
+        fit.weights[0], learned=posterior(fit, root, float(weights.learned["memory"])) | {"root": first_root}
+    )
