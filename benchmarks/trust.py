@@ -61,7 +61,7 @@ def altered(name: str, member: dict[str, float], kind: str | None, **settings: A
     env = gym.make(f"{name}-ClosedLoop-v0", **member, **settings)
     core, plant = env.unwrapped, env.unwrapped.plant
     if kind == "dead time":
-        plant = Delayed(plant, 2, 1, lambda x: 0 * x[..., :1])
+        plant = Delayed(plant, 2, 1, lambda x: -core.plant.dynamics(x, 0 * x[..., :1], **member)[..., 1:])
     elif kind == "cubic spring":
         plant = ContinuousPlant(
             lambda x, u: core.plant.dynamics(x, u, **member) - join(0 * u, x[..., :1] ** 3),

@@ -40,7 +40,10 @@ def accept(
     if last.controller is not None:
         loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
         if loop.diverges():
-            raise FitError(f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE}")
+            raise FitError(
+                f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE} "
+                "If the real loop is unstable too, record under a controller that stabilises it."
+            )
         if loop.spectral_radius > 1 + 1e-6:
             doubts.append(
                 f"The model's closed loop is unstable at its equilibrium (spectral radius "

@@ -147,9 +147,7 @@ class Model:
 
     def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
         """n models drawn from the posterior."""
-        root, weights = self._posterior(), self.weights
-        if idle := [weights.flatten(move) for move in self.operator.symmetries(weights.params, weights.constants)]:
-            root = root - np.transpose(idle) @ np.linalg.lstsq(np.transpose(idle), root, rcond=1e-8)[0]
+        root = self._posterior()
         draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
         return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
 

@@ -11,7 +11,7 @@ from metaici.data.episode import Episode
 from metaici.learning.belief import Member
 from metaici.learning.calibration import WIDTHS, Remainder, error_at
 from metaici.learning.gauss_newton import Fit
-from metaici.learning.posterior import embedded, least_variance, posterior, square_root
+from metaici.learning.posterior import embedded, least_variance, posterior, square_root, without_symmetries
 from metaici.learning.problem import Problem
 from metaici.learning.residuals import rough_weighting
 from metaici.learning.staging import require_convergence, stages
@@ -135,6 +135,8 @@ class Adaptation:
         a, release = self.prior.adaptable, self.prior.learned["release"]
         basis = member.point.root[a]
         root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
+        if len(a) == len(root):  # Otherwise the parameters that are held break the symmetries.
+            root = without_symmetries(fit.weights[0], root)
         return replace(fit.weights[0], learned=posterior(fit, root, float(self.prior.learned["memory"])))
 
     @cached_property

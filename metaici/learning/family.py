@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import scipy.linalg
 
 from metaici.learning.belief import Belief
 from metaici.learning.gauss_newton import damped_solve
@@ -118,8 +117,9 @@ class Family:
         matrices = matrices - followed @ pushes.mT + damping
         gradients = gradients - (followed @ (gradients @ self.basis)[..., None])[..., 0]
         gradients -= self._average(gradients)
-        scatter, top = self.team.sum(gradients.T @ gradients), [len(a) - 1] * 2
-        direction = scipy.linalg.eigh(scatter, self._average(matrices), subset_by_index=top)[1][:, 0]
+        curvatures, axes = np.linalg.eigh(self._average(matrices))
+        whiten = axes / np.sqrt(np.maximum(curvatures, 1e-14 * curvatures[-1]))
+        direction = whiten @ np.linalg.eigh(whiten.T @ self.team.sum(gradients.T @ gradients) @ whiten)[1][:, -1]
         direction *= np.sign(direction[np.abs(direction).argmax()])
         pull = gradients @ direction
         z = -pull / (matrices @ direction @ direction)

@@ -103,6 +103,10 @@ class Fit(Generic[P]):
         used = self.residuals.weighting if weighting is None else weighting
         return self.each(lambda problem, weights: problem.normal(weights, used))
 
+    def usable(self, normals: list[Normal]) -> bool:
+        """False if a sensitivity has blown up, as it does where a simulated loop is chaotic."""
+        return not self.team.sum(not all(normal.matrix.trace() + normal.saving < 1e40 for normal in normals))
+
     def settled(self, weighting: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
         """With the first states fitted to the present weights."""
         used = rough_weighting(self.variation) if weighting is None else weighting
@@ -141,7 +145,7 @@ class Fit(Generic[P]):
             if refresh:
                 weighting = fit.residuals.weighting
             normals = fit.normals(weighting)
-            if self.team.sum(not all(np.isfinite(normal.matrix.trace() + normal.saving) for normal in normals)):
+            if not fit.usable(normals):
                 break
             if refresh:
                 if iteration:

@@ -32,6 +32,8 @@ LARGEST_CONTEXT = 6
 ROUNDS, ROUND_ITERATIONS = 6, 4
 # With more sources than this, the held-out rows of each say as much about the context's size as leaving one out.
 FEW_SOURCES = 12
+# A misfit that all sources share cannot be seen by leaving one out. This factor on the variance allows for it.
+SHARED_BIAS = 2.5
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,9 @@ class MetaTraining:
         while (size := fit.point.size) < limit and not fit.diverged:
             part, weighting = progress.part(size / limit, (size + 1) / limit), fit.residuals.weighting
             part.report(0, f"context of {size + 1}")
-            (point, promise), cost = fit.point.grown(fit.normals()), fit.cost(weighting)
+            if not fit.usable(normals := fit.normals()):
+                break
+            (point, promise), cost = fit.point.grown(normals), fit.cost(weighting)
             price = 2 * (tasks + width) + 0.01 * cost
             if self.size is None and promise < price / 2:
                 break
@@ -170,7 +174,7 @@ class MetaTraining:
                 smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
                 if not smaller.diverged:
                     return self._calibrated(smaller)
-        error = own_error(family, normals, release)
+        error = SHARED_BIAS * own_error(family, normals, release)
         error[0, :, 0] += np.diag(found.spread**2)
         tables = [problem.table for problem in fit.problems]
         starts, low, high, u = zip(

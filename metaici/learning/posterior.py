@@ -20,8 +20,10 @@ from metaici.operators.contract import Weights
 MANY_WINDOWS = 12
 # Shorter windows than this have no spectrum to speak of.
 SHORTEST = 12
+# The `effective_memory` to assume for a plant with no relatives.
+USUAL_MEMORY = 8.0
 # Allows for what the linearisation leaves out. Set so that bands cover as they claim: see docs/trust.md.
-CALIBRATION = 1.25
+CALIBRATION = 1.15
 
 
 def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +61,7 @@ def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -
     return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
 
 
-def posterior(fit: Fit, root: np.ndarray, memory: float = 1.0) -> dict[str, np.ndarray]:
+def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray]:
     """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level.
 
     A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
@@ -69,8 +71,9 @@ def posterior(fit: Fit, root: np.ndarray, memory: float = 1.0) -> dict[str, np.n
     if len(fit.problems[0].starts) < 4 * MANY_WINDOWS:
         least = memory / fit.residuals.correlation_time
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
-    identity = np.eye(len(gram))
-    factor = np.linalg.solve(identity + gram, square_root(identity + CALIBRATION**2 * scatter))
+    # Coloured errors may be the model's own misfit, which more data do not average out.
+    identity, allowance = np.eye(len(gram)), CALIBRATION * min(fit.residuals.correlation_time, 8) ** (1 / 3)
+    factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
     noise = fit.residuals.variance * fit.residuals.active
     return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
 
@@ -84,6 +87,15 @@ def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:
     """By what factor J'J overstates the information, on average over the directions that the data determine."""
     inverse = np.linalg.inv(np.eye(len(gram)) + gram)
     return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
+
+
+def without_symmetries(weights: Weights, root: np.ndarray) -> np.ndarray:
+    """The columns of `root`, less their part along the operator's symmetries. Only adaptable parameters move."""
+    moves = [weights.flatten(move) for move in weights.operator.symmetries(weights.params, weights.constants)]
+    if not moves:
+        return root
+    idle = embedded(np.transpose(moves)[weights.adaptable], weights.adaptable, len(root))
+    return root - idle @ np.linalg.lstsq(idle, root, rcond=1e-8)[0]
 
 
 def least_variance(earlier: Weights, task: list[Episode]) -> np.ndarray:

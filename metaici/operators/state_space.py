@@ -101,12 +101,13 @@ class StateSpace(Operator):
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
 
     def symmetries(self, params: Arrays, constants: Arrays) -> list[Arrays]:
-        """The same linear plant in the states x + E x + e, where E and e leave y alone. A fixed W forbids that."""
-        a, n, found = params["A"], len(params["A"]), []
+        """The same plant in the states x + E x + e, where E and e leave y alone."""
+        a, w, n, found = params["A"], params["W"], len(params["A"]), []
         for entry in np.eye(n * (n + 1))[len(constants["y_scale"]) * (n + 1) :].reshape(-1, n, n + 1):
             e, shift = entry[:, :n], entry[:, n]
-            found.append(params | {"A": e @ a - a @ e, "B": e @ params["B"], "c": e @ params["c"] - a @ shift})
-        return [] if params["b"].size else found
+            driven = {"A": e @ a - a @ e, "B": e @ params["B"], "c": e @ params["c"] - a @ shift, "V": e @ params["V"]}
+            found.append(driven | {"W": -w[:, :n] @ e @ np.eye(n, w.shape[1]), "b": -w[:, :n] @ shift})
+        return found
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""
