@@ -27,31 +27,43 @@ def members(name: str, count: int, seed: int) -> list[dict[str, float]]:
 
 def noted(call: Callable[[], metaici.Model]) -> metaici.Model | None:
     """The model, whose notes repeat its warnings; None if it was refused."""
-    with warnings.catch_warnings(action="ignore", category=metaici.FitWarning):
-        try:
-            return call()
-        except metaici.FitError:
-            return None
+    try:
+        return call()
+    except metaici.FitError:
+        return None
+
+
+def _coverage(name: str, models: list[tuple[metaici.Model, dict[str, float]]]) -> None:
+    """The test input and y0 are those of a fresh noise-free episode, applied in open loop."""
+    covered, widths = [], []
+    for i, (model, member) in enumerate(models):
+        (test,) = target(name, 1, 50_000 + i, noise=0.0, **member)
+        low, high = model.band(test.u, y0=test.y[0], seed=i)
+        covered.append(((low <= test.y) & (test.y <= high))[1:].mean())
+        widths.append(np.mean((high - low) / test.y.std(axis=0)))
+    print(
+        f"{name}: 90% bands cover {100 * np.mean(covered):.1f}% over {len(covered)} targets; "
+        f"median width {100 * np.median(widths):.1f}% of the output's standard deviation",
+        flush=True,
+    )
 
 
 def bands(args: Any) -> None:
-    """One episode to adapt. The test input and y0 are those of a fresh noise-free episode, applied in open loop."""
+    """Of models adapted from one episode."""
     for name in ("Lienard", "Pendulum", "Tanks"):
-        covered, widths = [], []
+        models = []
         for seed in args.range:
             family = prior(name, seed, args.priors)
             for i, member in enumerate(members(name, 100 // args.seeds, seed), start=100 * seed):
-                with warnings.catch_warnings(action="ignore"):
-                    model = family.adapt(target(name, 1, i, **member), progress=False)
-                (test,) = target(name, 1, 50_000 + i, noise=0.0, **member)
-                low, high = model.band(test.u, y0=test.y[0], seed=i)
-                covered.append(((low <= test.y) & (test.y <= high))[1:].mean())
-                widths.append(np.mean((high - low) / test.y.std(axis=0)))
-        print(
-            f"{name}: 90% bands cover {100 * np.mean(covered):.1f}% over {len(covered)} targets; "
-            f"median width {100 * np.median(widths):.1f}% of the output's standard deviation",
-            flush=True,
-        )
+                models.append((family.adapt(target(name, 1, i, **member), progress=False), member))
+        _coverage(name, models)
+
+
+def fit_bands(args: Any) -> None:
+    """As `bands`, for models fitted alone on 10 episodes."""
+    for name in ("Lienard", "Pendulum"):
+        plants = enumerate(members(name, args.targets, args.range[0]))
+        _coverage(name, [(metaici.fit(target(name, 10, i, **member), progress=False), member) for i, member in plants])
 
 
 def altered(name: str, member: dict[str, float], kind: str | None, **settings: Any) -> gym.Env:
@@ -120,8 +132,7 @@ def design(args: Any) -> None:
                 y = [env.reset(seed=40 * seed + draw, options={"state": np.zeros(2)})[0]]
                 y += [env.step(row)[0] for row in signal]
                 episode = metaici.Episode(y, r=signal, dt=env.unwrapped.dt, controller=env.unwrapped.controller)
-                with warnings.catch_warnings(action="ignore"):
-                    errors.setdefault(label, []).append(pendulum_rollouts(family.adapt(episode)).nrmse.mean())
+                errors.setdefault(label, []).append(pendulum_rollouts(family.adapt(episode)).nrmse.mean())
     for label, values in errors.items():
         print(f"{label}: NRMSE {spread(np.reshape(values, (args.seeds, -1)).mean(axis=1), 3)}")
 
@@ -166,7 +177,8 @@ def harsh(args: Any) -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (bands, flags, versus_fit, design, harsh)}
+    warnings.simplefilter("ignore", metaici.FitWarning)
+    sections = {section.__name__: section for section in (bands, fit_bands, flags, versus_fit, design, harsh)}
     parser = options(__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--first-seed", type=int, default=0, help="calibration used 10 and up")

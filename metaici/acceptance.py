@@ -9,8 +9,8 @@ import numpy as np
 from metaici.data.checks import Signature
 from metaici.data.episode import Episode
 from metaici.data.excitation import REMEDY, UNEXCITED
-from metaici.errors import FitError, FitWarning
-from metaici.learning.staging import followed
+from metaici.errors import ADVICE, FitError, FitWarning
+from metaici.learning.staging import followed, fragile
 from metaici.model import Model, plant_of
 from metaici.operators.contract import Weights
 from metaici.profile import Profile, leading
@@ -18,7 +18,6 @@ from metaici.stability import Loop
 
 # Below this FIT on its own data, a model comes with a warning.
 POOR_FIT = 25.0
-ADVICE = "Check the controller's gains and sign, and record more data or a stronger excitation."
 
 
 def accept(
@@ -30,7 +29,7 @@ def accept(
     fit, last = followed(weights, task), leading(task)
     spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
     error = np.sqrt(fit.residuals.variance[: last.ny]) / spread
-    if fit.diverged or not error.max() < 10:
+    if fit.diverged or not error.max() < 10 or (last.controller is None and fragile(fit)):
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
     plant = plant_of(weights, last.controller, last.setpoint[0])
     profile = Profile.of(plant, fit) if earlier is None else earlier.profile.extended(task)

@@ -1,5 +1,10 @@
 """The library's own exception and warning. Bad input raises a plain `ValueError`."""
 
+ADVICE = (
+    "Give each episode the controller that it ran under, with its true gains and sign, and record more data or a "
+    "stronger excitation."
+)
+
 
 class FitError(ValueError):
     """No usable model came out of these data."""

@@ -75,7 +75,9 @@ class Evaluation:
         for name, values in rows.items():
             cells = ["diverges"] if values is None else [f"{v:.1f}" if abs(v) < 1e5 else f"{v:.1e}" for v in values]
             lines.append(f"{name:<16}" + "".join(f"{cell:>10}" for cell in cells))
-        lines.append(f"{len(self.runs)} episodes, after a warm-up of {max(r.warmup for r in self.runs)} samples.")
+        lines.append(
+            f"{len(self.runs)} episode{'s' * (len(self.runs) > 1)}, after a warm-up of {max(r.warmup for r in self.runs)} samples."
+        )
         if diverged := sum(r.diverged for r in self.runs):
             lines.append(
                 f"The open-loop run diverged in {diverged}. For an unstable plant it does so even with a good "
@@ -105,7 +107,7 @@ class Evaluation:
                     panel.plot(time[start : start + len(y)], y_open_loop[:, i], "C1--", lw=1, label="model, open loop")
                 panel.set_ylabel(f"{symbol}[{i}]")
         if self.drawn is not None:
-            others = [_runs(model.plant, model.profile, [record], start)[0] for model in self.drawn()]
+            others = [free_runs(model.plant, model.profile, [record], start)[0] for model in self.drawn()]
             low, high = band([other.y if diverged else other.y_open_loop for other in others], 0.9)
             for i, panel in enumerate(axes[: record.ny]):
                 panel.set_ylim(panel.get_ylim())
@@ -132,7 +134,7 @@ def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: i
         group.append(i)
     found: dict[int, Run] = {}
     for group in groups:
-        found.update(zip(group, _runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
+        found.update(zip(group, free_runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
     runs = [found[i] for i in range(len(episodes))]
     closed = [r for r in runs if r.episode.controller is not None and len(r.u)]
     fit_open_loop = _median([(r.episode.y[r.warmup :], r.y_open_loop + (np.inf if r.diverged else 0)) for r in runs])
@@ -148,7 +150,8 @@ def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: i
     )
 
 
-def _runs(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> list[Run]:
+def free_runs(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> list[Run]:
+    """The runs of episodes that share a length and a controller."""
     steps, ny = episodes[0].steps, episodes[0].ny
     start = max(1, min(int(profile.warmup), steps // 5)) if warmup is None else warmup
     y, u = np.stack([e.y for e in episodes]), np.stack([e.u[:steps] for e in episodes])

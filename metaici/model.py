@@ -105,8 +105,8 @@ class Model:
     ) -> LoopResponse:
         """The plant under its own or another controller; the result has `.y` and `.u`.
 
-        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, and the
-        setpoint to the history's last or the data's median. An integrator starts at the input that holds
+        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, or to
+        the data's constant bias, and the setpoint to the history's last or the data's median. An integrator starts at the input that holds
         y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
         """
         return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history)

@@ -28,6 +28,7 @@ class Profile:
     y_mean: np.ndarray
     u_mean: np.ndarray
     r_mean: np.ndarray  # under the model's controller
+    r_rest: np.ndarray  # r where it is a constant bias or a measured disturbance, and else 0
     setpoint: np.ndarray  # the median under the model's controller
     longest: np.ndarray  # steps of the longest episode
     warmup: np.ndarray  # samples that the estimator needs to settle
@@ -57,12 +58,14 @@ class Profile:
         offsets = x[kept] - plant.init(table.y[kept]) if tuned else 0 * x[kept]
         covariance = offsets.T @ offsets / len(kept)
         own = [e for e in episodes if e.controller == leading(episodes).controller]
+        r, driven = stack(own, "r"), u.shape[1] - own[0].disturbances
         profile = cls(
             y_range=_range(table.y),
             u_range=_range(u),
             y_mean=table.y.mean(axis=0),
             u_mean=u.mean(axis=0),
-            r_mean=stack(own, "r").mean(axis=0),
+            r_mean=r.mean(axis=0),
+            r_rest=r.mean(axis=0) * ((np.ptp(r, axis=0) == 0) | (np.arange(u.shape[1]) >= driven)),
             setpoint=np.median(stack(own, "setpoint"), axis=0),
             longest=np.array(max(e.steps for e in episodes)),
             warmup=np.array(np.clip(round(2 / pace([episodes], y_scale)), 10, 100)),

@@ -55,11 +55,10 @@ def simulate_loop(
     x, past = start(model, y0, history)
     if setpoint is None:
         setpoint = past[0].setpoint[-1] if past and past[0].controller is not None else profile.setpoint
-    idle = np.where(np.arange(model.nu) < model.nu - model.disturbances, 0.0, profile.u_mean)
-    signals = _timed(steps, r=(idle if r is None else r, model.nu), setpoint=(setpoint, model.ny))
+    signals = _timed(steps, r=(profile.r_rest if r is None else r, model.nu), setpoint=(setpoint, model.ny))
     (excitation, target, x), batched = _aligned(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
 
-    y, bias = model.plant.output(x), idle if r is None else profile.r_mean
+    y, bias = model.plant.output(x), profile.r_rest if r is None else profile.r_mean
     if past and all(episode.controller == controller for episode in past):
         xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
         xc = np.broadcast_to(xc, (len(x), xc.shape[1]))

@@ -11,7 +11,7 @@ from metaici.data.episode import Episode
 from metaici.learning.belief import Member
 from metaici.learning.calibration import WIDTHS, Remainder, error_at
 from metaici.learning.gauss_newton import Fit
-from metaici.learning.posterior import embedded, least_variance, posterior, square_root, without_symmetries
+from metaici.learning.posterior import embedded, greatest_gain, posterior, square_root
 from metaici.learning.problem import Problem
 from metaici.learning.residuals import rough_weighting
 from metaici.learning.staging import require_convergence, stages
@@ -47,14 +47,17 @@ class Adaptation:
         """The adapted plant and, if it is outside the family, the reason for saying so."""
         usual = self.member()
         found = self.refined(usual)
-        if self.suspicious(usual, 1.3) and (member := self.with_best_delay(usual)) is not usual:
+        if self._excess(usual) > 1.3 and (member := self.with_best_delay(usual)) is not usual:
             # Other misfits can pass for dead time, so it must do better than they do.
             delayed = self.refined(member)
-            if _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
+            independent = len(self._table.y) / self.prior.learned["memory"]
+            clear = _size(member) < _size(usual) - 4 / independent
+            if clear and _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
                 found = delayed
         freed = found.member is not usual or found.width > 0
-        unexplained = self.suspicious(found.fit, 3) and (found.fit.diverged or found.fit.residuals.correlation_time > 3)
-        if unexplained or (freed and _size(found.fit) < _size(usual) - OUTSIDE_GAIN):
+        unexplained = found.fit.diverged or min(self._excess(found.fit), found.fit.residuals.correlation_time) > 3
+        gained = freed and _size(found.fit) < _size(usual) - OUTSIDE_GAIN
+        if self._excess(usual) > 1 and (unexplained or gained):
             return found, "no member of the family explains its data"
         z = found.member.point.z
         if z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE:
@@ -71,7 +74,7 @@ class Adaptation:
         problem = Problem.of(form, self._table, lengths[0]).settle(form, weighting)
         starts = far_apart(learned["sources"], STARTS) / learned["scale"]
         z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
-        fit = Fit(form, Member(form.theta, basis, z), [problem], least_variance(self.prior, self.task), damping=1e-6)
+        fit = Fit(form, Member(form.theta, basis, z), [problem], greatest_gain(self.prior), damping=1e-6)
         return fit.staged(lengths, 20)
 
     def refined(self, member: Fit[Member]) -> Adapted:
@@ -88,13 +91,12 @@ class Adaptation:
         for round_ in range(5):
             if fit.diverged:
                 break
-            own, active = fit.residuals.weighting, fit.residuals.active & (learned["noise"] > 0)
-            gains = np.where(active, learned["weighting"][0], own[0])
+            (gain, knee), errors = fit.residuals.weighting, fit.residuals
             if round_:
-                gains = np.minimum(
-                    own[0], gains * np.sqrt(np.where(active, learned["noise"] / fit.residuals.variance, 1))
-                )
-            normal = fit.normals(np.array([gains, own[1]]))[0]
+                gain = np.minimum(gain, (errors.variance * learned["memory"]) ** -0.5)
+            else:
+                gain = np.where(learned["noise"] > 0, greatest_gain(self.prior), gain)
+            normal = fit.normals(np.array([gain * errors.active, knee]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
             costs = Remainder.of(normal.matrix, pull, known).costs(learned["release"], WIDTHS)
             clear = costs.min() < costs[0] - RELEASE_EVIDENCE
@@ -104,13 +106,11 @@ class Adaptation:
             fit, width = self._within(fit if clear else member, known, wanted), wanted
         return Adapted(member, fit, width * (width > usual))
 
-    def suspicious(self, fit: Fit[Member], factor: float) -> bool:
-        """Whether its errors are coloured, and larger than the sources' by this factor."""
-        if fit.diverged:
-            return True
-        noise, errors = self.prior.learned["noise"], fit.residuals
-        both = errors.active & (noise > 0)
-        return bool(np.any(errors.variance[both] > factor**2 * noise[both]) and errors.correlation_time > 1.3)
+    def _excess(self, fit: Fit[Member]) -> float:
+        """The rms error over the sources', in a typical channel."""
+        noise = self.prior.learned["noise"]
+        both = fit.residuals.active & (noise > 0)
+        return float(np.exp(np.log(fit.residuals.variance[both] / noise[both]).mean() / 2))
 
     def with_best_delay(self, member: Fit[Member]) -> Fit[Member]:
         """The member under the dead time that suits the data best."""
@@ -132,11 +132,9 @@ class Adaptation:
         """The fit with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
         member, fit, width = found
         require_convergence(fit)
-        a, release = self.prior.adaptable, self.prior.learned["release"]
+        a, release = self.prior.learned["adaptable"], self.prior.learned["release"]
         basis = member.point.root[a]
         root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
-        if len(a) == len(root):  # Otherwise the parameters that are held break the symmetries.
-            root = without_symmetries(fit.weights[0], root)
         return replace(fit.weights[0], learned=posterior(fit, root, float(self.prior.learned["memory"])))
 
     @cached_property
@@ -147,7 +145,7 @@ class Adaptation:
         return error_at(self.prior.learned["error"], member.point.z * self.prior.learned["scale"])
 
     def _root(self, covariance: np.ndarray) -> np.ndarray:
-        return embedded(square_root(covariance), self.prior.adaptable, len(self.prior.theta))
+        return embedded(square_root(covariance), self.prior.learned["adaptable"], len(self.prior.theta))
 
     def _within(self, fit: Fit[Member], known: np.ndarray, width: float) -> Fit[Member]:
         """Minimise under the prior N(mean, known known' + width^2 diag(release^2))."""

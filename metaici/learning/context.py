@@ -14,7 +14,7 @@ from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.meta import MetaTraining
-from metaici.learning.posterior import USUAL_MEMORY, embedded, posterior, without_symmetries
+from metaici.learning.posterior import USUAL_MEMORY, embedded, posterior
 from metaici.learning.ranking import beats
 from metaici.learning.staging import begin, followed, require_convergence, stages
 from metaici.learning.structure import Search
@@ -86,9 +86,9 @@ def _finished(draft: Weights, belief: Belief, task: list[Episode], job: Job) -> 
     fit = replace(followed(draft, task, device=job.device), point=Single(belief, draft.theta))
     require_convergence(fit)
     fit = fit.minimised(60, 1e-3, job.progress.part(0.8, 1))
-    a = draft.adaptable
+    a = fit.weights[0].adaptable
     root = embedded(np.diag(fit.point.belief.std[a]), a, len(draft.theta))
-    return replace(fit.weights[0], learned=posterior(fit, without_symmetries(fit.weights[0], root), USUAL_MEMORY))
+    return replace(fit.weights[0], learned=posterior(fit, root, USUAL_MEMORY))
 
 
 def _rival(prior: Weights, adapted: Fit, task: list[Episode], job: Job) -> Weights | None:

@@ -59,14 +59,14 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
 class Fit(Generic[P]):
     """A fit in progress. `form` gives the operator and its constants; `point` the parameters.
 
-    least_variance: a floor under the noise level of each channel, for data too few to show it.
+    greatest_gain: a cap on each channel's weight, for data too few to show their noise.
     team: `problems` are this rank's share. Costs and residuals are pooled, so all ranks decide alike.
     """
 
     form: Weights
     point: P
     problems: list[Problem]
-    least_variance: np.ndarray | float = 0.0
+    greatest_gain: np.ndarray | float = np.inf
     team: Team = field(default_factory=Team)
     damping: float = 1e-4
 
@@ -87,8 +87,13 @@ class Fit(Generic[P]):
 
     @cached_property
     def residuals(self) -> Residuals:
-        found = Residuals.of(self.team.sum(np.sum(self.each(Problem.moments), axis=0)), self.variation)
-        return found._replace(variance=np.maximum(found.variance, self.least_variance))
+        return Residuals.of(self.team.sum(np.sum(self.each(Problem.moments), axis=0)), self.variation)
+
+    @property
+    def weighting(self) -> np.ndarray:
+        """That of the residuals, under `greatest_gain`."""
+        gain, knee = self.residuals.weighting
+        return np.array([np.minimum(gain, self.greatest_gain), knee])
 
     @property
     def diverged(self) -> bool:
@@ -100,7 +105,7 @@ class Fit(Generic[P]):
 
     def normals(self, weighting: np.ndarray | None = None) -> list[Normal]:
         """Each task's normal equations."""
-        used = self.residuals.weighting if weighting is None else weighting
+        used = self.weighting if weighting is None else weighting
         return self.each(lambda problem, weights: problem.normal(weights, used))
 
     def usable(self, normals: list[Normal]) -> bool:
@@ -143,7 +148,7 @@ class Fit(Generic[P]):
             progress.report(iteration / iterations)
             refresh = age % 8 == 0 or cost < reference / 2
             if refresh:
-                weighting = fit.residuals.weighting
+                weighting = fit.weighting
             normals = fit.normals(weighting)
             if not fit.usable(normals):
                 break

@@ -74,8 +74,10 @@ class MetaTraining:
             form = search.layered(plant, search.methods(plant)[0], features, inputs and features > 0).form
             return self._family(form, samples, progress.part(start, end))
 
-        if wanted.features or all(shape.features for shape in shapes):
-            return family(linear, wanted.features or FEATURES, 0.2, 0.65)
+        if wanted.features or 2 * sum(bool(shape.features) for shape in shapes) > len(shapes):
+            best = family(linear, wanted.features or FEATURES, 0.2, 0.65)
+            if wanted.features or not best.diverged:
+                return best
         # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
         best, order = family(linear, 0, 0.2, 0.3), len(linear.form.params["A"]) + 1
         if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
@@ -111,7 +113,9 @@ class MetaTraining:
     def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""
         team, a = self.job.team, start.adaptable
-        family = Family(Belief.of(start), a, start.theta, np.zeros((len(a), 0)), np.zeros((len(tasks), 0)), team)
+        belief = Belief.of(start)
+        belief = replace(belief, std=np.where(start.pinned, 1e-3, belief.std))
+        family = Family(belief, a, start.theta, np.zeros((len(a), 0)), np.zeros((len(tasks), 0)), team)
         lengths = window_lengths(start, max(team.gather([max(e.steps for task in tasks for e in task)])))
         problems = [Problem.of(start, task, lengths[0], True, self.job.device) for task in tasks]
         fit = Fit(start, family, problems, team=team).settled().staged(lengths[:1], 4, progress.part(0, 0.1))
@@ -174,7 +178,7 @@ class MetaTraining:
                 smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
                 if not smaller.diverged:
                     return self._calibrated(smaller)
-        error = SHARED_BIAS * own_error(family, normals, release)
+        error = SHARED_BIAS * own_error(family, normals)
         error[0, :, 0] += np.diag(found.spread**2)
         tables = [problem.table for problem in fit.problems]
         starts, low, high, u = zip(
@@ -188,7 +192,7 @@ class MetaTraining:
             "release": release,
             "noise": fit.residuals.variance * fit.residuals.active,
             "memory": np.array(memory),
-            "weighting": weighting,
+            "adaptable": a,
             "first_outputs": np.array(starts),
             "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),
             "u_mean": np.mean(u, axis=0),
@@ -200,7 +204,7 @@ class MetaTraining:
         arrays = archive.prefixed(
             params=fit.form.at(family.mean).params,
             belief=asdict(family.belief),
-            family={"basis": family.basis, "z": np.array(team.gather(list(family.z)))},
+            family={"adaptable": family.adaptable, "basis": family.basis, "z": np.array(team.gather(list(family.z)))},
             starts={str(i): starts for i, starts in enumerate(team.gather([p.starts for p in fit.problems]))},
         )
         chosen = asdict(fit.form.operator) if isinstance(fit.form.operator, StateSpace) else None
@@ -211,7 +215,7 @@ class MetaTraining:
         operator = StateSpace(**description["operator"]) if description["operator"] else self.first.operator
         form = Weights(operator, archive.group(arrays, "params"), self.first.constants)
         belief, z = Belief(**archive.group(arrays, "belief")), arrays["family/z"][team.share.start : team.share.stop]
-        family = Family(belief, form.adaptable, form.theta, arrays["family/basis"], z, team)
+        family = Family(belief, arrays["family/adaptable"], form.theta, arrays["family/basis"], z, team)
         problems = [
             Problem.of(form, task, LONGEST_WINDOW, device=self.job.device).starting_at(arrays[f"starts/{i}"])
             for i, task in zip(team.share, self.tasks, strict=True)

@@ -11,7 +11,6 @@ y, so Sigma is far from the identity for which this would be A^-1.
 import numpy as np
 import scipy.fft
 
-from metaici.data.episode import Episode
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.windows import Windows
 from metaici.operators.contract import Weights
@@ -29,8 +28,6 @@ CALIBRATION = 1.15
 def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
     """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
     problem, count, memory = fit.problems[0], len(fit.problems[0].starts), fit.residuals.correlation_time
-    # Residuals below the floor on the noise level are luck, and must not shrink Sigma.
-    luck = float(np.max((fit.residuals.variance / fit.residuals.loss)[fit.residuals.active], initial=1.0))
 
     def of(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> np.ndarray:
         error, slopes = rows[..., 0], rows[..., 1:] @ root
@@ -38,14 +35,14 @@ def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[n
         gram, (windows, times, channels) = flat.T @ flat, batch.role.shape
         if count >= many:
             gradients = (error[:, None] @ slopes)[:, 0]
-            return np.array([gram, luck * count / (count - 1) * gradients.T @ gradients])
+            return np.array([gram, count / (count - 1) * gradients.T @ gradients])
         if times < SHORTEST:
             return np.array([gram, gram])
         error, slopes = (a[:, : times * channels].reshape(windows, times, channels, -1) for a in (error, slopes))
         reach = min(times // 2, round(max(3 * times**0.5, 6 * memory)))
-        return np.array([gram, luck * _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))])
+        return np.array([gram, _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))])
 
-    gram, scatter = np.sum(problem.linearized(fit.weights[0], fit.residuals.weighting, of), axis=0)
+    gram, scatter = np.sum(problem.linearized(fit.weights[0], fit.weighting, of), axis=0)
     return gram, scatter
 
 
@@ -67,14 +64,17 @@ def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray
     A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
     the samples that count as one: see `effective_memory`.
     """
-    gram, scatter = information(fit, root)
-    if len(fit.problems[0].starts) < 4 * MANY_WINDOWS:
-        least = memory / fit.residuals.correlation_time
+    (gram, scatter), errors, problem = information(fit, root), fit.residuals, fit.problems[0]
+    variance = errors.variance
+    if len(problem.table.y) < 2 * SHORTEST:
+        variance = np.maximum(variance, fit.greatest_gain**-2.0 / memory)
+    if len(problem.starts) < 4 * MANY_WINDOWS:
+        least = memory * np.mean((variance * fit.weighting[0] ** 2)[errors.active])
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     # Coloured errors may be the model's own misfit, which more data do not average out.
     identity, allowance = np.eye(len(gram)), CALIBRATION * min(fit.residuals.correlation_time, 8) ** (1 / 3)
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
-    noise = fit.residuals.variance * fit.residuals.active
+    noise = variance * errors.active
     return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
 
 
@@ -89,18 +89,10 @@ def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:
     return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
 
 
-def without_symmetries(weights: Weights, root: np.ndarray) -> np.ndarray:
-    """The columns of `root`, less their part along the operator's symmetries. Only adaptable parameters move."""
-    moves = [weights.flatten(move) for move in weights.operator.symmetries(weights.params, weights.constants)]
-    if not moves:
-        return root
-    idle = embedded(np.transpose(moves)[weights.adaptable], weights.adaptable, len(root))
-    return root - idle @ np.linalg.lstsq(idle, root, rcond=1e-8)[0]
-
-
-def least_variance(earlier: Weights, task: list[Episode]) -> np.ndarray:
-    """A floor under the noise level, from that of earlier data. A few samples can show one far too low."""
-    return earlier.learned["noise"] * (1.0 if sum(episode.steps for episode in task) < 20 else 0.01)
+def greatest_gain(earlier: Weights) -> np.ndarray:
+    """A cap on the weight of new data, from the errors on earlier ones. A short record can be fitted far too well."""
+    with np.errstate(divide="ignore"):
+        return (earlier.learned["noise"] * earlier.learned["memory"]) ** -0.5
 
 
 def square_root(covariance: np.ndarray) -> np.ndarray:

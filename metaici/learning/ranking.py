@@ -7,6 +7,7 @@ import numpy as np
 
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
+from metaici.learning.staging import fragile
 from metaici.profile import Profile, leading
 from metaici.stability import Loop
 
@@ -63,7 +64,7 @@ class Candidate:
     @cached_property
     def runs_away(self) -> bool:
         """Whether its loop diverges on its data, or when it runs on past them."""
-        return self.fit.diverged or (self._loop is not None and self._loop.diverges())
+        return self.fit.diverged or (fragile(self.fit) if self._loop is None else self._loop.diverges())
 
     @cached_property
     def _loop(self) -> Loop | None:

@@ -4,10 +4,13 @@ Short windows make the cost nearly quadratic, even around an unstable plant. Lon
 free first states bring when the noise is coloured. So every fit starts short and ends on whole episodes.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from metaici.data.episode import Episode
-from metaici.errors import FitError
+from metaici.differences import variation
+from metaici.errors import ADVICE, FitError
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
@@ -51,7 +54,14 @@ def followed(weights: Weights, episodes: list[Episode], hold_out: bool = False, 
 def require_convergence(fit: Fit) -> None:
     """Refuse to go on with a fit that has diverged."""
     if fit.diverged:
-        raise FitError(
-            "The model's closed loop diverged on the data that it was being fitted to. Check each episode's "
-            "controller (its gains, and that C is negative feedback), or record more."
-        )
+        raise FitError(f"The model diverged on the data that it was being fitted to. {ADVICE}")
+
+
+def fragile(fit: Fit) -> bool:
+    """Whether a one-task fit diverges, or follows its data only from first states that are exact to 0.1%."""
+    if fit.diverged:
+        return True
+    problem, ny = fit.problems[0], fit.problems[0].table.y.shape[1]
+    states = problem.states(fit.weights[0])[:, : problem.order]
+    nudged = problem.starting_at(problem.starts + 1e-3 * variation(states[np.isfinite(states).all(axis=1)]))
+    return not np.all(replace(fit, problems=[nudged]).residuals.loss[:ny] < 100 * fit.variation[:ny] ** 2)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaici.data.episode import Episode
-from metaici.errors import FitError
+from metaici.errors import ADVICE, FitError
 from metaici.learning import starts
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
@@ -84,8 +84,7 @@ class Search:
                 break
         if not chosen or chosen[-1].fit.diverged:
             raise FitError(
-                "No model could be fitted: every start diverged in closed loop, or the episodes are too short "
-                "for the order. Check the controller's gains and sign (C is negative feedback), or record more."
+                f"No model could be fitted: every start diverged, or the episodes are too short for the order. {ADVICE}"
             )
         return self.with_input_features(chosen, progress.part(0.8, 1))
 

@@ -7,7 +7,7 @@ import numpy as np
 from metaici.data.episode import Episode
 from metaici.learning.belief import Member
 from metaici.learning.gauss_newton import Fit
-from metaici.learning.posterior import least_variance, posterior, square_root
+from metaici.learning.posterior import greatest_gain, posterior, square_root
 from metaici.learning.problem import Problem
 from metaici.learning.staging import require_convergence, stages
 from metaici.operators.contract import Weights
@@ -26,7 +26,7 @@ def updated(weights: Weights, task: list[Episode], forgetting: float) -> Weights
             directions * variances / (forgetting + (1 - forgetting) * variances) @ directions.T
         )
     lengths, point = stages(weights, task), Member(weights.theta, root, np.zeros(root.shape[1]))
-    fit = Fit(weights, point, [Problem.of(weights, task, lengths[0])], least_variance(weights, task), damping=1e-7)
+    fit = Fit(weights, point, [Problem.of(weights, task, lengths[0])], greatest_gain(weights), damping=1e-7)
     fit = fit.settled().staged(lengths, 20)
     require_convergence(fit)
     return replace(

@@ -50,12 +50,12 @@ class Operator(ABC):
         """The standard deviation about zero of each state at the start of a record, before any data."""
         return np.inf
 
-    def symmetries(self, params: Arrays, constants: Arrays) -> list[Arrays]:
-        """Changes of the parameters that leave the system's behaviour as it is, to first order.
+    def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
+        """Masks of entries that can be held still at no loss, because others can make up for them.
 
-        No data limit them, so posterior draws must avoid them: at that size, the second order would show.
+        No data limit such a trade, so families and posteriors must leave it out.
         """
-        return []
+        return {}
 
     def dead_time(self) -> int:
         """How many past inputs end the system's state. The log supplies those, so they are not estimated."""
@@ -153,6 +153,11 @@ class Weights:
 
     @cached_property
     def adaptable(self) -> np.ndarray:
-        """The indices in `theta` of the parameters that vary between plants."""
+        """The indices in `theta` of the parameters that vary between plants, and between posterior draws."""
         names = self.operator.adaptable or tuple(self.params)
-        return np.flatnonzero(self.flatten({name: name in names for name in self.params}))
+        return np.flatnonzero(self.flatten({name: name in names for name in self.params}) & ~self.pinned)
+
+    @cached_property
+    def pinned(self) -> np.ndarray:
+        """The operator's `pinned`, as a mask over `theta`."""
+        return self.flatten(dict.fromkeys(self.params, False) | self.operator.pinned(self.params, self.constants))

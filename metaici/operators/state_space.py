@@ -100,14 +100,18 @@ class StateSpace(Operator):
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
 
-    def symmetries(self, params: Arrays, constants: Arrays) -> list[Arrays]:
-        """The same plant in the states x + E x + e, where E and e leave y alone."""
-        a, w, n, found = params["A"], params["W"], len(params["A"]), []
-        for entry in np.eye(n * (n + 1))[len(constants["y_scale"]) * (n + 1) :].reshape(-1, n, n + 1):
-            e, shift = entry[:, :n], entry[:, n]
-            driven = {"A": e @ a - a @ e, "B": e @ params["B"], "c": e @ params["c"] - a @ shift, "V": e @ params["V"]}
-            found.append(driven | {"W": -w[:, :n] @ e @ np.eye(n, w.shape[1]), "b": -w[:, :n] @ shift})
-        return found
+    def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
+        """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
+
+        The outputs' rows come first, so that a hidden state that is an output's rate stays so in every plant.
+        """
+        a, c, n, ny = params["A"], params["c"], len(params["A"]), len(constants["y_scale"])
+        moves = np.eye(n * (n + 1))[ny * (n + 1) :].reshape(-1, n, n + 1)
+        mask, affine = np.zeros(n * (n + 1), dtype=bool), np.column_stack([a, c])
+        if len(moves):
+            effects = (moves[..., :n] @ affine - a @ moves) * np.where(np.arange(n) < ny, 100.0, 1.0)[:, None]
+            mask[scipy.linalg.qr(effects.reshape(len(moves), -1), mode="r", pivoting=True)[1][: len(moves)]] = True
+        return {"A": mask.reshape(n, n + 1)[:, :n], "c": mask.reshape(n, n + 1)[:, n]}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""

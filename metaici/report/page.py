@@ -12,7 +12,7 @@ import numpy as np
 from metaici import __version__
 from metaici.data.episode import Episode
 from metaici.data.wording import describe, short
-from metaici.evaluation import _runs, band
+from metaici.evaluation import band, free_runs
 from metaici.model import Model
 from metaici.report import figures
 from metaici.report.labels import labels
@@ -88,7 +88,7 @@ def _episodes(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list
     for i in sorted(sorted(range(len(runs)), key=lambda i: -runs[i].episode.steps)[:EPISODES]):
         whole = runs[i].episode
         episode, warmup = whole[:ROWS] if len(whole) > ROWS else whole, runs[i].warmup
-        run, *draws = (_runs(m.plant, m.profile, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
+        run, *draws = (free_runs(m.plant, m.profile, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
         plots = [
             (name, figures.simulation(run, draws, symbol, channel))
             for symbol, names in (("y", outputs), ("u", inputs))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metaici.certificate import Certificate
-from metaici.evaluation import Evaluation, _runs
+from metaici.evaluation import Evaluation, free_runs
 from metaici.model import Model
 from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
@@ -61,7 +61,7 @@ class Evidence:
         run = max(self.scores.runs, key=lambda run: run.episode.steps)
         episode = run.episode[: run.warmup + 2000]
         reach, logged = np.ptp(self.model.profile.y_range, axis=0), episode.y[run.warmup :]
-        runs = (_runs(draw.plant, draw.profile, [episode], run.warmup)[0] for draw in self.sampled)
+        runs = (free_runs(draw.plant, draw.profile, [episode], run.warmup)[0] for draw in self.sampled)
         lost = sum(not np.all(np.abs(other.y - logged) < reach) for other in runs)
         return self.sampled if 5 * lost < len(self.sampled) else []
 
