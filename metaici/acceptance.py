@@ -28,6 +28,8 @@ def accept(
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
     fit, last = followed(weights, task), leading(task)
     spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
+    if last.ny > 10:  # In a field some points hardly move, so each is judged against a typical one.
+        spread = np.maximum(spread, np.median(spread))
     error = np.sqrt(fit.residuals.variance[: last.ny]) / spread
     if fit.diverged or not error.max() < 10 or (last.controller is None and fragile(fit)):
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")

@@ -68,7 +68,7 @@ class Profile:
             r_rest=r.mean(axis=0) * ((np.ptp(r, axis=0) == 0) | (np.arange(u.shape[1]) >= driven)),
             setpoint=np.median(stack(own, "setpoint"), axis=0),
             longest=np.array(max(e.steps for e in episodes)),
-            warmup=np.array(np.clip(round(2 / pace([episodes], y_scale)), 10, 100)),
+            warmup=np.array(np.clip(round(2 / pace([episodes])), 10, 100)),
             states=x[kept],
             inputs=u[kept],
             state_scale=variation(x[known]),

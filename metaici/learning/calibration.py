@@ -21,6 +21,8 @@ from metaici.learning.team import Team
 WIDTHS = np.geomspace(1e-5, 3, 40)
 MOST_SOURCES = 24
 FOLDS = 6
+# The `release` of a parameter that the operator pins.
+PINNED = 1e-3
 
 
 class Remainder(NamedTuple):
@@ -61,11 +63,12 @@ def _best_spread(remainders: list[Remainder], release: np.ndarray, groups: np.nd
     return spread, float(sum(remainder.costs(spread, np.ones(1))[0] for remainder in remainders))
 
 
-def own_error(family: Family, normals: list[Normal]) -> np.ndarray:
+def own_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.ndarray:
     """The covariance of the mean and each basis vector, in the adaptable parameters: (d + 1, a, d + 1, a)."""
     a, blocks = family.adaptable, family.size + 1
     index = np.concatenate([a, len(family.mean) + np.arange(family.basis.size)])
     matrix = family.shared(normals, 0.0, pull=1.0).matrix[index][:, index]
+    matrix = matrix + np.diag(np.tile(release[a] == PINNED, blocks) / PINNED**2)
     scale = np.outer(*[np.abs(np.diag(matrix)) ** -0.5] * 2)
     values, vectors = np.linalg.eigh(matrix * scale)
     return (vectors / np.maximum(values, 1e-13) @ vectors.T * scale).reshape(blocks, len(a), blocks, len(a))
@@ -118,7 +121,7 @@ class Sources:
         for fold in range(folds):
             rest = np.flatnonzero(np.arange(tasks) % folds != fold)
             family, normals = self._refitted(rest, min(size, len(rest) - 1))
-            error = own_error(family, normals)
+            error = own_error(family, normals, self.release)
             for i in range(fold, tasks, folds):
                 normal, shift = self._about(i, family.mean), family.mean - self.family.thetas[i]
                 own = family.basis.T @ normal.matrix @ family.basis + 1e-2 * np.eye(family.size)

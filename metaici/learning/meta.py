@@ -9,7 +9,7 @@ from metaici import archive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
 from metaici.learning.belief import Belief, Member, Single
-from metaici.learning.calibration import MOST_SOURCES, Sources, own_error
+from metaici.learning.calibration import MOST_SOURCES, PINNED, Sources, own_error
 from metaici.learning.checkpoint import State
 from metaici.learning.contract import Job
 from metaici.learning.family import Family
@@ -30,10 +30,8 @@ FAMILY_ROWS = 12_000
 LARGEST_CONTEXT = 6
 # The last fit runs in rounds, between which it can be checkpointed.
 ROUNDS, ROUND_ITERATIONS = 6, 4
-# With more sources than this, the held-out rows of each say as much about the context's size as leaving one out.
-FEW_SOURCES = 12
 # A misfit that all sources share cannot be seen by leaving one out. This factor on the variance allows for it.
-SHARED_BIAS = 2.5
+SHARED_BIAS = 4.0
 
 
 @dataclass(frozen=True)
@@ -112,9 +110,9 @@ class MetaTraining:
 
     def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""
-        team, a = self.job.team, start.adaptable
-        belief = Belief.of(start)
-        belief = replace(belief, std=np.where(start.pinned, 1e-3, belief.std))
+        team, belief = self.job.team, Belief.of(start)
+        # Coordinates that vary with z can make the family more nearly affine, but a bend in them only overfits.
+        a = np.flatnonzero(start.adaptable & ~(start.pinned & (belief.group > 0)))
         family = Family(belief, a, start.theta, np.zeros((len(a), 0)), np.zeros((len(tasks), 0)), team)
         lengths = window_lengths(start, max(team.gather([max(e.steps for task in tasks for e in task)])))
         problems = [Problem.of(start, task, lengths[0], True, self.job.device) for task in tasks]
@@ -158,6 +156,7 @@ class MetaTraining:
     def _calibrated(self, fit: Fit[Family]) -> Weights:
         family, team, a = fit.point, self.job.team, fit.point.adaptable
         release = np.minimum(family.belief.std, np.maximum(1.0, np.abs(family.mean)))
+        release[fit.form.at(family.mean).pinned & (family.belief.group == 0)] = PINNED
         root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
         picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
         alone = [
@@ -173,12 +172,12 @@ class MetaTraining:
             family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
         )
         found = sources.calibrated(family.size)
-        if self.size is None and team.tasks <= FEW_SOURCES and 1 < family.size < team.tasks - 1:  # noqa: SIM102
+        if self.size is None and 1 < family.size < team.tasks - 1:  # noqa: SIM102
             if sources.calibrated(family.size - 1).cost < found.cost:
                 smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
                 if not smaller.diverged:
                     return self._calibrated(smaller)
-        error = SHARED_BIAS * own_error(family, normals)
+        error = SHARED_BIAS * own_error(family, normals, release)
         error[0, :, 0] += np.diag(found.spread**2)
         tables = [problem.table for problem in fit.problems]
         starts, low, high, u = zip(

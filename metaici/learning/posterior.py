@@ -21,8 +21,6 @@ MANY_WINDOWS = 12
 SHORTEST = 12
 # The `effective_memory` to assume for a plant with no relatives.
 USUAL_MEMORY = 8.0
-# Allows for what the linearisation leaves out. Set so that bands cover as they claim: see docs/trust.md.
-CALIBRATION = 1.15
 
 
 def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +70,7 @@ def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray
         least = memory * np.mean((variance * fit.weighting[0] ** 2)[errors.active])
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     # Coloured errors may be the model's own misfit, which more data do not average out.
-    identity, allowance = np.eye(len(gram)), CALIBRATION * min(fit.residuals.correlation_time, 8) ** (1 / 3)
+    identity, allowance = np.eye(len(gram)), min(fit.residuals.correlation_time, 8) ** (1 / 3)
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
     noise = variance * errors.active
     return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}

@@ -28,7 +28,7 @@ def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
     held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
     margin = max(new.margin, old.margin)
     # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
-    samples = 3 * old.independent
+    samples = 3 * np.sqrt(old.independent * new.independent)
     price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
     if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
         margin = 0.01

@@ -131,7 +131,7 @@ def _rows(starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 def excerpt(task: list[Episode], rows: int) -> list[Episode]:
     """About `rows` steps, spread evenly over the task, in whole episodes or long stretches."""
-    if sum(episode.steps for episode in task) <= rows:
+    if sum(episode.steps for episode in task) <= 1.3 * rows:
         return task
     longest = rows // 4
     pieces = []

@@ -53,7 +53,7 @@ class Operator(ABC):
     def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
         """Masks of entries that can be held still at no loss, because others can make up for them.
 
-        No data limit such a trade, so families and posteriors must leave it out.
+        No data limit such a trade, so a posterior must leave it out.
         """
         return {}
 
@@ -153,9 +153,9 @@ class Weights:
 
     @cached_property
     def adaptable(self) -> np.ndarray:
-        """The indices in `theta` of the parameters that vary between plants, and between posterior draws."""
+        """The operator's `adaptable`, as a mask over `theta`."""
         names = self.operator.adaptable or tuple(self.params)
-        return np.flatnonzero(self.flatten({name: name in names for name in self.params}) & ~self.pinned)
+        return self.flatten({name: name in names for name in self.params})
 
     @cached_property
     def pinned(self) -> np.ndarray:

@@ -30,12 +30,13 @@ def plain_units(tasks: list[list[Episode]], input_name: str) -> Arrays:
     return units
 
 
-def pace(tasks: list[list[Episode]], y_scale: np.ndarray) -> float:
-    """How far the fastest output moves in a sample, in standard deviations: the unit of scaled time.
+def pace(tasks: list[list[Episode]]) -> float:
+    """How far the fastest output moves in a sample, in its task's standard deviations: the unit of scaled time.
 
     It is read at the longest lag over which y is still correlated, where noise matters least.
     """
-    outputs = [episode.y / y_scale for task in tasks for episode in task]
+    scales = [variation(stack(task, "y")) for task in tasks]
+    outputs = [episode.y / scale for task, scale in zip(tasks, scales, strict=True) for episode in task]
     lag, rate = 1, 1.0
     while moves := [y[lag:] - y[:-lag] for y in outputs if len(y) > lag]:
         distance = float(np.sqrt(np.mean(np.concatenate(moves) ** 2, axis=0)).max())

@@ -51,7 +51,7 @@ class StateSpace(Operator):
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
         """A damped chain of integrators, in which the hidden states are the outputs' rates."""
         constants = standard_units(tasks)
-        constants["h"] = np.array(pace(tasks, constants["y_scale"]))
+        constants["h"] = np.array(pace(tasks))
         ny, nu = tasks[0][0].ny, tasks[0][0].nu
         n = self.order or 2 * ny
         if n < ny:
@@ -103,7 +103,7 @@ class StateSpace(Operator):
     def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
         """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
 
-        The outputs' rows come first, so that a hidden state that is an output's rate stays so in every plant.
+        The outputs' rows come first, so that a hidden state that is an output's rate stays so.
         """
         a, c, n, ny = params["A"], params["c"], len(params["A"]), len(constants["y_scale"])
         moves = np.eye(n * (n + 1))[ny * (n + 1) :].reshape(-1, n, n + 1)
@@ -111,7 +111,9 @@ class StateSpace(Operator):
         if len(moves):
             effects = (moves[..., :n] @ affine - a @ moves) * np.where(np.arange(n) < ny, 100.0, 1.0)[:, None]
             mask[scipy.linalg.qr(effects.reshape(len(moves), -1), mode="r", pivoting=True)[1][: len(moves)]] = True
-        return {"A": mask.reshape(n, n + 1)[:, :n], "c": mask.reshape(n, n + 1)[:, n]}
+        rows = mask.reshape(n, n + 1)
+        # Where a whole row is held, a tanh in it would only bend the hidden states' coordinates.
+        return {"A": rows[:, :n], "c": rows[:, n], "V": rows.all(axis=1, keepdims=True)}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""

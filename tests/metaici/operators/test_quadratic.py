@@ -17,8 +17,6 @@ from metaici.learning.sensitivities import sensitivities
 from metaici.loops import Drive, unroll
 from metaici.operators.contract import Weights
 
-# Next to its fixed ends the field is about as small as the noise.
-pytestmark = pytest.mark.filterwarnings("ignore:The model explains little")
 QUADRATIC = metaici.Quadratic()
 
 
