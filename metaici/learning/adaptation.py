@@ -9,7 +9,7 @@ import scipy.special
 
 from metaici.data.episode import Episode
 from metaici.learning.belief import Member
-from metaici.learning.calibration import WIDTHS, Remainder, error_at
+from metaici.learning.calibration import PINNED, WIDTHS, Remainder, error_at
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.posterior import embedded, greatest_gain, posterior, square_root
 from metaici.learning.problem import Problem
@@ -135,6 +135,13 @@ class Adaptation:
         a, release = self.prior.learned["adaptable"], self.prior.learned["release"]
         basis = member.point.root[a]
         root = self._root(basis @ basis.T + self._error(member) + np.diag((width * release[a]) ** 2))
+        # The basis may turn the hidden coordinates. In a draw, other weights must give that effect instead.
+        held = np.flatnonzero(release == PINNED)
+        if len(held):
+            free, matrix = np.setdiff1d(a, held), fit.normals()[0].matrix
+            ridged = matrix[free][:, free] + np.diag(release[free] ** -2.0)
+            root[free] += np.linalg.solve(ridged, matrix[free][:, held] @ root[held])
+            root[held] = 0.0
         return replace(fit.weights[0], learned=posterior(fit, root, float(self.prior.learned["memory"])))
 
     @cached_property

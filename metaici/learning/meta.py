@@ -30,8 +30,9 @@ FAMILY_ROWS = 12_000
 LARGEST_CONTEXT = 6
 # The last fit runs in rounds, between which it can be checkpointed.
 ROUNDS, ROUND_ITERATIONS = 6, 4
+WORTH_A_ROUND = 5e-4
 # A misfit that all sources share cannot be seen by leaving one out. This factor on the variance allows for it.
-SHARED_BIAS = 4.0
+SHARED_BIAS = 3.0
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class MetaTraining:
             self.job.checkpoint.save(lambda fit=fit, done=done: self._state(fit, done), now=not done)  # type: ignore[misc]
             progress.report(0.65 + 0.3 * done / ROUNDS, "all data")
             require_convergence(fit)
-            before, fit = fit.residuals.size, fit.minimised(ROUND_ITERATIONS, 3e-4)
-            done = done + 1 if before - fit.residuals.size > 2e-3 else ROUNDS
+            before, fit = fit.residuals.size, fit.minimised(ROUND_ITERATIONS, 1e-4)
+            done = done + 1 if before - fit.residuals.size > WORTH_A_ROUND else ROUNDS
         self.job.checkpoint.save(lambda: self._state(fit, done), now=True)
         progress.report(0.95, "leaving sources out")
         return self._calibrated(fit)
@@ -144,11 +145,12 @@ class MetaTraining:
 
     def _on_all_data(self, draft: Fit[Family]) -> Fit[Family]:
         require_convergence(draft)
+        draft = draft.using_all_data().minimised(30, 2e-4)  # Steps cost least while they see only the excerpts.
         pairs = dict(zip(draft.problems, self.tasks, strict=True))
 
         def whole(problem: Problem, weights: Weights) -> Problem:
             if problem.table.episodes is pairs[problem]:
-                return replace(problem, hold_out=False)
+                return problem
             return followed(weights, pairs[problem], device=self.job.device).problems[0]
 
         return replace(draft, problems=draft.each(whole))
