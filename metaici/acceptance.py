@@ -11,9 +11,10 @@ from metaici.data.episode import Episode
 from metaici.data.excitation import REMEDY, UNEXCITED
 from metaici.errors import ADVICE, FitError, FitWarning
 from metaici.learning.staging import followed, fragile
-from metaici.model import Model, plant_of
+from metaici.model import Model
 from metaici.operators.contract import Weights
 from metaici.profile import Profile, leading
+from metaici.simulation import plant_of
 from metaici.stability import Loop
 
 # Below this FIT on its own data, a model comes with a warning.
@@ -38,6 +39,10 @@ def accept(
     model = Model(weights, Signature.of(last), last.controller, profile, (), last.names, last.disturbances)
 
     doubts = list(known_doubts)
+    if (worst := 100 * (1 - error.max())) < POOR_FIT:
+        if any(doubt.startswith(UNEXCITED) for doubt in doubts):
+            raise FitError(f"Neither r nor the setpoint varies and y is mostly noise, so there is no model. {REMEDY}")
+        doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
     if last.controller is not None:
         loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
         if loop.diverges():
@@ -50,12 +55,6 @@ def accept(
                 f"The model's closed loop is unstable at its equilibrium (spectral radius "
                 f"{loop.spectral_radius:.5f}), though it stays bounded. Trust it only if the real loop hunts too."
             )
-    if (worst := 100 * (1 - error.max())) < POOR_FIT:
-        if any(doubt.startswith(UNEXCITED) for doubt in doubts):
-            raise FitError(
-                f"The data cannot identify the plant: neither r nor the setpoint varies, and y is mostly noise. {REMEDY}"
-            )
-        doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
     for doubt in doubts:
         warnings.warn(doubt, FitWarning, stacklevel=3)
     assumed = ["u was not logged: the controller's law was assumed."] * any(e.u_assumed for e in task)

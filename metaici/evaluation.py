@@ -75,9 +75,8 @@ class Evaluation:
         for name, values in rows.items():
             cells = ["diverges"] if values is None else [f"{v:.1f}" if abs(v) < 1e5 else f"{v:.1e}" for v in values]
             lines.append(f"{name:<16}" + "".join(f"{cell:>10}" for cell in cells))
-        lines.append(
-            f"{len(self.runs)} episode{'s' * (len(self.runs) > 1)}, after a warm-up of {max(r.warmup for r in self.runs)} samples."
-        )
+        count, warmup = len(self.runs), max(r.warmup for r in self.runs)
+        lines.append(f"{count} episode{'s' * (count > 1)}, after a warm-up of {warmup} samples.")
         if diverged := sum(r.diverged for r in self.runs):
             lines.append(
                 f"The open-loop run diverged in {diverged}. For an unstable plant it does so even with a good "

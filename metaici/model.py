@@ -16,27 +16,20 @@ from metaici.certificate import Certificate, Claim
 from metaici.data.arrays import held
 from metaici.data.checks import Signature, as_episodes
 from metaici.data.episode import Episode
+from metaici.devices import require_device
 from metaici.differences import jacobian
 from metaici.equilibria import holding_input
 from metaici.estimation import Estimator
 from metaici.evaluation import DRAWS, Evaluation, band, evaluate
 from metaici.learning.updating import updated
-from metaici.loops import open_loop
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.suitability import prepared, require_measured_state
 from metaici.profile import Profile
-from metaici.simulation import History, LoopResponse
+from metaici.simulation import History, LoopResponse, plant_of
 from metaici.stability import Loop
 
 if TYPE_CHECKING:
     import control
-
-
-def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray) -> System:
-    """The plant u -> y: the operator's own system, or the one rebuilt from its loop."""
-    if weights.operator.kind == "plant" or controller is None:
-        return weights.system
-    return open_loop(weights.system, controller, setpoint)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,14 +77,17 @@ class Model:
         """The state estimator behind `history` and `evaluate`."""
         return self.profile.estimator(self.plant)
 
-    def simulate(self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None) -> np.ndarray:
+    def simulate(
+        self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, device: str = "cpu"
+    ) -> np.ndarray:
         """The plant without its controller: (T, nu) inputs give (T + 1, ny) outputs.
 
         y0: the first output. Hidden states start at rest with it. The default is the data's mean.
         history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it.
+        device: a torch device, such as "cuda", for a large batch. The result is NumPy all the same.
         A leading batch axis on u or y0, or a list of histories, gives a batch. Nothing is clamped.
         """
-        return simulation.simulate(self, u, y0, history)
+        return simulation.simulate(self, u, y0, history, require_device(device))
 
     def simulate_loop(
         self,
@@ -102,14 +98,15 @@ class Model:
         controller: Controller | None = None,
         y0: ArrayLike | None = None,
         history: History = None,
+        device: str = "cpu",
     ) -> LoopResponse:
         """The plant under its own or another controller; the result has `.y` and `.u`.
 
-        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, or to
-        the data's constant bias, and the setpoint to the history's last or the data's median. An integrator starts at the input that holds
-        y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
+        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, or to the
+        data's constant bias, and the setpoint to the history's last or the data's median. An integrator starts at
+        the input that holds y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
         """
-        return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history)
+        return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history, require_device(device))
 
     def evaluate(self, episodes: Episode | Iterable[Episode], *, warmup: int | None = None) -> Evaluation:
         """Score free runs, in closed and in open loop, against recorded episodes.

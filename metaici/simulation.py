@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count
-from closedloop_envs.system import Controller
+from closedloop_envs.system import Controller, System
 from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
 from metaici.data.disturbances import widened
 from metaici.data.episode import Episode, check_controller, count_inputs
 from metaici.equilibria import engaged, holding_input
-from metaici.loops import Drive, run
+from metaici.loops import Drive, open_loop, run, unroll
+from metaici.operators.contract import Weights, tensors
 
 if TYPE_CHECKING:
     from metaici.model import Model
@@ -31,11 +32,19 @@ class LoopResponse(NamedTuple):
     u: np.ndarray
 
 
-def simulate(model: "Model", u: ArrayLike, y0: ArrayLike | None, history: History) -> np.ndarray:
+def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray, device: str = "cpu") -> System:
+    """The plant u -> y: the operator's own system, or the one rebuilt from its loop. Off the CPU it is torch's."""
+    operator, system = weights.operator, weights.system
+    if device != "cpu":
+        system = operator.build(tensors(weights.params, device), tensors(weights.constants, device))
+    return system if operator.kind == "plant" or controller is None else open_loop(system, controller, setpoint)
+
+
+def simulate(model: "Model", u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
     """See `Model.simulate`."""
     x, _ = start(model, y0, history)
     (inputs, x), batched = _aligned(u=(_sequence("u", u, model.nu), 2), start=(x, 1))
-    y = run(model.plant, x, Drive.open(inputs, model.ny)).signals[..., : model.ny]
+    y = _signals(model, x, Drive.open(inputs, model.ny), device)[..., : model.ny]
     return y if batched else y[0]
 
 
@@ -47,6 +56,7 @@ def simulate_loop(
     controller: Controller | None,
     y0: ArrayLike | None,
     history: History,
+    device: str,
 ) -> LoopResponse:
     """See `Model.simulate_loop`."""
     controller, profile = controller_of(model, controller), model.profile
@@ -67,7 +77,7 @@ def simulate_loop(
     else:
         u = holding_input(model.plant, x, profile)
         xc = engaged(controller, y, target[:, 0], u - bias)
-    result = run(model.plant, x, Drive.under(controller, xc, excitation, target)).signals
+    result = _signals(model, x, Drive.under(controller, xc, excitation, target), device)
     result = result if batched else result[0]
     return LoopResponse(result[..., : model.ny], result[..., :-1, model.ny :])
 
@@ -98,6 +108,15 @@ def start(model: "Model", y0: ArrayLike | None, history: History) -> tuple[np.nd
     if y.ndim > 2 or y.shape[-1] != model.ny or not y.size:
         raise ValueError(f"y0 must have shape ({model.ny},) or (batch, {model.ny}); got {y.shape}.")
     return model.plant.init(y), []
+
+
+def _signals(model: "Model", x: np.ndarray, drive: Drive, device: str) -> np.ndarray:
+    if device == "cpu":
+        return run(model.plant, x, drive).signals
+    import torch
+
+    plant = plant_of(model.weights, model.controller, model.profile.setpoint, device)
+    return unroll(plant, torch.tensor(x, device=device), drive)[0].cpu().numpy()
 
 
 def _sequence(name: str, value: ArrayLike, channels: int) -> np.ndarray:

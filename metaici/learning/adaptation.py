@@ -156,7 +156,7 @@ class Adaptation:
 
     def _within(self, fit: Fit[Member], known: np.ndarray, width: float) -> Fit[Member]:
         """Minimise under the prior N(mean, known known' + width^2 diag(release^2))."""
-        root = np.linalg.qr(np.hstack([known, np.diag(width * self.prior.learned["release"])]).T, mode="r").T
+        root = np.transpose(np.linalg.qr(np.vstack([known.T, np.diag(width * self.prior.learned["release"])]), "r"))
         z = np.linalg.solve(root, fit.point.thetas[0] - self.prior.theta)
         return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimised(40, 2e-3)
 

@@ -142,7 +142,7 @@ class Fit(Generic[P]):
         The noise levels and the prior's widths are estimated anew whenever the cost has halved, and every
         few steps: the objective is the posterior with those at their most likely values.
         """
-        fit, damping, stalls, age = self, min(self.damping, 1e-3), 0, 0
+        fit, damping, stalls, age = self, min(self.damping, 1e-3), 0.0, 0
         cost = reference = np.inf
         for iteration in range(iterations):
             progress.report(iteration / iterations)

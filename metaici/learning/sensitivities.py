@@ -57,8 +57,7 @@ def _operator_jacobians(
     import torch
     from torch.func import jacrev, vmap
 
-    constants = {name: value.to(device) for name, value in tensors(weights.constants).items()}
-    theta = torch.tensor(weights.theta, device=device)
+    constants, theta = tensors(weights.constants, device), torch.tensor(weights.theta, device=device)
 
     def derivatives(method: str, *arrays: np.ndarray) -> list[np.ndarray]:
         def call(*values: torch.Tensor) -> torch.Tensor:

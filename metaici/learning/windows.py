@@ -118,7 +118,7 @@ class Table:
         role, kind = np.zeros(logged.shape, dtype=np.int8), 1 + self.held[rows]
         role[..., :ny] = (kind * (time <= steps[:, None]))[..., None]
         # A measured disturbance is an input that no controller moves, so it has no error.
-        driven = role.shape[2] - self.episodes[0].disturbances
+        driven = logged.shape[2] - self.episodes[0].disturbances
         role[..., ny:driven] = (kind * ((time < steps[:, None]) & self.closed[rows]))[..., None]
         past = self.u[starts[:, None] + np.arange(-delay, 0)].reshape(len(starts), -1)
         return Windows(drive, starts, logged, role, past)

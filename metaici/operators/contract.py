@@ -70,11 +70,11 @@ class Operator(ABC):
         return _OnNumPy(self, params, constants)
 
 
-def tensors(arrays: Arrays) -> Arrays:
+def tensors(arrays: Arrays, device: str = "cpu") -> Arrays:
     """Torch copies of NumPy arrays."""
     import torch
 
-    return {name: torch.tensor(np.array(value)) for name, value in arrays.items()}
+    return {name: torch.tensor(np.array(value), device=device) for name, value in arrays.items()}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from plants import family
 
 from metaici import PID, Gain, StateSpace
+from metaici.estimation import Estimator
+from metaici.kernels.jit import jit
 from metaici.kernels.tanh import tanh_in_place
 from metaici.learning.sensitivities import sensitivities
 from metaici.loops import Drive, run
@@ -42,7 +42,7 @@ def test_rollout_and_sensitivities_equal_the_plain_ones(operator, controller):
         assert np.allclose(compiled, original, atol=1e-11)
     assert np.allclose(weights.system.step(x0, r[:, 0]), plain.step(x0, r[:, 0]), atol=1e-12)
     weight = rng.random((3, 13, 3)) * (run(plain, x0, drive).signals != 0)
-    expected = sensitivities(replace(weights), x0, drive, weight, True)[1]
+    expected = sensitivities(weights, x0, drive, weight, True)[1]
     assert np.allclose(weights.system.sensitivities(x0, drive, weight, True)[1], expected, atol=1e-6)
 
 
@@ -56,3 +56,20 @@ def test_tanh_is_exact_to_rounding():
 def test_nan_is_not_hidden():
     system = Weights.first(StateSpace(order=2), family("Pendulum", 1, 2), 0).system
     assert np.isnan(system.step(np.array([np.nan, 0.0]), np.zeros(1))).all()
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_rest_states_and_the_filter_equal_the_plain_ones(operator):
+    rng, (task,) = np.random.default_rng(0), family("Pendulum", 1, 3)
+    weights = Weights.first(operator, [task], 0)
+    weights = weights.at(weights.theta + 0.1 * rng.normal(size=len(weights.theta)))
+    plain, n = operator.build(weights.params, weights.constants), operator.order + operator.dead_time()
+    y, u = (np.stack([getattr(episode, name)[:20] for episode in task]) for name in "yu")
+    assert np.allclose(weights.system.init(y), plain.init(y), atol=1e-5)
+    settings = np.array([1e-2, 1e-3]), rng.random(n) / 10, np.eye(n) + 0.1, np.ones(n)
+    assert np.allclose(*(Estimator(plant, *settings).follow(y, u) for plant in (weights.system, plain)), atol=1e-5)
+
+
+def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    assert jit(lambda x: x + 1)(1) == 2

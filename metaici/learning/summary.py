@@ -1,0 +1,67 @@
+"""From a fitted family to the prior that is kept of it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from metaici.learning.belief import Member
+from metaici.learning.calibration import MOST_SOURCES, PINNED, Sources, own_error
+from metaici.learning.family import Family
+from metaici.learning.gauss_newton import Fit
+from metaici.learning.posterior import effective_memory, embedded
+from metaici.operators.contract import Weights
+
+# A misfit that all sources share cannot be seen by leaving one out. This factor on the variance allows for it.
+SHARED_BIAS = 3.0
+
+
+def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
+    """The mean plant, with what `adapt` needs. With `may_shrink`, directions that left-out sources do not need go."""
+    family, team, a = fit.point, fit.team, fit.point.adaptable
+    release = np.minimum(family.belief.std, np.maximum(1.0, np.abs(family.mean)))
+    release[fit.form.at(family.mean).pinned & (family.belief.group == 0)] = PINNED
+    memory = _memory(fit, release)
+    weighting = fit.residuals.weighting * [[(fit.residuals.correlation_time / memory) ** 0.5], [1.0]]
+    normals = fit.normals(weighting)
+    sources = Sources.of(
+        family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
+    )
+    found = sources.calibrated(family.size)
+    if may_shrink and 1 < family.size < team.tasks - 1 and sources.calibrated(family.size - 1).cost < found.cost:
+        smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
+        if not smaller.diverged:
+            return summarised(smaller, True)
+    error = SHARED_BIAS * own_error(family, normals, release)
+    error[0, :, 0] += np.diag(found.spread**2)
+    tables = [problem.table for problem in fit.problems]
+    starts, low, high, u = zip(
+        *team.gather([(t.y[0], t.y.min(0), t.y.max(0), t.u.mean(0)) for t in tables]), strict=True
+    )
+    learned = {
+        "basis": family.root,
+        "sources": np.array(team.gather(list(family.z))),
+        "error": error,
+        "scale": np.array(found.scale),
+        "release": release,
+        "noise": fit.residuals.variance * fit.residuals.active,
+        "memory": np.array(memory),
+        "adaptable": a,
+        "first_outputs": np.array(starts),
+        "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),
+        "u_mean": np.mean(u, axis=0),
+    }
+    return replace(fit.form.at(family.mean), learned=learned)
+
+
+def _memory(fit: Fit[Family], release: np.ndarray) -> float:
+    """The sources' mean `effective_memory`."""
+    family, team, a = fit.point, fit.team, fit.point.adaptable
+    root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
+    picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
+    alone = [
+        Fit(fit.form, Member(theta, root, np.zeros(root.shape[1])), [problem])
+        for i, theta, problem in zip(team.share, family.thetas, fit.problems, strict=True)
+        if i in picks
+    ]
+    memories = team.gather([effective_memory(one, root) for one in alone])
+    return max(float(np.mean(memories)), fit.residuals.correlation_time)

@@ -1,0 +1,106 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import context_run
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from plants import ROOT, Lag, family, oven_episode, record, white
+
+import metaici
+from metaici import StateSpace
+from metaici.learning import checkpoint, meta
+from metaici.learning.problem import Problem
+from metaici.operators.contract import Weights
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return context_run.prior()
+
+
+def prediction(prior):
+    (episode,) = metaici.collect(gym.make(context_run.ID), seed=9)
+    return prior.adapt(episode).simulate(episode.u, y0=0.3)
+
+
+@pytest.mark.parametrize("knee", [np.inf, 0.3])
+def test_the_normal_equations_are_those_of_the_cost(knee):
+    task, rng = family("Lienard", 1, 2)[0], np.random.default_rng(0)
+    weights = Weights.first(StateSpace(2, 3, 1), [task], 0)
+    weights = weights.at(weights.theta + 0.1 * rng.normal(size=len(weights.theta)))
+    problem, weighting = Problem.of(weights, task, 15, hold_out=True), np.array([[2.0, 5.0], [knee, knee]])
+    normal, move = problem.normal(weights, weighting), 1e-6 * rng.normal(size=len(weights.theta))
+    moved = problem.starting_at(problem.starts + normal.start_step(move, 1e-6))
+    fall = problem.costs(weights, weighting).sum() - moved.costs(weights.at(weights.theta + move), weighting).sum()
+    assert fall == pytest.approx(normal.gain(move, 1e-6), rel=1e-3)
+
+
+def test_two_ranks_load_their_own_tasks_and_give_the_result_of_one(alone, tmp_path):
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, ROOT / "tests" / "context_run.py", tmp_path]
+    subprocess.run(command, env=variables, check=True, timeout=600)
+    first, second = (metaici.load(tmp_path / rank) for rank in "01")
+    assert [(tmp_path / f"{rank}.txt").read_text() for rank in "01"] == ["[0, 1]", "[2, 3, 4]"]
+    assert np.array_equal(first.weights.theta, second.weights.theta)
+    assert np.allclose(prediction(first), prediction(alone), atol=1e-6)
+    # The checkpoint of two ranks serves one process too.
+    assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "checkpoint")), prediction(alone), atol=1e-6)
+
+
+def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
+    def killed(self, state, now=False):
+        save(self, state, now=True)
+        raise KeyboardInterrupt
+
+    save = checkpoint.Checkpoint.save
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoint.Checkpoint, "save", killed)
+        context_run.prior(checkpoint=tmp_path / "run")
+    monkeypatch.delattr(meta.Drafting, "best")
+    assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "run")), prediction(alone), atol=1e-9)
+    with pytest.raises(ValueError, match="not a checkpoint of this run"):
+        context_run.prior(checkpoint=tmp_path / "run", seed=1)
+
+
+def test_fit_resumes_too(oven, tmp_path):
+    for _ in range(2):
+        assert np.array_equal(
+            metaici.fit(oven_episode(), checkpoint=tmp_path / "run").weights.theta, oven.weights.theta
+        )
+
+
+def long_fit():
+    episodes = [record(Lag(), metaici.Gain(0.5), r=white(1500, s), noise=0.1, seed=s + 9) for s in range(3)]
+    return metaici.fit(episodes, operator=StateSpace(1, 0, 0), progress=False).weights.theta
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_threads_change_nothing_and_a_forked_worker_survives_them(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    serial = long_fit()
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert np.array_equal(long_fit(), serial)
+    child = multiprocessing.get_context("fork").Process(target=long_fit, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("device", ["cpu:0", "cuda"])
+def test_a_torch_device_gives_the_compiled_result(oven, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    model = metaici.fit(oven_episode(), operator=oven.operator, device=device)
+    u = 50 + white(40).reshape(2, 20, 1)
+    assert np.allclose(model.simulate(u, device=device), oven.simulate(u), atol=1e-3)
+    assert np.allclose(*(oven.simulate_loop(setpoint=305, steps=20, device=d).u for d in (device, "cpu")))
+
+
+def test_a_device_that_is_not_there_is_refused(oven):
+    with pytest.raises(ValueError, match="cannot be used here"):
+        oven.simulate([50.0], device="cuda:99")
