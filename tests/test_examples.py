@@ -30,3 +30,8 @@ def test_quickstart(example):
 @pytest.mark.filterwarnings("ignore::metaici.FitWarning")
 def test_qube_pendulum(example):
     assert figure(r"pole is at (\S+)", example("qube_pendulum", measured("qube_pendulum"))) > 5
+
+
+def test_feedback_bias(example):
+    last = example("feedback_bias").splitlines()[-1]
+    assert figure(r"loop ([\d.]+)", last) < 5 < 30 < figure(r"direct ([\d.]+)", last)

@@ -39,11 +39,10 @@ class MetaTraining:
         if self.size is not None and self.size >= team.tasks:
             raise ValueError(f"A context of size {self.size} needs more than {team.tasks} source tasks.")
         saved = self.job.checkpoint.load()
-        fit, done = (
-            self._restored(saved)
-            if saved
-            else (self._on_all_data(Drafting(self.first, self.tasks, self.size, self.job).best()), 0)
-        )
+        if saved:
+            fit, done = self._restored(saved)
+        else:
+            fit, done = self._on_all_data(Drafting(self.first, self.tasks, self.size, self.job).best()), 0
         while done < ROUNDS:
             self.job.checkpoint.save(partial(self._state, fit, done), now=not done)
             progress.report(0.65 + 0.3 * done / ROUNDS, "all data")

@@ -1,0 +1,98 @@
+"""jax-sysid and deepSI with 2 states and 16 hidden neurons, and otherwise the settings of their READMEs.
+
+Each takes training episodes and returns (predict, seconds of training, seconds of compiling).
+predict(episode) is the open-loop y after the first `WARMUP` samples, from which it finds the state.
+"""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable
+from unittest import mock
+
+import numpy as np
+import scipy.optimize
+
+import metaici
+from benchmarks.common import timed
+
+STATES, NEURONS, WARMUP = 2, 16, 20
+
+Trained = tuple[Callable[[metaici.Episode], np.ndarray], float, float]
+
+
+def ours(train: list[metaici.Episode], seed: int) -> Trained:
+    operator = metaici.StateSpace(STATES, NEURONS, delay=0, input_features=False)
+    model, seconds = timed(metaici.fit, train, operator=operator, seed=seed, progress=False)
+    return lambda episode: model.evaluate(episode, warmup=WARMUP).runs[0].y_open_loop, seconds, 0.0
+
+
+def jax_sysid(train: list[metaici.Episode], seed: int) -> Trained:
+    """A residual network, with 1000 steps of Adam and 1000 of L-BFGS. Compiling is timed by a run of one step each."""
+    import jax
+    from jax_sysid.models import Model
+
+    rng = np.random.default_rng(seed)
+    y, u = ([getattr(e, name)[: e.steps] for e in train] for name in "yu")
+    (y_mean, y_std), (u_mean, u_std) = ((np.mean(a), np.std(a)) for a in (y, u))
+    first = [0.5 * np.eye(STATES), np.zeros(NEURONS), np.zeros(STATES)]
+    sizes = [(0.1, STATES, 1), (0.1, 1, STATES), (0.1, NEURONS, STATES), (0.5, NEURONS, 1), (0.5, STATES, NEURONS)]
+    first += [size * rng.normal(size=shape) for size, *shape in sizes]
+
+    def advance(x, v, params):
+        a, inner_bias, outer_bias, b, _, from_state, from_input, out = params
+        return a @ x + b @ v + out @ jax.nn.sigmoid(from_state @ x + from_input @ v + inner_bias) + outer_bias
+
+    def trained(steps: int) -> Model:
+        model = Model(STATES, 1, 1, state_fcn=jax.jit(advance), output_fcn=jax.jit(lambda x, v, params: params[4] @ x))
+        model.init(params=first)
+        model.loss(rho_x0=1e-4, rho_th=1e-4)
+        model.optimization(adam_epochs=steps, lbfgs_epochs=steps, iprint=-1)
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            model.fit([(a - y_mean) / y_std for a in y], [(a - u_mean) / u_std for a in u])
+        return model
+
+    trained(1)
+    compiling, (model, seconds) = timed(trained, 1)[1], timed(trained, 1000)
+
+    @jax.jit
+    def simulate(x0, v):
+        return jax.lax.scan(lambda x, row: (advance(x, row, model.params), model.params[4] @ x), x0, v)[1]
+
+    def predict(episode: metaici.Episode) -> np.ndarray:
+        v, start = (
+            (np.vstack([episode.u, [0]])[: len(episode.y)] - u_mean) / u_std,
+            (episode.y[:WARMUP] - y_mean) / y_std,
+        )
+        x0 = scipy.optimize.least_squares(lambda x: np.ravel(simulate(x, v[:WARMUP]) - start), np.zeros(STATES)).x
+        return y_mean + y_std * np.array(simulate(x0, v))[WARMUP:]
+
+    return predict, seconds - compiling, compiling
+
+
+def deepsi(train: list[metaici.Episode], seed: int) -> Trained:
+    """SUBNET, with 10,000 steps of Adam and a tenth of the data to validate. The time is that to its best step."""
+    import deepSI as dsi
+    import torch
+    from deepSI.networks import MLP_res_net
+
+    def record(episode: metaici.Episode) -> dsi.Input_output_data:
+        return dsi.Input_output_data(u=np.append(episode.u, 0)[: len(episode.y)], y=episode.y[:, 0].copy())
+
+    torch.manual_seed(seed)
+    cut = len(train[0]) * 9 // 10
+    *parts, validation = map(record, train if len(train) > 1 else [train[0][:cut], train[0][cut:]])
+    nu, ny, norm = dsi.get_nu_ny_and_auto_norm(parts)
+    size = {"n_hidden_layers": 1, "n_hidden_nodes": NEURONS}
+    f, h = norm.f(MLP_res_net([STATES, nu], STATES, **size)), norm.h(MLP_res_net(STATES, ny, **size))
+    model = dsi.SUBNET(nu, ny, norm, nx=STATES, nb=WARMUP, na=WARMUP, f=f, h=h)
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, HOME=home),  # It keeps checkpoints there.
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        log, seconds = timed(dsi.fit, model, parts, validation, n_its=10_000, T=20, batch_size=256, val_freq=100)
+    share = max(1, np.argmin(log["NRMS_val"])) / (len(log["NRMS_val"]) - 1)
+    return lambda episode: model.simulate(record(episode)).y[WARMUP:, None], share * seconds, 0.0
