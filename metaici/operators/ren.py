@@ -84,11 +84,11 @@ class REN(Operator):
         """The matrix from (r, x, w), after a 1 if there are biases, to (artanh w, y, x+). Leading axes are kept."""
         h, e, _ = self._implicit(params)
         n, q, xp, ny = self.order, self.neurons, namespace(h), params["C2"].shape[-2]
-        diagonal = (h[..., n:-n, n:-n] * like(np.eye(q), h)).sum(-1)
-        neurons = h[..., n:-n, :-n] * like(-2 * np.tri(q, n + q, n - 1), h) / diagonal[..., None]
+        lower, diagonal = h[..., n:, :-n], h.diagonal(0, -2, -1)[..., n:-n, None]
+        neurons = lower[..., :q, :] * like(-2 * np.tri(q, n + q, n - 1), h) / diagonal
         unforced = xp.concat([neurons, join(params["C2"], params["D21"])], axis=-2)
         no_feedthrough = like(np.zeros((*h.shape[:-2], q + ny, params["B2"].shape[-1])), h)
-        following = xp.linalg.inv(e) @ join(params["B2"], h[..., -n:, :-n])
+        following = xp.linalg.inv(e) @ join(params["B2"], lower[..., q:, :])
         matrix = xp.concat([join(no_feedthrough, unforced), following], axis=-2)
         return join(params["bias"], matrix) if self.biases else matrix
 
@@ -97,7 +97,7 @@ class REN(Operator):
         x, n = params["X"], self.order
         h = x.mT @ x + like(EPSILON * np.eye(x.shape[-1]), x)
         p = h[..., -n:, -n:]
-        return h, (h[..., :n, :n] + p / self.rate**2 + params["Y"] - params["Y"].mT) / 2, p
+        return h, (h[..., :n, :n] + p * self.rate**-2 + params["Y"] - params["Y"].mT) * 0.5, p
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         _, e, p = self._implicit(params)
