@@ -13,7 +13,6 @@ from closedloop_envs.system import System
 from metaici.certificate import Claim
 from metaici.data.episode import Episode
 from metaici.differences import variation
-from metaici.learning.segments import Pool
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import plain_units
 
@@ -75,10 +74,11 @@ class SchurKoopman(Operator):
         if self.input_map == "state":
             params |= {"W": rng.normal(0, ny**-0.5, (self.hidden, ny)), "V": np.zeros((ny * nu, self.hidden))}
 
-        units, steps = plain_units(tasks, "r"), Pool.of([e for task in tasks for e in task]).draw(None, 1)
-        x, following = ((steps.y[0, :, k] - units["y_offset"]) / units["y_scale"] for k in (0, 1))
+        units, episodes = plain_units(tasks, "r"), [episode for task in tasks for episode in task]
+        rows = np.vstack([np.hstack([e.y[:-1], e.y[1:], e.r[: e.steps]]) for e in episodes])
+        x, following = ((rows[:, k : k + ny] - units["y_offset"]) / units["y_scale"] for k in (0, ny))
         params["encoder0"] *= FIRST_ACTIVATION * np.sqrt(self.hidden / ny) / variation(x)
-        network, r = self.build(params, units), (steps.r[0, :, 0] - units["v_offset"]) / units["v_scale"]
+        network, r = self.build(params, units), (rows[:, -nu:] - units["v_offset"]) / units["v_scale"]
         features = np.hstack([np.tanh(network.through(network.decoder[:-1], network.through(network.advance, x))), r])
         moments = features.T @ features + RIDGE * len(x) * np.eye(self.hidden + nu)
         params[f"decoder{last}"], params["B"] = np.hsplit(np.linalg.solve(moments, features.T @ following).T, [-nu])
