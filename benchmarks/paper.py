@@ -53,7 +53,7 @@ def true_equations(family: str, data: list[metaici.Episode], **ranges: tuple[flo
 def cell(values: ArrayLike, digits: int) -> str:
     """mean ± standard deviation over seeds."""
     v = np.asarray(values, dtype=float)
-    return f"{v.mean():.{digits}f} ± {v.std():.{digits}f}" if np.all(np.abs(v) < 1e4) else "diverges"
+    return f"{v.mean():.{digits}f} ± {v.std():.{digits}f}" if np.all(np.abs(v) < 1e3) else "diverges"
 
 
 def write_table(path: Path, header: list[str], rows: Iterable[list[str]]) -> None:

@@ -127,8 +127,8 @@ def adapted(name: str, checkpoints: dict[int, Weights], choice: tuple[int, int],
 
 
 def converged(start: Weights, seeds: range) -> list[Any]:
-    learner = HybridMAML(quasi_newton=80)
-    return [rebuilt(learner.adapt(start, transitions(seed), Job()), transitions(seed)) for seed in seeds]
+    """`HybridMAML`'s own adaptation."""
+    return [rebuilt(HybridMAML().adapt(start, transitions(seed), Job()), transitions(seed)) for seed in seeds]
 
 
 def scratch() -> Weights:
@@ -166,18 +166,19 @@ def tables(rollouts: dict[str, list[Rollouts]], folder: Path) -> None:
 
 
 def figure(rollouts: dict[str, list[Rollouts]], names: list[str], folder: Path) -> None:
-    """The first seed, in the paper's two cases."""
+    """The first seed, in the paper's two cases. The axes fit the true plant, so a bad run leaves them."""
     drawing, axes = plt.subplots(2, 2, sharex=True, layout="constrained", figsize=(9, 5))
     time = 0.05 * np.arange(200)
     for (state, test), panel in np.ndenumerate(axes):
         panel.plot(time, rollouts[names[0]][0].true[test, 2, :, state], color="0.75", lw=4, label="true plant")
+        panel.set_ylim(np.mean(panel.get_ylim()) + 0.65 * np.ptp(panel.get_ylim()) * np.array([-1, 1]))
         for name in names:
             panel.plot(time, rollouts[name][0].predicted[test, 2, :, state], lw=1.2, label=name)
     for i in (0, 1):
         axes[0, i].set_title(("Free swing from 1.8 rad", "Step of u = 1.8 from rest")[i])
         axes[1, i].set_xlabel("time, s")
         axes[i, 0].set_ylabel(("angle, rad", "rate, rad/s")[i])
-    drawing.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    drawing.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     drawing.savefig(folder / "figure1.png", dpi=110)
 
 
@@ -191,18 +192,18 @@ def main() -> None:
     meta = Recorded(updates=args.updates, folder=args.out / "fast-meta-ici").checkpoints()
     pooled = Recorded(updates=args.pooled_updates, inner_steps=0, folder=args.out / "pooled").checkpoints()
     plants = {"full data": [full_data(seed, args.out) for seed in seeds]}
-    plants |= adapted("Fast Meta-ICI", meta, on_target(meta), seeds)
+    plants |= adapted("Fast Meta-ICI, as printed", meta, on_target(meta), seeds)
     plants |= adapted("Fast Meta-ICI, chosen on sources", meta, on_sources(meta), seeds)
-    plants["Fast Meta-ICI, chosen on sources, L-BFGS"] = converged(meta[on_sources(meta)[0]], seeds)
-    for name, checkpoints in {"pooled": pooled, "scratch": {0: scratch()}}.items():
-        plants |= adapted(name, checkpoints, on_target(checkpoints), seeds)
+    plants["Fast Meta-ICI, L-BFGS"] = converged(meta[on_sources(meta)[0]], seeds)
+    plants |= adapted("pooled", pooled, on_target(pooled), seeds)
     plants["pooled, L-BFGS"] = converged(pooled[on_sources(pooled)[0]], seeds)
+    plants |= adapted("scratch", {0: scratch()}, on_target({0: scratch()}), seeds)
     plants["default method"] = [prior("Pendulum", seed - 1, args.priors).adapt(transitions(seed)) for seed in seeds]
     ranges = {"zeta": (0.05, 0.3), "omega": (0.5, 4.5)}
     plants["true equations"] = [true_equations("Pendulum", transitions(seed), **ranges) for seed in seeds]
     rollouts = {name: [pendulum_rollouts(plant) for plant in group] for name, group in plants.items()}
     tables(rollouts, args.out)
-    figure(rollouts, ["full data", "Fast Meta-ICI", "default method"], args.out)
+    figure(rollouts, ["Fast Meta-ICI, as printed", "Fast Meta-ICI, L-BFGS", "full data", "default method"], args.out)
 
 
 if __name__ == "__main__":

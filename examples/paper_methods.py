@@ -28,7 +28,7 @@ print(f"Meta-ICI: open-loop FIT {lienard_fit(model):.1f}\n{model.certificate()}\
 # Fast Meta-ICI: the whole state is measured, and the target gives 200 scattered transitions.
 ID = "Pendulum-ClosedLoop-v0"
 sizes = {"updates": 40, "task_batch": 4, "query": 16} if short else {"updates": 2000}
-learner = metaici.HybridMAML(quasi_newton=80, **sizes)
+learner = metaici.HybridMAML(**sizes)
 prior = metaici.meta_fit(sources(ID, 8 if short else 64, 40), operator=metaici.SchurKoopman(), learner=learner)
 model = prior.adapt(metaici.sample_transitions(metaici.collect(gym.make(ID), 200, seed=1000), 200))
 print(f"Fast Meta-ICI: open-loop NRMSE {pendulum_rollouts(model).nrmse.mean():.3f}\n{model.certificate()}")

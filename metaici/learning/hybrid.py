@@ -26,15 +26,15 @@ class HybridMAML:
     """min over theta and rates of the mean over tasks of L_roll(theta - rates * grad L_step(theta)) + penalty(theta).
 
     L_step is the mean squared error of single transitions plus the operator's penalty, and L_roll the squared
-    error summed over a rollout of `horizon` steps. The defaults are those of Fast Meta-ICI.
+    error summed over a rollout of `horizon` steps. The defaults are those of Fast Meta-ICI, but for `quasi_newton`.
 
     inner_rate, inner_steps, first_order: as in `MAML`, on `support` transitions of each source.
     meta_sgd: whether each parameter's rate is learned, from `inner_rate` (Li et al., 2017).
     meta_rate, updates, task_batch, clip: Adam on `query` rollouts of each source in a batch.
     held_out, validate_every, adapt_steps: this share of the sources is not trained on. It chooses the
         checkpoint, and how many steps up to `adapt_steps` a target gets. If that is none, the training sources do.
-    quasi_newton: if above zero, a target gets this many L-BFGS iterations on the error of its transitions in place
-        of those steps, with the learned rates as the metric. It is not part of the published method.
+    quasi_newton: a target gets this many L-BFGS iterations on the error of its transitions in place of those
+        steps, with the learned rates as the metric. 0 gives the published steps, which fall far short.
     fit_rate, fit_batch, epochs: Adam on one plant's rollouts in `fit`, which holds out that share of its episodes.
     """
 
@@ -52,7 +52,7 @@ class HybridMAML:
     held_out: float = 0.125
     validate_every: int = 100
     adapt_steps: int = 19
-    quasi_newton: int = 0
+    quasi_newton: int = 80
     fit_rate: float = 1e-3
     fit_batch: int = 256
     epochs: int = 100
@@ -137,10 +137,10 @@ class HybridMAML:
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         if self.quasi_newton:
             return replace(prior.at(self._converged(prior, task, job)), learned={})
-        steps = int(prior.learned["steps"])
+        steps = min(int(prior.learned["steps"]), self.adapt_steps)
         advice = (
             "The learned rates do not suit these data, which may reach further than the sources' did. "
-            f"Add such sources, or meta_fit with adapt_steps below {steps} or with quasi_newton=80."
+            f"Use an adapt_steps below {steps}, or leave quasi_newton at its default."
         )
         return replace(prior.at(last_sound(self.path(prior, task, steps, job), job, advice)), learned={})
 

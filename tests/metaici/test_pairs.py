@@ -21,8 +21,8 @@ PAIRS = [
     (StateSpace(order=2, features=0, method="euler"), replace(SMALL, epochs=6, meta_rate=0.1)),
     (REN(4, 2), replace(SMALL, epochs=60, meta_rate=0.01, adapt_rate=0.003)),
     (REN(2, 1), Context(1)),
+    (SchurKoopman(), replace(HYBRID, quasi_newton=0)),
     (SchurKoopman(), HYBRID),
-    (SchurKoopman(), replace(HYBRID, quasi_newton=20)),
     (SchurKoopman(4, 16), replace(SMALL, epochs=4, meta_rate=1e-4, inner_rate=1e-5, adapt_rate=1e-5)),
 ]
 
