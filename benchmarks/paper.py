@@ -20,7 +20,7 @@ from metaici.operators.contract import Weights
 
 def options(description: str | None) -> argparse.ArgumentParser:
     parser = common.options(description)
-    parser.add_argument("--out", type=Path, default=Path("paper"), help="for the results, and to resume from")
+    parser.add_argument("--out", type=Path, default=Path("build/paper"), help="for the results, and to resume from")
     return parser
 
 

@@ -39,7 +39,7 @@ PUBLISHED = {
 
 @cache
 def transitions(seed: int) -> list[metaici.Episode]:
-    """The target's data. Seed 0 is for validation only."""
+    """The target's data. Seeds 0, 100 and 200 are for validation only."""
     return metaici.sample_transitions(target("Pendulum", 200, 2000 + seed), 200, seed=seed)
 
 
@@ -105,9 +105,14 @@ def path(start: Weights, seed: int, steps: int) -> list[np.ndarray]:
     return [thetas[0] for thetas, _ in HybridMAML().path(start, transitions(seed), steps, Job())]
 
 
-def on_target(checkpoints: dict[int, Weights]) -> tuple[int, int]:
-    """The paper's choice of checkpoint and step count."""
-    return _lowest({k: validation_scores(start, path(start, 0, 19)) for k, start in checkpoints.items()})
+def on_target(checkpoints: dict[int, Weights], draws: int = 1) -> tuple[int, int]:
+    """The paper's choice of checkpoint and step count, which rests on one draw of the target's transitions."""
+
+    def scores(start: Weights) -> np.ndarray:
+        thetas = [theta for draw in range(draws) for theta in path(start, 100 * draw, 19)]
+        return validation_scores(start, thetas).reshape(draws, -1).mean(axis=0)
+
+    return _lowest({k: scores(start) for k, start in checkpoints.items()})
 
 
 def on_sources(checkpoints: dict[int, Weights]) -> tuple[int, int]:
@@ -193,6 +198,7 @@ def main() -> None:
     pooled = Recorded(updates=args.pooled_updates, inner_steps=0, folder=args.out / "pooled").checkpoints()
     plants = {"full data": [full_data(seed, args.out) for seed in seeds]}
     plants |= adapted("Fast Meta-ICI, as printed", meta, on_target(meta), seeds)
+    plants |= adapted("Fast Meta-ICI, chosen on 3 draws", meta, on_target(meta, 3), seeds)
     plants |= adapted("Fast Meta-ICI, chosen on sources", meta, on_sources(meta), seeds)
     plants["Fast Meta-ICI, L-BFGS"] = converged(meta[on_sources(meta)[0]], seeds)
     plants |= adapted("pooled", pooled, on_target(pooled), seeds)

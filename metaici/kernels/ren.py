@@ -74,7 +74,8 @@ class Rollout:
 
     @property
     def _used(self) -> np.ndarray:
-        return np.tri(*self.matrices.shape[1:], self.nv + self.n - 1, dtype=self.z.dtype)
+        _, rows, columns = self.matrices.shape
+        return np.tri(rows, columns, self.nv + self.n - 1, dtype=self.z.dtype)
 
     def _packed(self, signal: np.ndarray) -> np.ndarray:
         tasks, blocks = self.z.shape[:2]
