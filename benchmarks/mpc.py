@@ -13,7 +13,8 @@ import gymnasium as gym
 import numpy as np
 
 import metaici
-from benchmarks.common import options, prior, spread, target
+from benchmarks.common import spread, target
+from benchmarks.structures import options, prior
 
 # The last value is held, so the table runs past the episode by a horizon.
 SINE = 2.5 * np.sin(2 * np.pi * np.arange(300) / 100)
@@ -52,7 +53,7 @@ def controlled(name: str, model: Any, seed: int, **settings: Any) -> Run:
 
 
 def regret(name: str, priors: list[metaici.Prior]) -> None:
-    runs: dict[str, list[Run]] = {}
+    runs: dict[str, dict[int, Run]] = {}
     for seed, family in enumerate(priors):
         data = target(name, 1, seed)
         adapted = family.adapt(data, progress=False)
@@ -65,17 +66,18 @@ def regret(name: str, priors: list[metaici.Prior]) -> None:
         }
         for label, model in routes.items():
             try:
-                episode = controlled(name, model(), seed, **TASKS[name])
+                runs.setdefault(label, {})[seed] = controlled(name, model(), seed, **TASKS[name])
             except (ValueError, metaici.FitError) as error:
-                print(f"{name}, {label}, seed {seed}: {error}")
-                episode = Run(np.inf, np.full(1, np.inf), np.zeros(1))
-            runs.setdefault(label, []).append(episode)
+                print(f"{name}, {label}, seed {seed} FAILED, and is left out of the mean: {error}")
     env = gym.make(f"{name}-OpenLoop-v0", **TASKS[name])
     rest = env.reset()[1]["u"]
     idle = [run(env, lambda _: (rest, None), 1000 + seed).cost for seed in range(len(priors))]
     print(f"{name}, input held at rest: cost {np.mean(idle):.4g}")
-    for label, episodes in runs.items():
-        costs, true = (np.array([e.cost for e in group]) for group in (episodes, runs["true equations"]))
+    for label, found in runs.items():
+        if not found:
+            continue
+        episodes, exact = list(found.values()), [runs["true equations"][seed] for seed in found]
+        costs, true = (np.array([e.cost for e in group]) for group in (episodes, exact))
         late = np.mean([np.abs(e.error[-10:]).mean() for e in episodes])
         seconds = np.concatenate([e.seconds for e in episodes])
         print(
@@ -105,7 +107,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     warnings.simplefilter("ignore", metaici.FitWarning)
     for family_name in args.families:
-        found = [prior(family_name, seed, args.priors) for seed in range(args.seeds)]
+        found = [prior(family_name, seed, args) for seed in range(args.seeds)]
         regret(family_name, found)
         if family_name == "Pendulum":
             swing_up(found)

@@ -3,7 +3,8 @@
 import numpy as np
 
 import metaici
-from benchmarks.common import options, prior, spread, target
+from benchmarks.common import spread, target
+from benchmarks.structures import options, prior
 
 EPISODES = 20
 
@@ -19,9 +20,11 @@ def fits(name: str, model: metaici.Model, seed: int) -> dict[str, np.ndarray]:
 
 
 if __name__ == "__main__":
-    args = options(__doc__).parse_args()
-    for family in ("CartPole", "Tanks"):
-        models = [prior(family, s, args.priors).adapt(target(family, 1, s), progress=False) for s in range(args.seeds)]
+    parser = options(__doc__)
+    parser.add_argument("families", nargs="*", default=["CartPole", "Tanks"])
+    args = parser.parse_args()
+    for family in args.families:
+        models = [prior(family, s, args).adapt(target(family, 1, s), progress=False) for s in range(args.seeds)]
         scores = [fits(family, model, seed) for seed, model in enumerate(models)]
         for label in scores[0]:
             for i, column in enumerate(np.transpose([score[label] for score in scores])):

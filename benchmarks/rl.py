@@ -20,7 +20,7 @@ if __name__ == "__main__":
         model = prior("Pendulum", seed, args.priors).adapt(episode, progress=False)
         true, steps = plant_env(training_task(), "The task")
         routes = {
-            "learned": metaici.make_vec_env(model, COPIES, like=training_task(), sb3=True),
+            "learned": metaici.make_vec_env(model, COPIES, like=training_task(), posterior=True, sb3=True),
             "true": SB3VecEnv(PlantVectorEnv(true, COPIES, max_episode_steps=steps)),
         }
         for label, envs in routes.items():

@@ -81,7 +81,7 @@ def main() -> None:
     members = closedloop_envs.sample_tasks(SOURCE, 4 if short else 64, seed=0)
     prior = metaici.meta_fit([metaici.collect(gym.make(SOURCE, **m), 16, seed=i) for i, m in enumerate(members)])
     (episode,) = metaici.collect(gym.make(SOURCE), 1, seed=99)
-    envs = metaici.make_vec_env(prior.adapt(episode), COPIES, like=training_task(), sb3=True)
+    envs = metaici.make_vec_env(prior.adapt(episode), COPIES, like=training_task(), posterior=True, sb3=True)
     agent = train(envs, 3200 if short else DECISIONS, seed=0)
     print(f"Trained on {HOLD * agent.num_timesteps} steps of the model, and {episode.steps} of the true plant.")
 

@@ -44,7 +44,7 @@ def driven(model: Model) -> Model:
     nu, profile = model.nu - model.disturbances, model.profile
     if not model.disturbances:
         return model
-    own = {name: getattr(profile, name)[..., :nu] for name in ("u_range", "u_mean", "r_mean", "inputs")}
+    own = {name: getattr(profile, name)[..., :nu] for name in ("u_range", "u_mean", "r_mean", "r_rest", "inputs")}
     parts: dict[str, Any] = {field.name: getattr(model, field.name) for field in fields(Model)} | {
         "signature": model.signature._replace(nu=nu),
         "controller": narrowed(model.controller, model),

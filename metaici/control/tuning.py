@@ -156,7 +156,7 @@ class _Trial:
             table = np.where(np.isin(np.arange(ny), chosen), table, level)
             goals = table[None, np.minimum(np.arange(len(table) if len(table) > 1 else length), len(table) - 1)]
         loads = np.diag(2 * u_half * per_channel("load", load, nu, zero=True))
-        r = profile.r_mean + np.vstack([np.zeros((len(goals), nu)), loads])[:, None] + np.zeros((goals.shape[1], 1))
+        r = profile.r_rest + np.vstack([np.zeros((len(goals), nu)), loads])[:, None] + np.zeros((goals.shape[1], 1))
         goals = np.concatenate([goals, np.broadcast_to(level, (nu, *goals.shape[1:]))])
         low, high = goals.min(axis=(0, 1)), goals.max(axis=(0, 1))
         points = [operating_point(model, y, None, chosen) for y in np.unique([low, (low + high) / 2, high], axis=0)]
@@ -170,7 +170,7 @@ class _Trial:
         x, u = np.tile(self.rest.x, (runs, 1)), np.tile(self.rest.u, (runs, 1))
         y = model.plant.output(x)
         # The loop has been at rest, so a step of the setpoint kicks the derivative as it would in use.
-        xc = engaged(controller, y, y, u - profile.r_mean)
+        xc = engaged(controller, y, y, u - profile.r_rest)
         signals = run(model.plant, x, Drive.under(controller, xc, self.r, self.setpoint)).signals
         linear = controller.linear(model.ny)
         responses = [respond(plant, linear, np.ptp(profile.u_range, axis=0)) for plant in self.plants]
