@@ -57,9 +57,11 @@ class Drafting:
         if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
             larger = family(higher[-1], 0, 0.3, 0.4)
             best, linear = (larger, higher[-1]) if beats(larger, best) else (best, linear)
-        if wanted.features is None and beats(larger := family(linear, FEATURES, 0.4, 0.65), best):
-            return larger
-        return best
+        # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
+        if wanted.features == 0 or (not best.diverged and best.residuals.held_size > best.residuals.size + 0.2):
+            return best
+        larger = family(linear, FEATURES, 0.4, 0.65)
+        return larger if beats(larger, best, 1.5) else best
 
     def _probed(self, wanted: StateSpace, progress: Progress) -> tuple[Search, Fit[Single], list[StateSpace]]:
         """Of up to three sources searched alone: the median one's search and linear plant, and every structure."""

@@ -32,8 +32,12 @@ def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
     price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
     if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
         margin = 0.01
+    # A further state has a free start in every window. That soaks up slow noise, in the held-out rows too.
+    added = larger.problems[0].order - smaller.problems[0].order
+    windows, rows = larger.team.sum(np.sum([(len(p.starts), len(p.table.y)) for p in larger.problems], axis=0))
+    soaked = max(added, 0) * min(0.1, 0.5 * np.sqrt(old.times.max() * new.times.max()) * windows / rows)
     # A gain on the trained rows that the held-out ones do not share is overfitting.
-    return held_gain > margins * margin + 0.2 * max(0.0, trained_gain - held_gain)
+    return held_gain > margins * margin + soaked + 0.2 * max(0.0, trained_gain - held_gain)
 
 
 def is_white(fit: Fit) -> bool:

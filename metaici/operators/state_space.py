@@ -95,7 +95,7 @@ class StateSpace(Operator):
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
         """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
         linear = {name: (params[name], max(3.0, 0.3 / float(constants["h"]))) for name in ("A", "B", "c")}
-        return linear | {"V": (0.0, 1.0), "W": (params["W"], 1.0), "b": (params["b"], 1.0)}
+        return linear | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
