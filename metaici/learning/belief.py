@@ -17,18 +17,21 @@ class Belief:
     mean: np.ndarray
     std: np.ndarray
     group: np.ndarray
+    least: np.ndarray  # the floor under a learned width
 
     @classmethod
     def of(cls, weights: Weights) -> "Belief":
-        """The operator's belief. Each row of a matrix that it centres on zero is a group."""
+        """The operator's belief. Each row of a matrix that it centres on zero is a group, as is each `widening` one."""
         pairs = weights.operator.belief(weights.params, weights.constants)
-        groups, count = {}, 0
+        groups, least, count = {}, {}, 0
         for name, p in weights.params.items():
             shrinks = p.ndim == 2 and np.ndim(pairs[name][0]) == 0 and pairs[name][0] == 0
-            groups[name] = count + 1 + np.arange(len(p))[:, None] if shrinks else 0
-            count += len(p) if shrinks else 0
+            widens = name in weights.operator.widening
+            groups[name] = count + 1 + np.arange(len(p))[:, None] if shrinks else (count + 1) * widens
+            least[name] = pairs[name][1] if widens else 1e-4
+            count += len(p) if shrinks else widens
         mean, std = (weights.flatten({name: pair[i] for name, pair in pairs.items()}) for i in (0, 1))
-        return cls(mean.astype(float), std.astype(float), weights.flatten(groups))
+        return cls(mean.astype(float), std.astype(float), weights.flatten(groups), weights.flatten(least))
 
     def reweighted(self, square: np.ndarray, information: np.ndarray) -> "Belief":
         """std^2 = |theta|^2 / (number of parameters that the data determine), in each group (MacKay's rule).
@@ -42,7 +45,7 @@ class Belief:
         determined = np.clip(1 - np.diag(np.linalg.inv(whitened)), 0, 1)
         widths = np.sqrt(np.bincount(self.group, square) / (np.bincount(self.group, determined) + 1e-9))
         # Small moves: a width that fell at once would switch its weights off before they had been fitted.
-        std = np.clip(np.clip(widths[self.group], self.std / 3, self.std * 3), 1e-4, 1e3)
+        std = np.clip(np.clip(widths[self.group], self.std / 3, self.std * 3), self.least, 1e3)
         return replace(self, std=np.where(self.group > 0, std, self.std))
 
 

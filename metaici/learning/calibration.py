@@ -7,7 +7,7 @@ left-out sources have the greatest evidence. Each source stands in as its quadra
 takes no simulation.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +108,7 @@ class Sources:
             if i in picks
         ]
         z, kept = zip(*team.gather(own), strict=True)
-        belief = Belief(family.belief.mean[a], family.belief.std[a], family.belief.group[a])
+        belief = Belief(*(values[a] for values in astuple(family.belief)))
         alone = Family(belief, np.arange(len(a)), family.mean[a], family.basis, np.array(z), Team(len(z)))
         return cls(alone, list(kept), release[a], groups[a])
 

@@ -8,6 +8,7 @@ import numpy as np
 from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.staging import fragile
+from metaici.learning.windows import Windows
 from metaici.profile import Profile, leading
 from metaici.stability import Loop
 
@@ -20,24 +21,38 @@ def score(fit: Fit) -> float:
     return np.inf if fit.diverged else fit.residuals.held_size
 
 
+def forecast(fit: Fit) -> float:
+    """The `score` when each window's first state is fitted to its first fifth alone."""
+
+    def opened(batch: Windows) -> Windows:
+        early = (5 * np.arange(batch.role.shape[1]) <= np.maximum(batch.drive.steps, 50)[:, None])[..., None]
+        return batch._replace(role=np.where(early, batch.scored, 2 * (batch.role == 2)).astype(np.int8))
+
+    problems = [replace(problem, batches=[opened(batch) for batch in problem.batches]) for problem in fit.problems]
+    blind = replace(fit, problems=problems).settled(fit.weighting, 5)
+    return score(blind) if blind.residuals.held_rows else score(fit)
+
+
 def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
     """Whether the larger model is worth its size."""
     if larger.diverged or smaller.diverged:
         return not larger.diverged
     new, old = larger.residuals, smaller.residuals
     held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
-    margin = max(new.margin, old.margin)
+    # A further state has a free start in every window, which soaks up slow noise around the held-out rows too.
+    if added := larger.problems[0].order - smaller.problems[0].order:
+        held_gain = (min if added > 0 else max)(held_gain, forecast(smaller) - forecast(larger))
     # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
     samples = 3 * np.sqrt(old.independent * new.independent)
     price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
-    if getattr(larger.form.operator, "features", None) == 0 and 2 * trained_gain * samples > price:
-        margin = 0.01
-    # A further state has a free start in every window. That soaks up slow noise, in the held-out rows too.
-    added = larger.problems[0].order - smaller.problems[0].order
-    windows, rows = larger.team.sum(np.sum([(len(p.starts), len(p.table.y)) for p in larger.problems], axis=0))
-    soaked = max(added, 0) * min(0.1, 0.5 * np.sqrt(old.times.max() * new.times.max()) * windows / rows)
+    if _is_linear(larger) and 2 * trained_gain * samples > price:
+        return held_gain > 0.005 * margins
     # A gain on the trained rows that the held-out ones do not share is overfitting.
-    return held_gain > margins * margin + soaked + 0.2 * max(0.0, trained_gain - held_gain)
+    return held_gain > margins * max(new.margin, old.margin) + 0.2 * max(0.0, trained_gain - held_gain)
+
+
+def _is_linear(fit: Fit) -> bool:
+    return getattr(fit.form.operator, "features", None) == 0
 
 
 def is_white(fit: Fit) -> bool:
@@ -53,10 +68,11 @@ class Candidate:
     linear: Fit[Single]
 
     def improves_on(self, old: "Candidate", margins: float = 1.0) -> bool:
-        """Whether to prefer it to a simpler one. The held-out error decides, unless one of them misbehaves."""
-        mine, theirs = (len(c.fit.form.params["A"]) for c in (self, old))
+        """Whether to prefer it to an earlier one. The held-out error decides, unless one of them misbehaves."""
+        if _is_linear(self.fit) and not _is_linear(old.fit):  # One more state is less than a tanh layer.
+            return not old.improves_on(self, margins)
         # With a tanh layer, each further state is also a further way to extrapolate badly.
-        margins += 0.5 * max(0, mine - theirs) * bool(old.fit.form.params["b"].size)
+        margins += 0.5 * max(0, self.fit.problems[0].order - old.fit.problems[0].order) * (not _is_linear(old.fit))
         if not beats(self.fit, old.fit, margins):
             return old.runs_away and not self.runs_away
         if self.runs_away or old.runs_away:

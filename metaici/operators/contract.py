@@ -27,6 +27,9 @@ class Operator(ABC):
     adaptable: ClassVar[tuple[str, ...]] = ()
     """The parameters that `Context` may vary between plants. Empty is all of them."""
 
+    widening: ClassVar[tuple[str, ...]] = ()
+    """The parameters whose `belief` may widen if the data ask for it."""
+
     learners: ClassVar[tuple[str, ...]] = ("Context", "MAML")
     """The learners that can train it, the usual one first."""
 

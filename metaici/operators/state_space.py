@@ -41,6 +41,7 @@ class StateSpace(Operator):
     input_features: bool | None = None
 
     adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V")
+    widening: ClassVar[tuple[str, ...]] = ("W", "b")  # Friction needs far sharper features than a spring does.
 
     def __post_init__(self) -> None:
         for name, least in (("order", 1), ("features", 0), ("delay", 0)):
