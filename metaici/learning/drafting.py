@@ -49,16 +49,18 @@ class Drafting:
             return self._family(form, samples, progress.part(start, end))
 
         if wanted.features or 2 * sum(bool(shape.features) for shape in shapes) > len(shapes):
-            best = family(linear, wanted.features or FEATURES, 0.2, 0.65)
-            if wanted.features or not best.diverged:
+            best = family(linear, wanted.features or FEATURES, 0.2, 0.55)
+            if wanted.features or not (best.diverged or _fits_noise(best)):
                 return best
+            plain = family(linear, 0, 0.55, 0.65)
+            return best if beats(best, plain, 1.5) else plain
         # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
         best, order = family(linear, 0, 0.2, 0.3), len(linear.form.params["A"]) + 1
         if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
             larger = family(higher[-1], 0, 0.3, 0.4)
             best, linear = (larger, higher[-1]) if beats(larger, best) else (best, linear)
         # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
-        if wanted.features == 0 or (not best.diverged and best.residuals.held_size > best.residuals.size + 0.2):
+        if wanted.features == 0 or _fits_noise(best):
             return best
         larger = family(linear, FEATURES, 0.4, 0.65)
         return larger if beats(larger, best, 1.5) else best
@@ -120,3 +122,7 @@ class Drafting:
                 break
             fit = larger
         return fit
+
+
+def _fits_noise(fit: Fit[Family]) -> bool:
+    return not fit.diverged and fit.residuals.held_size > fit.residuals.size + 0.2
