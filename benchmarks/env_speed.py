@@ -1,15 +1,14 @@
 """Steps per second of the true and learned envs, as multiples of those of Gymnasium's Pendulum-v1."""
 
-import argparse
 import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 import metaici
-from benchmarks.common import spread, target
-from benchmarks.structures import options, prior
+from benchmarks.common import options, prior, spread, target
 
 BATCH = 1024
 FAMILIES = ("Lienard", "Pendulum", "CartPole", "Tanks")
@@ -54,12 +53,12 @@ def ratios(models: dict[str, metaici.Model], repeats: int = 5) -> dict[str, np.n
     return found
 
 
-def adapted(args: argparse.Namespace, families: tuple[str, ...] = FAMILIES) -> dict[str, metaici.Model]:
+def adapted(folder: Path | None, families: tuple[str, ...] = FAMILIES) -> dict[str, metaici.Model]:
     """A model of each family, from one episode."""
-    return {name: prior(name, 0, args).adapt(target(name, 1, 0), progress=False) for name in families}
+    return {name: prior(name, 0, folder).adapt(target(name, 1, 0), progress=False) for name in families}
 
 
 if __name__ == "__main__":
     args = options(__doc__).parse_args()
-    for label, values in ratios(adapted(args), args.seeds).items():
+    for label, values in ratios(adapted(args.priors), args.seeds).items():
         print(f"{label}: {spread(values, 2)}")

@@ -13,8 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 import metaici
-from benchmarks.common import spread, target
-from benchmarks.structures import options, prior
+from benchmarks.common import options, prior, spread, target
 
 # The last value is held, so the table runs past the episode by a horizon.
 SINE = 2.5 * np.sin(2 * np.pi * np.arange(300) / 100)
@@ -107,7 +106,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     warnings.simplefilter("ignore", metaici.FitWarning)
     for family_name in args.families:
-        found = [prior(family_name, seed, args) for seed in range(args.seeds)]
+        found = [prior(family_name, seed, args.priors) for seed in range(args.seeds)]
         regret(family_name, found)
         if family_name == "Pendulum":
             swing_up(found)

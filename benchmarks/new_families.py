@@ -3,8 +3,7 @@
 import numpy as np
 
 import metaici
-from benchmarks.common import spread, target
-from benchmarks.structures import options, prior
+from benchmarks.common import options, prior, spread, target
 
 EPISODES = 20
 
@@ -24,7 +23,7 @@ if __name__ == "__main__":
     parser.add_argument("families", nargs="*", default=["CartPole", "Tanks"])
     args = parser.parse_args()
     for family in args.families:
-        models = [prior(family, s, args).adapt(target(family, 1, s), progress=False) for s in range(args.seeds)]
+        models = [prior(family, s, args.priors).adapt(target(family, 1, s), progress=False) for s in range(args.seeds)]
         scores = [fits(family, model, seed) for seed, model in enumerate(models)]
         for label in scores[0]:
             for i, column in enumerate(np.transpose([score[label] for score in scores])):

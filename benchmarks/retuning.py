@@ -4,9 +4,8 @@ import gymnasium as gym
 import numpy as np
 
 import metaici
-from benchmarks.common import spread, target, timed
+from benchmarks.common import options, prior, spread, target, timed
 from benchmarks.mpc import run
-from benchmarks.structures import options, prior
 from metaici.control.operating import linear_part
 from metaici.control.sensitivity import respond
 
@@ -31,7 +30,7 @@ def true_margins(controller: metaici.PID) -> tuple[float, float]:
 if __name__ == "__main__":
     args, rows = options(__doc__).parse_args(), []
     for seed in range(args.seeds):
-        model = prior("Tanks", seed, args).adapt(target("Tanks", 1, seed, controller=DETUNED), progress=False)
+        model = prior("Tanks", seed, args.priors).adapt(target("Tanks", 1, seed, controller=DETUNED), progress=False)
         tuned, seconds = timed(metaici.tune, model, DETUNED, seed=seed)
         before, after = tracking_cost(DETUNED, seed), tracking_cost(tuned, seed)
         rows.append((before, after, 100 * (1 - after / before), tuned.kp, tuned.ki, *true_margins(tuned), seconds))

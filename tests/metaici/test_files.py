@@ -7,6 +7,7 @@ from plants import PI, FirstOrder, Lag, Proportional, oven_episode, record, whit
 
 import metaici
 from metaici import archive
+from metaici.protocols import lienard_fit
 
 KEPT = Path(__file__).parent / "files"
 
@@ -61,3 +62,16 @@ def test_a_failed_save_keeps_the_old_file(oven, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         oven.save(tmp_path / "oven")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_model_of_format_version_1_opens():
+    model = metaici.load(KEPT / "v1-context-model.safetensors")
+    assert model.simulate([51, 52], y0=300)[:, 0] == pytest.approx([300, 300.2005917910, 300.5821077852], abs=1e-8)
+    assert model.controller == PI
+    assert model.update(oven_episode(1)).sample(1)[0].poles() == pytest.approx([0.9], abs=0.005)
+
+
+def test_a_prior_of_format_version_1_opens():
+    prior = metaici.load(KEPT / "v1-context-prior.safetensors")
+    assert prior.weights.system.step(np.array([0.5, 0.5]), np.ones(1)) == pytest.approx([0.71011024, 0.16720256])
+    assert lienard_fit(prior.adapt(metaici.collect(gym.make("Lienard-ClosedLoop-v0")))) > 98.5

@@ -143,3 +143,16 @@ def test_an_assumed_law_is_reported():
     log = record(OVEN, PI.replace(ki=0.0), setpoint=350 + 5 * np.repeat(white(10), 20), y0=300.0, noise=0.01)
     episode = Episode(log.y, setpoint=log.setpoint, dt=1, controller=log.controller)
     assert "law was assumed" in str(metaici.fit(episode, order=1).evaluate(episode))
+
+
+def test_a_state_that_only_soaks_up_slow_noise_is_not_kept():
+    model = metaici.fit(
+        metaici.collect(gym.make("closedloop_envs:CartPole-ClosedLoop-v0"), 3, seed=1),
+        operator=StateSpace(features=0, delay=0),
+    )
+    assert model.operator.order == 4
+
+
+def test_a_constant_bias_is_kept_in_the_simulated_loop():
+    log = record(OVEN, Gain(1.0), r=50.0, setpoint=np.repeat(300 + 5 * white(8), 30), y0=300.0, noise=0.01)
+    assert metaici.fit(log, order=1).simulate_loop(setpoint=300, steps=100).y[-1] == pytest.approx(300, abs=0.02)

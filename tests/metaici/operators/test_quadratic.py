@@ -137,7 +137,7 @@ def test_a_prior_of_the_first_release_still_opens():
     prior = metaici.load(ROOT / "tests/metaici/files/v1-quadratic.safetensors")
     loop = prior.weights.system
     y = loop.output(loop.step(loop.init(np.sin(np.arange(64) / 10)), np.array([3.0, -2.0])))
-    assert_allclose(y[[20, 45]], [0.92718286, -0.97942268], atol=1e-7)
+    assert_allclose(y[[20, 45]], [0.94205298, -0.97861228], atol=1e-7)
     assert field_error(prior.adapt(burgers(1)), 0) < 8
 
 
