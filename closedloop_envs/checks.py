@@ -61,6 +61,14 @@ def interval(name: str, bounds: Any) -> np.ndarray:
     return array.reshape(2, -1)
 
 
+def channel_limits(name: str, limits: Any, channels: int) -> np.ndarray:
+    """(2, channels) low and high limits, infinite where there is none."""
+    pairs = sides(name, limits).reshape(2, -1)
+    if pairs.shape[1] not in (1, channels):
+        raise ValueError(f"Each side of {name} must be a number, or {channels} of them; got {limits!r}.")
+    return pairs + np.zeros(channels)
+
+
 def setpoint_table(name: str, target: Any, tracked: Sequence[int], usual: np.ndarray) -> np.ndarray:
     """(steps, ny) setpoints: `target` for the tracked outputs, and the (ny,) `usual` for the others.
 

@@ -214,8 +214,8 @@ def _check_plant(plant: System, task: Task) -> int:
 
 def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> None:
     """Refuse a controller made for other dimensions or another sample time."""
-    if not isinstance(controller, Controller):
-        raise ValueError(f"The controller must have the methods init and step, as Gain and PID do; got {controller!r}.")
+    if isinstance(controller, type) or not isinstance(controller, Controller):
+        raise ValueError(f"The controller must be an object with the methods init and step; got {controller!r}.")
     _check_dt("controller", controller, dt)
     problem = f"The controller must map {ny} outputs to {nu} inputs"
     y = np.ones((1, ny))

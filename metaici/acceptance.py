@@ -35,7 +35,7 @@ def accept(
     if fit.diverged or not error.max() < 10 or (last.controller is None and fragile(fit)):
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
     plant = plant_of(weights, last.controller, last.setpoint[0])
-    profile = Profile.of(plant, fit) if earlier is None else earlier.profile.extended(task)
+    profile = Profile.of(plant, fit) if earlier is None else earlier.profile.extended(task, earlier.controller)
     model = Model(weights, Signature.of(last), last.controller, profile, (), last.names, last.disturbances)
 
     doubts = list(known_doubts)
@@ -45,7 +45,7 @@ def accept(
         doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
     if last.controller is not None:
         loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
-        if loop.diverges():
+        if loop.diverges() and not (last.referenced and loop.nears_setpoint()):
             raise FitError(
                 f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE} "
                 "If the real loop is unstable too, record under a controller that stabilises it."

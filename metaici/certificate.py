@@ -1,6 +1,7 @@
 """What is proved about a model's stability, what is only tested, and what is not known."""
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Certificate:
-    """Claims about the model, never about the true plant. `certificate["local"]` is one by name."""
+    """Claims about the model, never about the true plant. Iterate over them, or take `certificate["local"]`."""
 
     claims: tuple[Claim, ...]
 
@@ -35,6 +36,12 @@ class Certificate:
     def proved(self) -> tuple[str, ...]:
         """The names of the claims that are proved."""
         return tuple(claim.name for claim in self.claims if claim.status == "proved")
+
+    def __iter__(self) -> Iterator[Claim]:
+        return iter(self.claims)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in (claim, claim.name) for claim in self.claims)
 
     def __getitem__(self, name: str) -> Claim:
         return {claim.name: claim for claim in self.claims}[name]

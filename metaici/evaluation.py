@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closedloop_envs.system import System
-from metaici.data.episode import Episode
+from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import check_law
 from metaici.loops import Drive, run
 from metaici.profile import Profile
@@ -126,7 +126,7 @@ def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: i
         alike = (
             g
             for g in groups
-            if (episodes[g[0]].steps, episodes[g[0]].controller) == (episode.steps, episode.controller)
+            if episodes[g[0]].steps == episode.steps and same_controller(episodes[g[0]].controller, episode.controller)
         )
         if (group := next(alike, None)) is None:
             groups.append(group := [])

@@ -14,8 +14,8 @@ from closedloop_envs.system import Controller, System
 from metaici import simulation
 from metaici.certificate import Certificate, Claim
 from metaici.data.arrays import held
-from metaici.data.checks import Signature, as_episodes
-from metaici.data.episode import Episode
+from metaici.data.checks import Signature, as_episodes, require_disturbances
+from metaici.data.episode import Episode, same_controller
 from metaici.devices import require_device
 from metaici.differences import jacobian
 from metaici.equilibria import holding_input
@@ -138,6 +138,8 @@ class Model:
         A pole outside the unit circle is unstable, and log(pole) / dt is its rate.
         """
         x, _ = simulation.start(self, y, None)
+        if x.ndim > 1:
+            raise ValueError(f"y must be one point, with a value for each of {self.ny} outputs; got {y!r}.")
         u = holding_input(self.plant, x[None], self.profile)[0]
         step = jacobian(lambda x: self.plant.step(x, np.tile(u, (len(x), 1))), x, self.profile.state_scale)
         return np.linalg.eigvals(step)
@@ -169,8 +171,15 @@ class Model:
         task = as_episodes(episodes)
         self.signature.require(task[0], "episodes[0]", "the model")
         task = prepared(self.operator, task)
-        if self.operator.kind == "loop" and any(episode.controller != self.controller for episode in task):
-            raise ValueError(f"This model holds its controller inside, so it needs data under {self.controller}.")
+        require_disturbances(task[0], self.disturbances, "episodes[0]", "the model")
+        if self.operator.kind == "loop" and not (
+            same_controller(task[0].controller, self.controller)
+            and np.array_equal(task[0].setpoint[0], self.profile.setpoint)
+        ):
+            raise ValueError(
+                f"This model holds its controller inside, so it needs data under {self.controller}, at the "
+                f"setpoint {self.profile.setpoint}."
+            )
         require_measured_state(self.weights, [task])
         model = accept(updated(self.weights, task, forgetting), task, earlier=self)
         return replace(model, controller=model.controller or self.controller, names=model.names or self.names)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import count
+from closedloop_envs.checks import channel_limits, count
 from closedloop_envs.system import Controller
 from metaici.acceptance import accept
 from metaici.data.checks import Signature, as_task
@@ -79,13 +79,13 @@ class Prior:
         low, high = learned["y_range"]
         if setpoint is None:
             setpoint = np.where(low * high <= 0, 0.0, (low + high) / 2)
-        bounds = learned["y_range"] if y_limits is None else [_each("y_limits", side, ny) for side in y_limits]  # type: ignore[union-attr]
+        allowed = channel_limits("y_limits", learned["y_range"] if y_limits is None else y_limits, ny)
         amplitude = _each("limit", limit, nu)
-        if len(bounds) != 2 or not np.all((amplitude > 0) & np.isfinite(amplitude)):
-            raise ValueError(f"limit must be positive, and y_limits (low, high); got {limit!r} and {y_limits!r}.")
+        if not np.all((amplitude > 0) & np.isfinite(amplitude)):
+            raise ValueError(f"limit must be positive and finite; got {limit!r}.")
         start = None if y0 is None else _each("y0", y0, ny)
         cases = scenarios(self.weights, controller, _each("setpoint", setpoint, ny), start)
-        return designed(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, np.array(bounds), seed)
+        return designed(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, allowed, seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from closedloop_envs.system import System
+from closedloop_envs.system import Controller, System
 from metaici.data.checks import stack
-from metaici.data.episode import Episode
+from metaici.data.episode import Episode, same_controller
 from metaici.differences import variation
 from metaici.estimation import Estimator
 from metaici.learning.gauss_newton import Fit
@@ -57,16 +57,13 @@ class Profile:
         moves = np.mean((x[pairs + 1] - x[pairs]) ** 2, axis=0)
         offsets = x[kept] - plant.init(table.y[kept]) if tuned else 0 * x[kept]
         covariance = offsets.T @ offsets / len(kept)
-        own = [e for e in episodes if e.controller == leading(episodes).controller]
-        r, driven = stack(own, "r"), u.shape[1] - own[0].disturbances
+        own = _under_leading(episodes)
         profile = cls(
             y_range=_range(table.y),
             u_range=_range(u),
             y_mean=table.y.mean(axis=0),
             u_mean=u.mean(axis=0),
-            r_mean=r.mean(axis=0),
-            r_rest=r.mean(axis=0) * ((np.ptp(r, axis=0) == 0) | (np.arange(u.shape[1]) >= driven)),
-            setpoint=np.median(stack(own, "setpoint"), axis=0),
+            **_operating_point(own),
             longest=np.array(max(e.steps for e in episodes)),
             warmup=np.array(np.clip(round(2 / pace([episodes])), 10, 100)),
             states=x[kept],
@@ -79,12 +76,19 @@ class Profile:
         share = _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned else PROCESS_NOISE[0]
         return replace(profile, process_variance=moves * share)
 
-    def extended(self, episodes: list[Episode]) -> "Profile":
-        """With the ranges widened to further data, and the operating point of their last controller."""
+    def extended(self, episodes: list[Episode], controller: Controller | None) -> "Profile":
+        """With the ranges widened to further data, and the operating point of their last controller.
+
+        `controller` is the one that the model has had so far.
+        """
         y, u = np.vstack([self.y_range, stack(episodes, "y")]), np.vstack([self.u_range, stack(episodes, "u")])
         wider = replace(self, y_range=_range(y), u_range=_range(u))
         last = leading(episodes)
-        return wider if last.controller is None else replace(wider, setpoint=np.median(last.setpoint, axis=0))
+        if last.controller is None:
+            return wider
+        if same_controller(last.controller, controller):
+            return replace(wider, setpoint=np.median(last.setpoint, axis=0))
+        return replace(wider, **_operating_point(_under_leading(episodes)))
 
     def estimator(self, plant: System) -> Estimator:
         """The state estimator for this plant."""
@@ -103,6 +107,19 @@ def _range(rows: np.ndarray) -> np.ndarray:
 def leading(episodes: list[Episode]) -> Episode:
     """The last episode that has a controller, which becomes the model's; or else the last."""
     return next((episode for episode in reversed(episodes) if episode.controller is not None), episodes[-1])
+
+
+def _under_leading(episodes: list[Episode]) -> list[Episode]:
+    controller = leading(episodes).controller
+    return [episode for episode in episodes if same_controller(episode.controller, controller)]
+
+
+def _operating_point(episodes: list[Episode]) -> dict[str, np.ndarray]:
+    """The fields of a profile that belong to one controller."""
+    r, driven = stack(episodes, "r"), episodes[0].nu - episodes[0].disturbances
+    stays = (np.ptp(r, axis=0) == 0) | (np.arange(r.shape[1]) >= driven)
+    setpoint = np.median(stack(episodes, "setpoint"), axis=0)
+    return {"r_mean": r.mean(axis=0), "r_rest": r.mean(axis=0) * stays, "setpoint": setpoint}
 
 
 def _best_share(profile: Profile, plant: System, episodes: list[Episode], gain: np.ndarray) -> float:

@@ -11,7 +11,7 @@ from closedloop_envs.system import Controller, System
 from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
 from metaici.data.disturbances import widened
-from metaici.data.episode import Episode, check_controller, count_inputs
+from metaici.data.episode import Episode, check_controller, count_inputs, same_controller
 from metaici.equilibria import engaged, holding_input
 from metaici.loops import Drive, open_loop, run, unroll
 from metaici.operators.contract import Weights, tensors
@@ -63,17 +63,23 @@ def simulate_loop(
     if controller is None:
         raise ValueError("The model was fitted on open-loop data. Pass the controller to close its loop with.")
     x, past = start(model, y0, history)
-    if setpoint is None:
-        setpoint = past[0].setpoint[-1] if past and past[0].controller is not None else profile.setpoint
-    signals = _timed(steps, r=(profile.r_rest if r is None else r, model.nu), setpoint=(setpoint, model.ny))
+    signals = _timed(
+        steps,
+        r=(profile.r_rest if r is None else r, model.nu),
+        setpoint=(profile.setpoint if setpoint is None else setpoint, model.ny),
+    )
     (excitation, target, x), batched = _aligned(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
 
+    if past and setpoint is None:
+        levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
+        target = np.broadcast_to(levels[:, None], target.shape)
     y, bias = model.plant.output(x), profile.r_rest if r is None else profile.r_mean
-    if past and all(episode.controller == controller for episode in past):
+    if past and all(same_controller(episode.controller, controller) for episode in past):
         xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
         xc = np.broadcast_to(xc, (len(x), xc.shape[1]))
     elif past:
-        xc = engaged(controller, y, target[:, 0], np.stack([e.u[-1] for e in past]) - bias + 0 * excitation[:, 0])
+        u = np.stack([e.u[e.steps - 1] for e in past])  # A log may hold one more, which has yet to act.
+        xc = engaged(controller, y, target[:, 0], u - bias + 0 * excitation[:, 0])
     else:
         u = holding_input(model.plant, x, profile)
         xc = engaged(controller, y, target[:, 0], u - bias)
@@ -84,7 +90,7 @@ def simulate_loop(
 
 def controller_of(model: "Model", controller: Controller | None) -> Controller | None:
     """The given controller, checked and made to leave the measured disturbances alone; or else the model's."""
-    if controller is None or controller == model.controller:
+    if controller is None or same_controller(controller, model.controller):
         return model.controller
     driven = model.nu - model.disturbances
     if model.disturbances and count_inputs(controller, model.profile.y_mean, (1, driven)) == driven:

@@ -83,6 +83,16 @@ class Loop:
         steps = 200 if self.spectral_radius < 1 else self.horizon(2 * int(self.profile.longest))
         return bool(self.profile.escaped(self.outputs(steps, slice(4, None, 8))).mean() > 0.5)
 
+    def nears_setpoint(self) -> bool:
+        """Whether the loop is stable and ends no further from its setpoint than the data lay.
+
+        A short record may show so little of the way there that the rest of it looks like running away.
+        """
+        if not self.spectral_radius < 1:
+            return False
+        y = self.outputs(self.horizon(200), slice(4, None, 8))[:, -1]
+        return bool(np.all(np.abs(y - self.setpoint) <= np.abs(self.profile.y_range - self.setpoint).max(axis=0)))
+
     def local_claim(self) -> Claim:
         """Lyapunov's indirect method."""
         if self.equilibrium is None:

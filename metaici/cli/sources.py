@@ -56,11 +56,15 @@ def read_all(options: Namespace, paths: list[Path], out: Output, saved: Any = No
         if "manual" in remembered and options.manual is None and options.auto is None:
             out.warn(f"The model's log had the mode column {remembered['manual'][0]!r}. Name it again if it applies.")
     dt = None if saved is None else saved.signature.dt
-    sources = []
+    sources, known = [], getattr(saved, "controller", None)
+    if known is not None:
+        from metaici.control.measured import narrowed
+
+        known = narrowed(known, saved)
     for path, controller in zip(paths, stated(options, paths), strict=True):
         if options.dt is None and options.resample is None:
             keywords["dt"] = dt
-        sources.append(source := _read(path, keywords, controller, getattr(saved, "controller", None), options))
+        sources.append(source := _read(path, keywords, controller, known, options))
         dt = dt or source.episodes[0].dt
         about = source.summary()
         out.data.setdefault("logs", []).append(about)
@@ -91,7 +95,7 @@ def _read(path: Path, keywords: dict[str, Any], given: Any, known: Any, options:
     if not auto[0].referenced:
         return Source(path, log, "unknown", [*notes, "No setpoint is named, so the data are fitted directly."])
 
-    if known is not None and not auto[0].disturbances and (known.law(log[0].ny).d.shape[0] == log[0].nu):
+    if known is not None and len(known.law(log[0].ny).d) == log[0].nu - log[0].disturbances:
         episodes = [episode.under(known) for episode in log]
         if (check := check_law(episodes)).residual < 0.05 and check.agrees:
             return Source(path, episodes, "model", [*notes, f"Controller: the model's own. {check}"], check.residual)

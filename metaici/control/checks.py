@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs import Task
-from closedloop_envs.checks import finite, sides
+from closedloop_envs.checks import finite
 from metaici.data.episode import same_period
 from metaici.model import Model
 
@@ -33,11 +33,3 @@ def per_channel(name: str, value: ArrayLike, channels: int, *, zero: bool = Fals
         least = "of 0 or more" if zero else "above zero"
         raise ValueError(f"{name} must be a number {least}, or {channels} of them; got {value!r}.")
     return array + np.zeros(channels)
-
-
-def bounds(name: str, limits: Any, channels: int) -> np.ndarray:
-    """(2, channels) low and high limits, infinite where there is none."""
-    pairs = sides(name, limits).reshape(2, -1)
-    if pairs.shape[1] not in (1, channels):
-        raise ValueError(f"Each side of {name} must be a number, or {channels} of them; got {limits!r}.")
-    return pairs + np.zeros(channels)

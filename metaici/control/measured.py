@@ -8,7 +8,9 @@ import numpy as np
 
 from closedloop_envs.system import System
 from metaici.data.disturbances import GAINS, Widened
-from metaici.model import Model, plant_of
+from metaici.data.episode import same_controller
+from metaici.model import Model
+from metaici.simulation import plant_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,7 @@ def driven(model: Model) -> Model:
 
 def narrowed(controller: Any, model: Model) -> Any:
     """The model's own controller as the user gave it, before `widened`. Any other is returned as it is."""
-    if not model.disturbances or controller is None or controller != model.controller:
+    if not model.disturbances or controller is None or not same_controller(controller, model.controller):
         return controller
     if isinstance(controller, Widened):
         return controller.controller

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs import PlantEnv, System
-from closedloop_envs.checks import count, finite, outputs, positive, setpoint_table
+from closedloop_envs.checks import channel_limits, count, finite, outputs, positive, setpoint_table
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
-from metaici.control.checks import bounds, per_channel, require_match, require_model
+from metaici.control.checks import per_channel, require_match, require_model
 from metaici.control.disturbance import Disturbed, with_disturbances
 from metaici.control.measured import Held, driven
 from metaici.control.planning import Planner
@@ -130,7 +130,7 @@ class MPC:
         self._cost = self._tracking if cost is None else cost
         self.horizon, self._iterations = count("horizon", horizon), count("iterations", iterations)
         self._samples, self._seed = count("samples", samples, least=0), count("seed", seed, least=0)
-        level = bounds("limits", known.u_range if limits is None else limits, nu)
+        level = channel_limits("limits", known.u_range if limits is None else limits, nu)
         if not np.isfinite(level).all():
             raise ValueError(f"limits must be finite, as every actuator's are; got {limits!r}.")
         rate = np.full(nu, np.inf) if rate_limit is None else per_channel("rate_limit", rate_limit, nu)
@@ -140,7 +140,7 @@ class MPC:
         self._reserve = reserve
         move_weight = 0.1 * (cost is None) if move_weight is None else move_weight
         self._move = per_channel("move_weight", move_weight, nu, zero=True) / self._u_half**2
-        self._output_limits = None if output_limits is None else bounds("output_limits", output_limits, ny)
+        self._output_limits = None if output_limits is None else channel_limits("output_limits", output_limits, ny)
         self._output_weight = positive("output_weight", output_weight)
         self._scale = np.concatenate([known.estimator.state_scale, self._u_half])
         self._plant, self._dtype = known.estimator.plant, np.dtype(float)

@@ -50,7 +50,17 @@ def as_episodes(episodes: Episode | Iterable[Episode], name: str = "episodes") -
         if not episode.steps:
             raise ValueError(f"{name}[{i}] has a single row of y. An episode needs two or more.")
         Signature.of(found[0]).require(episode, f"{name}[{i}]", f"{name}[0]")
+        require_disturbances(episode, found[0].disturbances, f"{name}[{i}]", f"{name}[0]")
     return found
+
+
+def require_disturbances(episode: Episode, disturbances: int, name: str, source: str) -> None:
+    """Refuse an episode that divides its inputs otherwise than `source` does: MPC would move a disturbance."""
+    if episode.disturbances != disturbances:
+        raise ValueError(
+            f"{name} has {episode.disturbances} measured disturbances among its inputs, but {source} has "
+            f"{disturbances}. Pass the same signals as `disturbance` in both."
+        )
 
 
 def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:

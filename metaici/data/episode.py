@@ -110,7 +110,7 @@ class Episode:
             manual=False,
             disturbances=extra,
             own_controller=controller,
-            names={role: list(channels) for role, channels in (names or {}).items()},
+            names=_names(names or {}, y=ny, u=nu, disturbance=extra),
         )
 
     def _set(self, **arrays: np.ndarray) -> None:
@@ -217,8 +217,18 @@ def _check_rows(y: np.ndarray, inputs: dict[str, np.ndarray]) -> int:
     return min(lengths.values(), default=len(y))
 
 
+def _names(names: Mapping[str, Sequence[str]], **sizes: int) -> dict[str, list[str]]:
+    listed = {role: [given] if isinstance(given, str) else list(given) for role, given in names.items()}
+    for role, size in sizes.items():
+        if role in listed and len(listed[role]) != size:
+            raise ValueError(f"names[{role!r}] must have one name for each of {size} channels; got {names[role]!r}.")
+    return listed
+
+
 def count_inputs(controller: Controller, y0: np.ndarray, r_shape: tuple[int, ...] = ()) -> int:
     """How many inputs the controller drives."""
+    if isinstance(controller, type):
+        raise ValueError(f"controller must be an instance, {controller.__name__}(...); got the class itself.")
     if not isinstance(controller, Controller):
         raise ValueError(
             "controller must be a Gain, a PID, a LinearController or an object with their `init` and `step` "
@@ -241,6 +251,14 @@ def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> Non
     own = getattr(controller, "dt", None)
     if own is not None and not same_period(own, dt):
         raise ValueError(f"The controller runs at dt={own:g} but the data at dt={dt:g}. They must be equal.")
+
+
+def same_controller(a: Controller | None, b: Controller | None) -> bool:
+    """a == b. A user's dataclass with arrays in it has no answer to that, and then equals only itself."""
+    try:
+        return a is b or bool(a == b)
+    except (ValueError, RuntimeError):
+        return False
 
 
 def same_period(a: float, b: float) -> bool:

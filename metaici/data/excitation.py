@@ -5,7 +5,7 @@ import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
 from metaici.data.checks import stack
-from metaici.data.episode import Episode, saturated
+from metaici.data.episode import Episode, same_controller, saturated
 from metaici.differences import variation
 
 REMEDY = "Record with a richer r or setpoint, such as steps of both signs and of several lengths."
@@ -54,7 +54,7 @@ def _outside(episode: Episode) -> np.ndarray:
 
 
 def _unexcited(task: list[Episode]) -> bool:
-    if any(episode.controller is None or episode.controller != task[0].controller for episode in task):
+    if any(e.controller is None or not same_controller(e.controller, task[0].controller) for e in task):
         return False
     # An r that was derived from u holds the log's rounding.
     faint = stack(task, "r").std(axis=0) < 0.01 * stack(task, "u").std(axis=0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from metaici.data.checks import as_episodes
-from metaici.data.episode import Episode, saturated
+from metaici.data.episode import Episode, same_controller, saturated
 from metaici.data.trials import Trial, telling
 from metaici.data.wording import changes, describe, requirements, suspicion
 from metaici.differences import variation
@@ -96,7 +96,7 @@ def _check(task: list[Episode]) -> LawCheck:
     suspects = [j for j in np.argsort(-residuals)[:200] if residuals[j] > CLOSE]
     while suspects and verdicts[-1].agrees:
         worst = task[index[suspects[0]]]
-        alike = [j for j in suspects if task[index[j]].controller == worst.controller]
+        alike = [j for j in suspects if same_controller(task[index[j]].controller, worst.controller)]
         # Short episodes say little alone, so the next worst under the same controller join them.
         joined = alike[: np.searchsorted(np.cumsum(sizes[alike]), 200) + 1]
         own = scale[joined].max(axis=0)[: worst.nu - worst.disturbances]

@@ -69,6 +69,8 @@ def own_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.
     index = np.concatenate([a, len(family.mean) + np.arange(family.basis.size)])
     matrix = family.shared(normals, 0.0, pull=1.0).matrix[index][:, index]
     matrix = matrix + np.diag(np.tile(release[a] == PINNED, blocks) / PINNED**2)
+    # Copies of one source, left to themselves, say nothing at all about a basis vector.
+    matrix = matrix + np.diag(np.diag(matrix) == 0)
     scale = np.outer(*[np.abs(np.diag(matrix)) ** -0.5] * 2)
     values, vectors = np.linalg.eigh(matrix * scale)
     return (vectors / np.maximum(values, 1e-13) @ vectors.T * scale).reshape(blocks, len(a), blocks, len(a))

@@ -115,7 +115,8 @@ class Drafting:
                 break
             (point, promise), cost = fit.point.grown(normals), fit.cost(weighting)
             price = 2 * (tasks + width) + 0.01 * cost
-            if self.size is None and promise < price / 2:
+            # Even a size that is given needs sources that differ in so many ways.
+            if promise < (price / 2 if self.size is None else 1e-6):
                 break
             larger = replace(fit, point=point, damping=1e-4).minimised(15, 1e-2, part)
             if self.size is None and not (beats(larger, fit, 0.5) if whole else larger.cost(weighting) < cost - price):

@@ -69,9 +69,8 @@ class Problem:
         x0 = y0 = table.y[_first_rows(batches)]
         if table.as_loop:
             x0 = y0[:, :0]
-        elif isinstance(
-            weights.operator, StateSpace
-        ):  # Its hidden states are centred, so no search for rest is needed.
+        elif isinstance(weights.operator, StateSpace):
+            # Its hidden states are centred, so no search for rest is needed.
             x0 = np.hstack([y0, np.zeros((len(y0), len(weights.params["A"]) - y0.shape[1]))])
         else:
             x0 = weights.system.init(y0)

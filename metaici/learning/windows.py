@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaici.data.episode import Episode
+from metaici.data.episode import Episode, same_controller
 from metaici.differences import variation
 from metaici.loops import Drive
 
@@ -78,7 +78,7 @@ class Table:
         groups: list[tuple[Any, list[int]]] = []
         for i, episode in enumerate(self.episodes):
             controller = None if self.as_loop else episode.controller
-            same = (members for known, members in reversed(groups) if known is controller or known == controller)
+            same = (members for known, members in reversed(groups) if same_controller(known, controller))
             if (members := next(same, None)) is None:
                 groups.append((controller, members := []))
             members.append(i)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from metaici.data.checks import stack
-from metaici.data.episode import Episode
+from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import require_law
 from metaici.equilibria import integrates
 from metaici.operators.contract import Operator, Weights
@@ -15,8 +15,15 @@ def prepared(operator: Operator, task: list[Episode], name: str = "episodes") ->
     if operator.kind == "plant":
         return task
     _require_one_stable_loop(type(operator).__name__, task)
-    # Without a controller the loop is the plant, and its input r is u.
-    return [e if e.controller is not None else Episode(e.y, e.u, r=e.u, dt=e.dt, names=e.names) for e in task]
+    return [episode if episode.controller is not None else _as_loop(episode) for episode in task]
+
+
+def _as_loop(episode: Episode) -> Episode:
+    """Without a controller the loop is the plant, and its input r is u."""
+    u, measured = np.hsplit(episode.u, [episode.nu - episode.disturbances])
+    return Episode(
+        episode.y, u, r=u, dt=episode.dt, disturbance=measured if measured.size else None, names=episode.names
+    )
 
 
 def require_measured_state(weights: Weights, tasks: list[list[Episode]]) -> None:
@@ -33,7 +40,7 @@ def require_measured_state(weights: Weights, tasks: list[list[Episode]]) -> None
 
 def _require_one_stable_loop(name: str, task: list[Episode]) -> None:
     controller, remedy = task[0].controller, "Use StateSpace, the default operator, which has no such limit."
-    if any(episode.controller != controller for episode in task):
+    if not all(same_controller(episode.controller, controller) for episode in task):
         raise ValueError(f"{name} learns the loop with its controller inside, so a task needs one controller. {remedy}")
     if controller is None:
         return

@@ -47,7 +47,7 @@ def _drawable(values: np.ndarray) -> np.ndarray:
 
 def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -> None:
     """The middle 90% of the draws. The axes keep the range that they have."""
-    if len(draws) >= 10:
+    if len(draws) >= 10 and len(x):
         every, limits = len(x) // 500 + 1, panel.get_ylim()
         low, high = np.clip(band([draw[::every] for draw in draws], 0.9), -1e15, 1e15)
         panel.fill_between(x[::every], low, high, color=colour, alpha=0.2, lw=0)

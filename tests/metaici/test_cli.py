@@ -156,3 +156,13 @@ def test_the_example(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert "kp is 1.5 (not 2)" in text
     assert float(re.search(r"gain is ([\d.]+) C", text)[1]) == pytest.approx(1.8, rel=0.02)
+
+
+def test_a_model_with_a_disturbance_lends_its_controller_to_a_log(run):
+    episode, draught = oven_episode(), white(400)
+    save("draught.csv", episode, draught=draught)
+    signals = {"setpoint": episode.setpoint, "disturbance": draught, "dt": 1.0, "controller": PI}
+    metaici.fit(metaici.Episode(episode.y, episode.u, **signals), operator=metaici.StateSpace(1, 0, 0)).save("model")
+    columns = ["--time", "t", "--y", NAME, "--setpoint", "target", "--disturbance", "draught"]
+    assert run("evaluate", "model", "draught.csv", *columns, "--u", "pwm")["logs"][0]["law"] == "model"
+    assert run("evaluate", "model", "draught.csv", *columns)["logs"][0]["law"] == "assumed"

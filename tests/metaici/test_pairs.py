@@ -10,7 +10,7 @@ from plants import family
 import metaici
 from metaici import MAML, REN, Context, HybridMAML, SchurKoopman, StateSpace
 from metaici.loops import Drive, run
-from metaici.model import plant_of
+from metaici.simulation import plant_of
 
 SMALL = MAML(support=3, query=3, task_batch=4, inner_rate=0.01, adapt_rate=0.01)
 HYBRID = HybridMAML(
