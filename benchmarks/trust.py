@@ -85,12 +85,13 @@ def altered(name: str, member: dict[str, float], kind: str | None, **settings: A
 
 
 def flags(args: Any) -> None:
-    for name in ("Lienard", "Pendulum"):
+    """A refusal counts as a flag."""
+    for name in args.families:
         families = [prior(name, seed, args.priors) for seed in args.range]
         for kind, count in ((None, 200), *((kind, 30) for kind in KINDS)):
             flagged = []
             for i, member in enumerate(members(name, count, args.range[0])):
-                episodes = metaici.collect(altered(name, member, kind), 1, seed=i)
+                episodes = metaici.collect(altered(name, member, kind), args.shots, seed=i)
                 model = noted(lambda i=i, e=episodes, f=families: f[i % len(f)].adapt(e, progress=False))
                 flagged.append(model is None or any("outside the family" in note for note in model.notes))
             print(f"{name}, {kind or 'inside'}: {100 * np.mean(flagged):.1f}% of {count} flagged", flush=True)
@@ -182,6 +183,7 @@ if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--first-seed", type=int, default=0, help="calibration used 10 and up")
+    parser.add_argument("--shots", type=int, default=1, help="the episodes of each target in `flags`")
     parser.add_argument("--targets", type=int, default=20)
     parser.add_argument("--episodes", type=int, nargs="+", default=[1, 10, 100])
     parser.add_argument("--families", nargs="+", default=["Lienard", "Pendulum"])
