@@ -14,8 +14,8 @@ import metaici
 from benchmarks import common
 from closedloop_envs.system import System
 from metaici.loops import Drive, run
-from metaici.model import plant_of
 from metaici.operators.contract import Weights
+from metaici.simulation import plant_of
 
 
 def options(description: str | None) -> argparse.ArgumentParser:

@@ -29,7 +29,7 @@ def noted(call: Callable[[], metaici.Model]) -> metaici.Model | None:
     """The model, whose notes repeat its warnings; None if it was refused."""
     try:
         return call()
-    except metaici.FitError:
+    except ValueError:
         return None
 
 

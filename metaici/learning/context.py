@@ -16,7 +16,7 @@ from metaici.learning.gauss_newton import Fit
 from metaici.learning.meta import MetaTraining
 from metaici.learning.posterior import USUAL_MEMORY, embedded, posterior
 from metaici.learning.ranking import beats
-from metaici.learning.staging import begin, followed, require_convergence, stages
+from metaici.learning.staging import begin, followed, require_convergence, restarted, stages
 from metaici.learning.structure import Search
 from metaici.learning.windows import Table, excerpt
 from metaici.operators.contract import Weights
@@ -84,6 +84,7 @@ def _drafted(first: Weights, task: list[Episode], job: Job) -> Fit[Single]:
 def _finished(draft: Weights, belief: Belief, task: list[Episode], job: Job) -> Weights:
     job.progress.report(0.8, "all data")
     fit = replace(followed(draft, task, device=job.device), point=Single(belief, draft.theta))
+    fit = restarted(fit) if fit.diverged else fit
     require_convergence(fit)
     fit = fit.minimised(60, 1e-3, job.progress.part(0.8, 1))
     a = np.flatnonzero(draft.adaptable & ~fit.weights[0].pinned)

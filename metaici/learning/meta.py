@@ -14,7 +14,7 @@ from metaici.learning.drafting import Drafting
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
-from metaici.learning.staging import followed, require_convergence
+from metaici.learning.staging import followed, require_convergence, restarted
 from metaici.learning.summary import summarised
 from metaici.learning.windows import LONGEST_WINDOW
 from metaici.operators.contract import Weights
@@ -63,7 +63,8 @@ class MetaTraining:
                 return problem
             return followed(weights, pairs[problem], device=self.job.device).problems[0]
 
-        return replace(draft, problems=draft.each(whole))
+        fit = replace(draft, problems=draft.each(whole))
+        return restarted(fit) if fit.diverged else fit
 
     def _state(self, fit: Fit[Family], done: int) -> State:
         family, team = fit.point, self.job.team

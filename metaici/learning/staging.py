@@ -51,6 +51,14 @@ def followed(weights: Weights, episodes: list[Episode], hold_out: bool = False, 
     return fit
 
 
+def restarted(fit: Fit) -> Fit:
+    """Through all the stages again: for a fit on an excerpt that diverges on the rest of its data."""
+    longest = max(fit.team.gather([max(e.steps for problem in fit.problems for e in problem.table.episodes)]))
+    lengths = window_lengths(fit.form, longest)
+    problems = fit.each(lambda problem, weights: Problem.of(weights, problem.table, lengths[0], device=problem.device))
+    return replace(fit, problems=problems, damping=1e-4).settled().staged(lengths, 15)
+
+
 def require_convergence(fit: Fit) -> None:
     """Refuse to go on with a fit that has diverged."""
     if fit.diverged:
