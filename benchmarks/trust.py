@@ -154,7 +154,8 @@ def spiked(name: str, task: list[metaici.Episode], member: dict[str, float], noi
 
 def harsh(args: Any) -> None:
     """The few-shot protocols with worse data, for sources and target alike."""
-    for name, noise in (("Lienard", 0.03), ("Pendulum", 0.01)):
+    for name in args.families:
+        noise = {"Lienard": 0.03, "Pendulum": 0.01}[name]
         for label in ("10x noise", "1% outliers", "4 sources"):
             settings = {"noise": 10 * noise} if label == "10x noise" else {}
             scores, warned, refused = [], 0, 0
