@@ -53,7 +53,7 @@ class Drafting:
             if wanted.features or not (best.diverged or _fits_noise(best)):
                 return best
             plain = family(linear, 0, 0.55, 0.65)
-            return best if beats(best, plain, 1.5) else plain
+            return best if beats(best, plain, 3 if _fits_noise(plain) else 1.5) else plain
         # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
         best, order = family(linear, 0, 0.2, 0.3), len(linear.form.params["A"]) + 1
         if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
