@@ -34,20 +34,16 @@ def features(y: np.ndarray) -> np.ndarray:
 
 
 class Decisions(VecEnvWrapper):
-    """What PPO sees: features, an action in [-1, 1] that is held for some steps, and the bounded root of the cost.
-
-    The cheapest swing only just clears the top. So some copies have a weaker motor, which teaches a margin.
-    """
+    """What PPO sees: features, an action in [-1, 1] that is held for some steps, and the bounded root of the cost."""
 
     def __init__(self, envs: VecEnv) -> None:
-        self._strength = np.linspace(0.96, 1.02, envs.num_envs)[:, None]
         super().__init__(envs, gym.spaces.Box(-4, 4, (3,)), gym.spaces.Box(-1, 1, (1,)))
 
     def reset(self) -> np.ndarray:
         return features(self.venv.reset())
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._torque = self._strength * actions * self.venv.action_space.high
+        self._torque = actions * self.venv.action_space.high
 
     def step_wait(self) -> Any:
         steps = [self.venv.step(self._torque) for _ in range(HOLD)]

@@ -15,7 +15,7 @@ from metaici.learning.belief import Single
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
 from metaici.learning.ranking import Candidate, beats, is_white, score
-from metaici.learning.staging import begin, stages
+from metaici.learning.staging import begin, followed, stages
 from metaici.learning.windows import Table
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace
@@ -141,7 +141,7 @@ class Search:
         for i, candidate in enumerate(candidates):
             progress.report(i / len(candidates))
             fits.append(self.trained(candidate, 25))
-        fits = [fit for fit in fits if not fit.diverged]
+        fits = [fit for fit in fits if not fit.diverged] or self.from_a_stable_start(order, least)
         fits.sort(key=lambda fit: fit.residuals.size)
         found = [fit for fit in fits if fit.form.operator.dead_time() == least][:1]
         if fits:
@@ -153,6 +153,13 @@ class Search:
             elif not found or beats(best, found[0]):
                 found.append(best)
         return [self.standardised(fit.minimised(60, 1e-4)) for fit in found]
+
+    def from_a_stable_start(self, order: int, delay: int) -> list[Fit[Single]]:
+        """Straight on whole episodes. Under a slow disturbance, short windows can lead to an unstable plant."""
+        first = replace(self.form.operator, order=order).setup([self.table.episodes], self.seed)[0]  # type: ignore[type-var]
+        weights = starts.reshaped(self.form, np.column_stack([first[name] for name in ("A", "B", "c")]), delay=delay)
+        fit = followed(weights, self.table.episodes, hold_out=True)
+        return [] if fit.diverged else [fit.minimised(40, 1e-3)]
 
     def screened(self, recipes: list[Recipe]) -> list[tuple[Fit[Single], Recipe]]:
         """The least-squares start of each recipe, the best on short windows first."""
