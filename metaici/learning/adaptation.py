@@ -48,12 +48,12 @@ class Adaptation:
         usual = self.member()
         found = self.refined(usual)
         if self._excess(usual) > 1.3 and (member := self.with_best_delay(usual)) is not usual:
-            # Other misfits can pass for dead time, so it must do better than they do.
-            delayed = self.refined(member)
             independent = len(self._table.y) / self.prior.learned["memory"]
-            clear = _size(member) < _size(usual) - 4 / independent
-            if clear and _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
-                found = delayed
+            if _size(member) < _size(usual) - 4 / independent:
+                # Other misfits can pass for dead time, so it must do better than they do.
+                delayed = self.refined(member)
+                if _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
+                    found = delayed
         freed = found.member is not usual or found.width > 0
         unexplained = found.fit.diverged or min(self._excess(found.fit), found.fit.residuals.correlation_time) > 3
         gained = freed and _size(found.fit) < _size(usual) - OUTSIDE_GAIN

@@ -1,17 +1,17 @@
 """The default learner: related plants differ in a few numbers, found by Levenberg-Marquardt."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from closedloop_envs.checks import count
-from metaici import archive
 from metaici.data.episode import Episode
 from metaici.errors import FitError
 from metaici.learning.adaptation import Adaptation
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
+from metaici.learning.draft_state import draft_state, restored_draft
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.meta import MetaTraining
 from metaici.learning.posterior import USUAL_MEMORY, embedded, posterior
@@ -47,15 +47,11 @@ class Context:
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         if saved := job.checkpoint.load():
-            description, arrays = saved
-            operator = StateSpace(**description) if description else first.operator
-            draft = Weights(operator, archive.group(arrays, "params"), first.constants)
-            belief = Belief(**archive.group(arrays, "belief"))
+            draft, belief = restored_draft(saved, first)
         else:
             fit = _drafted(first, task, job)
             draft, belief = fit.weights[0], fit.point.belief
-            chosen = asdict(draft.operator) if isinstance(draft.operator, StateSpace) else {}
-            job.checkpoint.save(lambda: (chosen, archive.prefixed(params=draft.params, belief=asdict(belief))), True)
+            job.checkpoint.save(lambda: draft_state(draft, belief), True)
         return _finished(draft, belief, task, job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:

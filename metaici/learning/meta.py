@@ -1,15 +1,15 @@
 """`Context`'s meta-training: a draft on excerpts, then rounds on all the data that can be checkpointed."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from metaici import archive
 from metaici.data.episode import Episode
-from metaici.learning.belief import Belief
 from metaici.learning.checkpoint import State
 from metaici.learning.contract import Job
+from metaici.learning.draft_state import draft_state, restored_draft
 from metaici.learning.drafting import Drafting
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
@@ -18,7 +18,6 @@ from metaici.learning.staging import followed, require_convergence, restarted
 from metaici.learning.summary import summarised
 from metaici.learning.windows import LONGEST_WINDOW
 from metaici.operators.contract import Weights
-from metaici.operators.state_space import StateSpace
 
 ROUNDS, ROUND_ITERATIONS = 6, 4
 # The least fall of the log rms error that earns another round.
@@ -68,20 +67,17 @@ class MetaTraining:
 
     def _state(self, fit: Fit[Family], done: int) -> State:
         family, team = fit.point, self.job.team
-        arrays = archive.prefixed(
-            params=fit.form.at(family.mean).params,
-            belief=asdict(family.belief),
+        description, arrays = draft_state(fit.form.at(family.mean), family.belief)
+        arrays |= archive.prefixed(
             family={"adaptable": family.adaptable, "basis": family.basis, "z": np.array(team.gather(list(family.z)))},
             starts={str(i): starts for i, starts in enumerate(team.gather([p.starts for p in fit.problems]))},
         )
-        chosen = asdict(fit.form.operator) if isinstance(fit.form.operator, StateSpace) else None
-        return {"done": done, "damping": fit.damping, "operator": chosen}, arrays
+        return description | {"done": done, "damping": fit.damping}, arrays
 
     def _restored(self, state: State) -> tuple[Fit[Family], int]:
         (description, arrays), team = state, self.job.team
-        operator = StateSpace(**description["operator"]) if description["operator"] else self.first.operator
-        form = Weights(operator, archive.group(arrays, "params"), self.first.constants)
-        belief, z = Belief(**archive.group(arrays, "belief")), arrays["family/z"][team.share.start : team.share.stop]
+        form, belief = restored_draft(state, self.first)
+        z = arrays["family/z"][team.share.start : team.share.stop]
         family = Family(belief, arrays["family/adaptable"], form.theta, arrays["family/basis"], z, team)
         problems = [
             Problem.of(form, task, LONGEST_WINDOW, device=self.job.device).starting_at(arrays[f"starts/{i}"])
