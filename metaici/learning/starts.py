@@ -100,4 +100,9 @@ def fastest_pole(linear: np.ndarray, h: float) -> float:
 def continuous(linear: np.ndarray, h: float) -> np.ndarray:
     """[A B c] of the continuous plant whose samples are this discrete-time plant."""
     n, size = linear.shape
-    return scipy.linalg.logm(np.eye(size) + h * np.vstack([linear, np.zeros((size - n, size))])).real[:n] / h
+    root = np.eye(size) + h * np.vstack([linear, np.zeros((size - n, size))])
+    # The logarithm by repeated square roots, because SciPy's logm draws from NumPy's global generator.
+    for _ in range(12):
+        root = scipy.linalg.sqrtm(root)
+    x = root - np.eye(size)
+    return (2**12 * (x - x @ x / 2 + x @ x @ x / 3)).real[:n] / h

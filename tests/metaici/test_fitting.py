@@ -76,8 +76,8 @@ def test_a_users_own_operator_and_controller():
 
 def test_the_same_seed_gives_the_same_model_and_globals_are_left_alone(oven):
     def globals_():
-        legacy = np.random.get_state()[1].tobytes()  # noqa: NPY002
-        return legacy, random.getstate(), torch.get_rng_state().tolist(), torch.get_num_threads()
+        _, keys, position, *_ = np.random.get_state()  # noqa: NPY002
+        return keys.tobytes(), position, random.getstate(), torch.get_rng_state().tolist(), torch.get_num_threads()
 
     before = globals_()
     assert np.array_equal(metaici.fit(oven_episode()).weights.theta, oven.weights.theta)
