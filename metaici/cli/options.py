@@ -22,8 +22,9 @@ def column(text: str) -> str | int:
 
 
 def signal(text: str) -> str | int | float:
-    """A column, or a constant written with a point."""
-    return float(text) if re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", text) else column(text)
+    """A column, or a constant written with a point or an exponent."""
+    constant = re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", text)
+    return float(text) if constant else column(text)
 
 
 def mode(text: str) -> Any:

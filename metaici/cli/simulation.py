@@ -20,6 +20,8 @@ def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame
     given = {role: value for role in ("u", "setpoint", "r", "disturbance") if (value := getattr(options, role))}
     if ("u" in given) == ("setpoint" in given or "r" in given):
         raise ValueError("Give either --u, for the open loop, or --setpoint or --r, for the closed loop.")
+    if options.steps is not None:
+        count("--steps", options.steps)
     signals = _constants(given, options.steps) if options.logs is None else _columns(given, model.dt, options, out)
     steps, extra = len(next(iter(signals.values()))), model.disturbances
     measured = signals.get("disturbance", np.zeros((steps, 0)))
@@ -30,12 +32,12 @@ def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame
         y = model.simulate(u, y0=options.y0)
     else:
         (make,) = stated(options, [options.logs or Path("simulation")])
-        controller = make and make(model.dt)
-        # Where the model's log had no r, its mean r is the bias of its controller.
-        bias = model.profile.r_mean[: model.nu - extra] * (controller is None and "r" not in model.names)
-        r = np.hstack([signals.get("r", np.tile(bias, (steps, 1))), measured])
+        r = None
+        if "r" in signals or extra:
+            usual = np.tile(model.profile.r_rest[: model.nu - extra], (steps, 1))
+            r = np.hstack([signals.get("r", usual), measured])
         y, u = model.simulate_loop(
-            r=r if r.any() else None, setpoint=signals.get("setpoint"), controller=controller, y0=options.y0
+            r=r, setpoint=signals.get("setpoint"), controller=make and make(model.dt), y0=options.y0
         )
     if model.profile.escaped(y[None])[0]:
         out.warn("The run leaves the range of the model's data by far. It may be diverging.")
@@ -50,9 +52,7 @@ def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame
 def _constants(given: dict[str, list[Any]], steps: int | None) -> dict[str, np.ndarray]:
     if steps is None or any(isinstance(value, str) for values in given.values() for value in values):
         raise ValueError("Without a LOG, give numbers for the signals, and --steps.")
-    return {
-        role: np.tile(np.array(values, dtype=float), (count("--steps", steps), 1)) for role, values in given.items()
-    }
+    return {role: np.tile(np.array(values, dtype=float), (steps, 1)) for role, values in given.items()}
 
 
 def _columns(given: dict[str, list[Any]], dt: float, options: Namespace, out: Output) -> dict[str, np.ndarray]:

@@ -130,6 +130,26 @@ def test_simulate_follows_a_files_setpoint_under_another_controller(run, saved, 
 
 
 @pytest.mark.parametrize(
+    ("flags", "r"),
+    [(["--r", 0], 0.0), (["--r", "1e-5"], 1e-5), (["--setpoint", 0], 5.0), (["--setpoint", 0, "--kp", 2], 5.0)],
+)
+def test_simulate_applies_the_models_bias_unless_r_is_given(run, flags, r):
+    log = record(Lag(), metaici.Gain(2.0), r=5.0, setpoint=np.repeat(white(8), 30))
+    metaici.fit(log, operator=metaici.StateSpace(1, 0, 0)).save("model")
+    result = run("simulate", "model", *flags, "--steps", 3, "--y0", 0, *["--setpoint", 0] * ("--r" in flags))
+    assert result["u"][0] == pytest.approx([r], abs=1e-9)
+
+
+def test_simulate_takes_a_disturbance_of_zero_as_zero(run):
+    r, load = white(200), 3 + white(200, seed=1)
+    log = record(Lag(), metaici.Gain(2.0), r=r + load)
+    episode = metaici.Episode(log.y, log.u[:, 0] - load, r=r, disturbance=load, dt=1, controller=metaici.Gain(2.0))
+    metaici.fit(episode, operator=metaici.StateSpace(1, 0, 0)).save("model")
+    result = run("simulate", "model", "--r", 0, "--disturbance", 0, "--steps", 50, "--y0", 0)
+    assert np.abs(result["y"]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["fit", "monday.csv", *COLUMNS, "--out", "monday.csv"], "would replace"),
@@ -141,6 +161,7 @@ def test_simulate_follows_a_files_setpoint_under_another_controller(run, saved, 
         (["inspect", "monday.csv", *COLUMNS, "--controller", "tuesday.csv"], "neither TOML nor JSON"),
         (["evaluate", "monday.csv", "monday.csv"], "not a metaici file"),
         (["simulate", "oven.safetensors", "--u", 1], "--steps"),
+        (["simulate", "oven.safetensors", "monday.csv", "--u", "pwm", "--steps", -5], "--steps must be"),
     ],
 )
 def test_bad_input_exits_with_2_and_loses_nothing(run, saved, arguments, message):
