@@ -24,12 +24,12 @@ def stated(options: Namespace, logs: list[Path]) -> list[Callable[[float], Contr
         if len(values) not in (1, len(logs)):
             flag = name.replace("_", "-")
             raise ValueError(f"Give --{flag} once, or once for each of the {len(logs)} logs; got {len(values)}.")
-    found = []
+    found: list[Callable[[float], Controller] | None] = []
     for i, log in enumerate(logs):
         own = {name: values[i % len(values)] for name, values in flags.items()}
         settings = (_from_file(own.pop("controller"), log) if "controller" in own else {}) | own
         found.append(partial(_build, settings) if flags else None)
-    return list(found)
+    return found
 
 
 def _from_file(file: Path, log: Path) -> dict[str, Any]:
@@ -39,26 +39,36 @@ def _from_file(file: Path, log: Path) -> dict[str, Any]:
         content = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
     except ValueError as error:
         raise ValueError(f"{file} is neither TOML nor JSON in UTF-8 ({error}).") from error
-    settings = {key: value for key, value in content.items() if not isinstance(value, dict)}
+    settings = _keywords(content)
     for pattern, table in content.items():
         if isinstance(table, dict):
-            if not any(isinstance(value, dict) for value in table.values()) and log.absolute().match(pattern):
-                settings |= table
+            flat = not any(isinstance(value, dict) for value in table.values())
+            if flat and (pattern == log.name or log.absolute().match(pattern)):  # A name may hold brackets.
+                settings |= _keywords(table)
             elif pattern == log.name.partition(".")[0] or not any(mark in pattern for mark in ".*"):
                 raise ValueError(
                     f'{file}: a table is named after a log, in quotes, as in ["{log.name}"]; got {pattern!r}.'
                 )
     if not settings:
         raise ValueError(f'{file} gives no controller for {log}. Add a table ["{log.name}"], or settings for all logs.')
-    return {key.lower().replace("-", "_"): value for key, value in settings.items()}
+    return settings
+
+
+def _keywords(table: dict[str, Any]) -> dict[str, Any]:
+    """A table's own settings, spelled as a constructor takes them."""
+    return {
+        key.strip().lower().replace("-", "_"): value.strip().lower() if isinstance(value, str) else value
+        for key, value in table.items()
+        if not isinstance(value, dict)
+    }
 
 
 def _build(settings: dict[str, Any], dt: float) -> Controller:
-    kind = KINDS.get(str(settings.get("type", "PID")).lower())
+    kind = KINDS.get(str(settings.get("type", "pid")))
     if kind is None:
         raise ValueError(f"The controller's type must be PID, Gain or LinearController; got {settings['type']!r}.")
     keywords = ({} if kind is Gain else {"dt": dt}) | {key: value for key, value in settings.items() if key != "type"}
     try:
         return (PID.from_standard if kind is PID and "kc" in keywords else kind)(**keywords)
-    except TypeError as error:
-        raise ValueError(f"The settings {settings} do not make a {kind.__name__} ({error}).") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The controller's settings {settings} do not make a {kind.__name__}: {error}") from error

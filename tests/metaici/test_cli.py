@@ -106,6 +106,15 @@ def test_each_log_may_have_its_own_controller(run, flags):
     assert [(log["law"], log["controller"]["kp"]) for log in logs] == [("given", 1), ("given", 2)]
 
 
+def test_a_controller_file_may_be_typed_loosely_and_name_any_log(run):
+    Path("monday.csv").rename("run[1].csv")
+    Path("pid.toml").write_text(
+        'type = " PID "\nKP = 9\nki = 0.2\nAnti-Windup = "Conditional"\n["run[1].csv"]\nkp = 1\n'
+    )
+    controller = run("inspect", "run[1].csv", *COLUMNS, "--controller", "pid.toml")["logs"][0]["controller"]
+    assert (controller["kp"], controller["anti_windup"]) == (1, "conditional")
+
+
 def test_inspect_lists_the_columns(run):
     columns = run("inspect", "monday.csv")["logs"][0]["columns"]
     assert [(column["name"], column["numbers"]) for column in columns] == [
