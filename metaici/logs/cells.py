@@ -112,7 +112,10 @@ def modes(table: Table, i: int, role: str, value: Any = None) -> np.ndarray:
     if value is not None:
         marked = (text == re.sub(r"\.0+$", "", str(value).strip().casefold())).astype(float).where(text != "")
         if not (marked == 1).any():
-            raise ValueError(f"{table.names[i]!r} is never {value!r}. Its values are {listing(list(text.unique()))}.")
+            raise ValueError(
+                f"{table.names[i]!r} is never {value!r}. Its values are {listing(list(text.unique()))}. If the loop "
+                "never was in that mode, give the value of the other one."
+            )
     else:
         words = dict.fromkeys(MANUAL_WORDS, float(role == "manual")) | dict.fromkeys(AUTO_WORDS, float(role == "auto"))
         marked = max((text.map(meanings).astype(float) for meanings in (words, TRUTHS)), key=lambda m: m.count())

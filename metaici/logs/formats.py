@@ -54,7 +54,7 @@ def optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f'This format needs {module}. Install metaici\'s extra: pip install ".[formats]"') from error
+        raise ImportError(f"This format needs {module}: pip install 'metaici[formats]'.") from error
 
 
 def _from_zip(path: Path, wanted: Sequence[Column], sheet: str | None) -> Table:

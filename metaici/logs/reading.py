@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from numbers import Integral
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -68,7 +66,8 @@ def read_log(
     resample: a new sample time. y and disturbances are interpolated, and the other signals held.
     decimal, sheet, encoding: needed only where a message asks for them.
 
-    Whatever is dropped, resampled or assumed gives a `LogWarning`, and stands in the result's `notes`.
+    The result's `notes` say what was done or assumed. Whatever loses data, or changes them unasked, also gives a
+    `LogWarning`.
     """
     if manual is not None and auto is not None:
         raise ValueError("Give the mode column as `manual` or as `auto`, and not as both.")
@@ -86,7 +85,7 @@ def read_log(
         if resample is None:
             rows.note_oversampling()
         pieces, period = rows.pieces(resample, int(u_shift))
-        law = controller(period) if isinstance(controller, FunctionType | partial) else controller
+        law = controller(period) if callable(controller) and not isinstance(controller, Controller) else controller
         log = Log(episode for piece in pieces for episode in _episodes(piece, period, law, rows.names))
     log.notes = tuple(note for note, _ in rows.notes)
     for note, serious in rows.notes:

@@ -9,7 +9,7 @@ import pandas as pd
 from metaici.data.episode import same_period
 from metaici.data.repeats import first_update, frozen, oversampling
 from metaici.logs.clock import UNITS, Clock
-from metaici.logs.sampling import AGREEMENT, resampled, sampling
+from metaici.logs.sampling import AGREEMENT, MEASURED, resampled, sampling
 from metaici.logs.table import Table, require_size
 
 # What loggers write in place of a reading that failed. They count as such only far from the other values.
@@ -59,7 +59,8 @@ class Rows:
             if 0.5 < np.isnan(self.signals[role]).mean() < 1:
                 self.signals[role] = pd.DataFrame(self.signals[role]).ffill().to_numpy()
                 self._note(f"The {role} column is mostly empty, so each value is held until the next.")
-        for column in self.signals.get("y", np.zeros((0, 0))).T:
+        # Only sensors fail so. A u or a setpoint may well be 65535.
+        for column in (column for role in MEASURED if role in self.signals for column in self.signals[role].T):
             coded = np.isin(column, ERROR_CODES) | (np.abs(column) > 1e30)
             rest = column[~coded & np.isfinite(column)]
             if coded.any() and len(rest):

@@ -6,6 +6,8 @@ import numpy as np
 
 # A sample time that the user states is kept if the stamps agree with it to within this share.
 AGREEMENT = 0.02
+# The signals that come from sensors. The others are set, and hold their value until the next row.
+MEASURED = ("y", "disturbance")
 
 
 class Sampling(NamedTuple):
@@ -86,7 +88,7 @@ def resampled(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[
     latest = np.searchsorted(t, grid + 1e-6 * dt, side="right") - 1
     return {
         role: np.column_stack([np.interp(grid, t, channel) for channel in values.T])
-        if role in ("y", "disturbance")
+        if role in MEASURED
         else values[latest]
         for role, values in signals.items()
     }

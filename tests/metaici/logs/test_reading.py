@@ -224,6 +224,21 @@ def test_breaks_split_episodes_and_are_reported(saved, content, lengths, message
     assert pd.Series(log.notes).str.contains(message).any()
 
 
+def test_an_error_code_in_a_disturbance_is_a_lost_sample():
+    frame = FRAME.assign(load=np.where(FRAME.index == 9, -9999, np.sin(FRAME["t"])))
+    with pytest.warns(LogWarning, match="1 row with a missing"):
+        log = read_log(frame, **COLUMNS, disturbance="load")
+    assert np.array_equal(np.concatenate([episode.u[:, 1] for episode in log]), frame["load"].drop(9))
+
+
+def test_any_callable_may_make_the_controller():
+    class Tuning:
+        def at(self, dt):
+            return PI.replace(dt=dt)
+
+    assert read_log(FRAME, **COLUMNS, controller=Tuning().at)[0].controller == PI.replace(dt=0.5)
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.floats(0.03, 0.9), st.floats(0, 1))
 def test_rounded_stamps_are_not_gaps(dt, start):
