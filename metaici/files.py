@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from closedloop_envs.system import Controller
+from closedloop_envs.wrappers import Limited
 from metaici import archive
 from metaici.data.checks import Signature
 from metaici.data.disturbances import Widened, widened
@@ -53,7 +54,7 @@ def load(
         return Prior(weights, signature, parts["learner"])
     extra, whole = description["disturbances"], parts["controller"]
     if controller is not None and not is_built_in("controller", controller):
-        whole = widened(controller, signature.ny, signature.nu - extra, extra) if extra else controller
+        whole = widened(whole, signature.ny, signature.nu - extra, extra) if extra else whole
         check_controller(whole, *signature)
     profile = Profile(**archive.group(arrays, "profile"))
     return Model(weights, signature, whole, profile, tuple(description["notes"]), description["names"], extra)
@@ -67,12 +68,17 @@ def _describe(role: str, part: Any) -> dict[str, Any] | None:
     if part is None:
         return None
     name = type(part).__name__
+    if isinstance(part, Limited):  # `ClosedLoop` put it around the user's own, which is all that the user has.
+        return {"name": name, "inner": _describe(role, part.controller), "bounds": [part.low, part.high]}
     if not is_built_in(role, part):
         return {"name": name}
     return {"name": name, "settings": part.settings() if role == "controller" else asdict(part)}
 
 
 def _rebuild(role: str, saved: dict[str, Any] | None, given: Any) -> Any:
+    if saved is not None and "inner" in saved and not isinstance(given, Limited):
+        low, high = saved["bounds"]
+        return Limited(_rebuild(role, saved["inner"], given), tuple(low), tuple(high))
     if saved is not None and "settings" not in saved:
         if type(given).__name__ != saved["name"]:
             raise ValueError(

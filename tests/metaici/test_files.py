@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -6,6 +7,7 @@ import pytest
 from plants import PI, FirstOrder, Lag, Proportional, oven_episode, record, white
 
 import metaici
+from closedloop_envs import ClosedLoop, PlantEnv, Task
 from metaici import archive
 from metaici.protocols import lienard_fit
 
@@ -34,6 +36,19 @@ def test_a_users_own_parts_are_passed_again(tmp_path):
         metaici.load(tmp_path / "own")
     loaded = metaici.load(tmp_path / "own", controller=Proportional(), operator=FirstOrder())
     assert np.array_equal(loaded.simulate_loop(r=1, steps=5).y, model.simulate_loop(r=1, steps=5).y)
+
+
+def test_a_users_controller_gets_back_the_limits_of_its_env(tmp_path):
+    loop = ClosedLoop(
+        gym.wrappers.TimeLimit(
+            PlantEnv(Lag(), replace(Task.tracking((-1, 1), (-2, 2), dt=1), observe_setpoint=False)), 40
+        ),
+        Proportional(),
+    )
+    metaici.fit(metaici.collect(loop), operator=metaici.StateSpace(1, 0, 0)).save(tmp_path / "own")
+    for controller in (Proportional(), loop.controller):
+        loaded = metaici.load(tmp_path / "own", controller=controller)
+        assert loaded.simulate_loop(r=50, steps=2).u.tolist() == [[2], [2]]
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:20], lambda b: b"", lambda b: b[:-1] + b"\x01"])
