@@ -20,7 +20,7 @@ class PlantVectorEnv(VectorEnv):
     No episode ends early, so all are truncated together after `max_episode_steps` (None or -1: never).
     With `AutoresetMode.NEXT_STEP` the step after that ignores its actions and returns the first observation
     of new episodes. With `SAME_STEP` the last step returns it, and info has `final_obs` and `final_info`.
-    With `DISABLED` the caller resets.
+    With `DISABLED` the caller resets; a `reset_mask` among the options must mark every row.
     """
 
     def __init__(
@@ -49,6 +49,9 @@ class PlantVectorEnv(VectorEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        options = dict(options or {})
+        if not np.all(mask := options.pop("reset_mask", True)):
+            raise ValueError(f"The rows start and end together, so reset_mask must mark them all; got {mask}.")
         super().reset(seed=seed)
         self._now = self.template.begin(self.np_random, self.num_envs, options)
         return self._observe(self._now)

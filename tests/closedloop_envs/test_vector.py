@@ -115,3 +115,12 @@ def test_bad_input_is_refused():
     envs.reset(seed=0)
     with pytest.raises(ValueError, match="shape"):
         envs.step(np.zeros((3, 1)))
+
+
+def test_without_autoreset_the_caller_resets_by_gymnasiums_mask():
+    envs, plain = (gym.make_vec(IDS[0], 2, max_episode_steps=1, autoreset_mode=AutoresetMode.DISABLED) for _ in "ab")
+    envs.reset(seed=0)
+    truncated = envs.step(np.zeros((2, 1)))[3]
+    assert_array_equal(envs.reset(seed=1, options={"reset_mask": truncated})[0], plain.reset(seed=1)[0])
+    with pytest.raises(ValueError, match="mark them all"):
+        envs.reset(options={"reset_mask": np.array([True, False])})
