@@ -1,6 +1,6 @@
 """Checks of the numbers that users pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,3 +107,14 @@ def choice(name: str, value: Any, *options: Any) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be one of {options}; got {value!r}.")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, if it is True or False."""
+    return bool(choice(name, value, False, True))
+
+
+def check_fields(record: Any, check: Callable[..., Any], *names: str, **options: Any) -> None:
+    """Replace fields of a frozen dataclass by check(name, value, **options), such as a NumPy integer by an int."""
+    for name in names:
+        object.__setattr__(record, name, check(name, getattr(record, name), **options))

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import interval, outputs, positive, setpoint_table
+from closedloop_envs.checks import check_fields, interval, outputs, positive, setpoint_table
 from closedloop_envs.excitation import RandomSteps
 from closedloop_envs.rendering import Drawing
 from closedloop_envs.signals import RandomSetpoints, Schedule, Uniform, UnitNoise
@@ -68,9 +68,8 @@ class Task:
     drawing: Drawing | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dt", positive("dt", self.dt))
-        for name in ("output_range", "action_limits"):
-            object.__setattr__(self, name, interval(name, getattr(self, name)))
+        check_fields(self, positive, "dt")
+        check_fields(self, interval, "output_range", "action_limits")
         outputs("tracked", self.tracked, self.ny)
 
     @property

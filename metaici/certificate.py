@@ -26,6 +26,14 @@ class Claim:
         return "\n".join(lines)
 
 
+# What no loop operator proves.
+REBUILT_PLANT = Claim(
+    "bounded",
+    "not proved",
+    "The plant rebuilt from the loop may be unstable in open loop, or under another controller.",
+)
+
+
 @dataclass(frozen=True)
 class Certificate:
     """Claims about the model, never about the true plant. Iterate over them, or take `certificate["local"]`."""

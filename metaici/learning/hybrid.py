@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from closedloop_envs.checks import choice, count, positive
+from closedloop_envs.checks import check_fields, count, flag, positive
 from metaici.data.episode import Episode
 from metaici.learning.adam import Adam, generator, last_sound
 from metaici.learning.contract import Job
@@ -60,14 +60,11 @@ class HybridMAML:
     needs: ClassVar[str] = "it adapts on scattered transitions, so it needs a loop operator whose state is y itself"
 
     def __post_init__(self) -> None:
-        for name in ("inner_rate", "meta_rate", "fit_rate", *["clip"] * (self.clip is not None)):
-            object.__setattr__(self, name, positive(name, getattr(self, name)))
-        for name in ("task_batch", "support", "query", "horizon", "validate_every", "fit_batch", "updates", "epochs"):
-            object.__setattr__(self, name, count(name, getattr(self, name)))
-        for name in ("inner_steps", "adapt_steps", "quasi_newton"):
-            object.__setattr__(self, name, count(name, getattr(self, name), 0))
-        for name in ("first_order", "meta_sgd"):
-            object.__setattr__(self, name, bool(choice(name, getattr(self, name), False, True)))
+        check_fields(self, positive, "inner_rate", "meta_rate", "fit_rate", *["clip"] * (self.clip is not None))
+        check_fields(self, count, "task_batch", "support", "query", "horizon")
+        check_fields(self, count, "validate_every", "fit_batch", "updates", "epochs")
+        check_fields(self, count, "inner_steps", "adapt_steps", "quasi_newton", least=0)
+        check_fields(self, flag, "first_order", "meta_sgd")
         if not (isinstance(self.held_out, int | float) and 0 <= self.held_out < 1):
             raise ValueError(f"held_out must be a share in [0, 1); got {self.held_out!r}.")
 

@@ -1,4 +1,4 @@
-"""Model-agnostic meta-learning (Finn et al., 2017), with the settings of Meta-ICI as defaults."""
+"""Model-agnostic meta-learning (Finn et al., 2017), the learner of Meta-ICI."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from closedloop_envs.checks import choice, count, positive
+from closedloop_envs.checks import check_fields, choice, count, flag, positive
 from metaici.data.episode import Episode
 from metaici.learning.adam import Adam, generator, last_sound
 from metaici.learning.contract import Job
@@ -21,6 +21,7 @@ class MAML:
     """min over theta of the mean over tasks of L_query(theta - inner_rate grad L_support(theta)).
 
     L is the squared simulation error, and the outer gradient is exact: it includes the second order.
+    The defaults are those of Meta-ICI, but for `over_time` and `clip`.
 
     inner_rate, inner_steps: the gradient descent on each source's `support` episodes. With no steps, one model
         is trained on all the sources.
@@ -50,12 +51,10 @@ class MAML:
     needs: ClassVar[str] = "its plain gradient steps need weights of like size, which that operator does not have"
 
     def __post_init__(self) -> None:
-        for name in ("inner_rate", "meta_rate", "adapt_rate", *["clip"] * (self.clip is not None)):
-            object.__setattr__(self, name, positive(name, getattr(self, name)))
-        for name in ("inner_steps", "epochs", "adapt_steps", "task_batch", "support", "query", "fit_batch"):
-            least = 0 if name.endswith(("steps", "epochs")) else 1
-            object.__setattr__(self, name, count(name, getattr(self, name), least))
-        object.__setattr__(self, "first_order", bool(choice("first_order", self.first_order, False, True)))
+        check_fields(self, positive, "inner_rate", "meta_rate", "adapt_rate", *["clip"] * (self.clip is not None))
+        check_fields(self, count, "task_batch", "support", "query", "fit_batch")
+        check_fields(self, count, "inner_steps", "epochs", "adapt_steps", least=0)
+        check_fields(self, flag, "first_order")
         choice("over_time", self.over_time, "mean", "sum")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:

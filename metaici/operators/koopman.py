@@ -8,9 +8,9 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from closedloop_envs.arrays import Array, like, namespace
-from closedloop_envs.checks import choice, count, finite, positive
+from closedloop_envs.checks import check_fields, choice, count, finite, positive
 from closedloop_envs.system import System
-from metaici.certificate import Claim
+from metaici.certificate import REBUILT_PLANT, Claim
 from metaici.data.episode import Episode
 from metaici.differences import variation
 from metaici.operators.contract import Arrays, Operator
@@ -44,9 +44,9 @@ class SchurKoopman(Operator):
     learners: ClassVar[tuple[str, ...]] = ("HybridMAML", "MAML")
 
     def __post_init__(self) -> None:
-        for name, least in (("latent", 1), ("hidden", 1), ("layers", 2)):
-            object.__setattr__(self, name, count(name, getattr(self, name), least))
-        object.__setattr__(self, "radius", positive("radius", self.radius))
+        check_fields(self, count, "latent", "hidden")
+        check_fields(self, count, "layers", least=2)
+        check_fields(self, positive, "radius")
         if self.radius >= 1:
             raise ValueError(f"radius must lie in (0, 1); got {self.radius}.")
         if (weight := finite("reconstruction", self.reconstruction)).ndim or weight < 0:
@@ -134,11 +134,10 @@ class SchurKoopman(Operator):
             "The reconstruction loss encourages that and does not prove it. It cannot hold unless "
             "`radius_at_rest`, the spectral radius of that map's Jacobian at zero, is below 1."
         )
-        rebuilt = "The plant rebuilt from the loop may be unstable in open loop, or under another controller."
         return [
             Claim("latent", "proved", latent, {"spectral_radius": radius, "bound": self.radius}),
             Claim("contraction", "not proved", condition, {"radius_at_rest": np.abs(np.linalg.eigvals(slope)).max()}),
-            Claim("bounded", "not proved", rebuilt),
+            REBUILT_PLANT,
         ]
 
 

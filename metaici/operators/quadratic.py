@@ -8,9 +8,9 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from closedloop_envs.arrays import join
-from closedloop_envs.checks import count
+from closedloop_envs.checks import check_fields, count
 from closedloop_envs.system import System
-from metaici.certificate import Claim
+from metaici.certificate import REBUILT_PLANT, Claim
 from metaici.data.episode import Episode
 from metaici.differences import variation
 from metaici.learning.windows import excerpt
@@ -55,7 +55,7 @@ class Quadratic(Operator):
 
     def __post_init__(self) -> None:
         if self.order is not None:
-            object.__setattr__(self, "order", count("order", self.order))
+            check_fields(self, count, "order")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
         tasks = [excerpt(task, max(100, SETUP_ROWS // len(tasks))) for task in tasks]
@@ -115,16 +115,13 @@ class Quadratic(Operator):
             "The learned loop r -> y has a finite gain, by construction: at every step, |y - y_centre| is at most "
             "start_gain exp(-decay_rate t) |y[0] - y_centre| + bias + gain sup |r|. It is not proved to contract."
         )
-        rebuilt = "The plant rebuilt from the loop may be unstable in open loop, or under another controller."
-        return [Claim("finite_gain", "proved", finite, found), Claim("bounded", "not proved", rebuilt)]
+        return [Claim("finite_gain", "proved", finite, found), REBUILT_PLANT]
 
 
 def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
     """A stable model that is affine in the tasks' hidden parameters, and their number."""
-    first, grouped = (
-        tasks[0][0],
-        [[Run(basis.project(e.y), e.r[: e.steps], np.zeros(0)) for e in task] for task in tasks],
-    )
+    first = tasks[0][0]
+    grouped = [[Run(basis.project(e.y), e.r[: e.steps], np.zeros(0)) for e in task] for task in tasks]
     runs = [run for task in grouped for run in task]
     rows, width = sum(len(run.u) for run in runs), window_width(runs, basis.reduces)
 

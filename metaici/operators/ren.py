@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from closedloop_envs.arrays import Array, join, like, namespace
-from closedloop_envs.checks import choice, count, positive
+from closedloop_envs.checks import check_fields, count, flag, positive
 from closedloop_envs.system import System
-from metaici.certificate import Claim
+from metaici.certificate import REBUILT_PLANT, Claim
 from metaici.data.episode import Episode
 from metaici.differences import jacobian
 from metaici.loops import Drive, Trajectory
@@ -46,12 +46,11 @@ class REN(Operator):
     learners: ClassVar[tuple[str, ...]] = ("MAML", "Context")
 
     def __post_init__(self) -> None:
-        for name in ("order", "neurons"):
-            object.__setattr__(self, name, count(name, getattr(self, name)))
-        object.__setattr__(self, "rate", positive("rate", self.rate))
+        check_fields(self, count, "order", "neurons")
+        check_fields(self, positive, "rate")
+        check_fields(self, flag, "biases")
         if self.rate > 1:
             raise ValueError(f"rate must lie in (0, 1]; got {self.rate}.")
-        object.__setattr__(self, "biases", bool(choice("biases", self.biases, False, True)))
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
         """Long memory: E = P = I and F diagonal near 1. A Gaussian X would forget within a few samples."""
@@ -105,10 +104,9 @@ class REN(Operator):
             "The learned loop r -> y contracts, by construction: under the same r, the distance between any two "
             "runs shrinks at every step by more than the factor `rate`, in the norm of `metric`."
         )
-        rebuilt = "The plant rebuilt from the loop may be unstable in open loop, or under another controller."
         return [
             Claim("contraction", "proved", contracts, {"rate": self.rate, "metric": e.T @ np.linalg.solve(p, e)}),
-            Claim("bounded", "not proved", rebuilt),
+            REBUILT_PLANT,
         ]
 
 
