@@ -48,13 +48,10 @@ def integrates(controller: Controller, ny: int) -> bool:
             y = np.zeros((len(states), ny))
             return controller.step(states, y, y, np.tile(r, (len(states), 1)))[0]
 
+        if not len(xc):
+            return False
         # An integrator that starts at its clamp moves freely one way only, which halves a central difference.
-        size = np.ones(len(xc))
-        a = (
-            max((jacobian(step, xc + shift, size) for shift in (0, 1e-3, -1e-3)), key=np.linalg.norm)
-            if len(xc)
-            else np.zeros((0, 0))
-        )
+        a = max((jacobian(step, xc + shift, np.ones(len(xc))) for shift in (0, 1e-3, -1e-3)), key=np.linalg.norm)
     return bool(np.any(np.abs(np.linalg.eigvals(a)) > 1 - 1e-9))
 
 

@@ -119,34 +119,38 @@ class Evaluation:
 
 def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> Evaluation:
     """Estimate each state from the first `warmup` samples, and run free from there."""
-    groups: list[list[int]] = []
     for i, episode in enumerate(episodes):
         if warmup is not None and warmup > episode.steps:
             raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
-        alike = (
-            g
-            for g in groups
-            if episodes[g[0]].steps == episode.steps and same_controller(episodes[g[0]].controller, episode.controller)
-        )
-        if (group := next(alike, None)) is None:
-            groups.append(group := [])
-        group.append(i)
     found: dict[int, Run] = {}
-    for group in groups:
+    for group in _batches(episodes):
         found.update(zip(group, free_runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
     runs = [found[i] for i in range(len(episodes))]
     closed = [r for r in runs if r.episode.controller is not None and len(r.u)]
     fit_open_loop = _median([(r.episode.y[r.warmup :], r.y_open_loop + (np.inf if r.diverged else 0)) for r in runs])
     law, driven = check_law(episodes), episodes[0].nu - episodes[0].disturbances
+    inputs = [(r.episode.u[r.warmup : r.episode.steps, :driven], r.u[:, :driven]) for r in closed]
     return Evaluation(
         _median([(r.episode.y[r.warmup :], r.y) for r in runs]),
-        _median([(r.episode.u[r.warmup : r.episode.steps, :driven], r.u[:, :driven]) for r in closed])
-        if closed
-        else None,
+        _median(inputs) if inputs else None,
         None if np.isneginf(fit_open_loop).any() else fit_open_loop,
         runs,
         str(law) if law.explanation or not law.agrees else "",
     )
+
+
+def _batches(episodes: list[Episode]) -> list[list[int]]:
+    """The indices of episodes that share a length and a controller."""
+    groups: list[list[int]] = []
+    for i, episode in enumerate(episodes):
+        for group in groups:
+            first = episodes[group[0]]
+            if first.steps == episode.steps and same_controller(first.controller, episode.controller):
+                group.append(i)
+                break
+        else:
+            groups.append([i])
+    return groups
 
 
 def free_runs(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> list[Run]:

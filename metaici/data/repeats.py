@@ -35,17 +35,14 @@ def frozen(rows: np.ndarray) -> np.ndarray:
     one of its sensor's levels. So a freeze has to stop several moving channels at once, or to end in a jump.
     """
     starts, lengths = _runs(rows)
-    mask, inside = (
-        np.zeros(len(rows), dtype=bool),
-        (rows[:, 0] > np.nanmin(rows[:, 0])) & (rows[:, 0] < np.nanmax(rows[:, 0])),
-    )
+    mask = np.zeros(len(rows), dtype=bool)
+    inside = (rows[:, 0] > np.nanmin(rows[:, 0])) & (rows[:, 0] < np.nanmax(rows[:, 0]))
     for i in np.flatnonzero(lengths >= FROZEN_ROWS):
         if i < 10 or not inside[starts[i]] or lengths[i - 10 : i].mean() * 15 > lengths[i]:
             continue
         steps = np.abs(np.diff(rows[starts[i - 10 : i + 12]], axis=0))
-        together = np.sum(np.count_nonzero(steps[5:10], axis=0) >= 4) > 1 and lengths[i - 3 : i].max() <= np.median(
-            lengths[i - 10 : i]
-        )
+        sudden = lengths[i - 3 : i].max() <= np.median(lengths[i - 10 : i])
+        together = sudden and np.sum(np.count_nonzero(steps[5:10], axis=0) >= 4) > 1
         jumps = len(steps) > 12 and steps[10, 0] > 2 * np.delete(steps[:, 0], [9, 10]).max()
         mask[starts[i] + 1 : starts[i] + lengths[i]] = together or jumps
     return mask

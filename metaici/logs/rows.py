@@ -150,9 +150,8 @@ class Rows:
                     f"{self._time_name!r} is taken to count {unit}, which matches the sample time.", serious=False
                 )
             return unit
-        if (step > 1.5 and np.all(self.t == np.round(self.t))) or ":" in str(
-            self.table.cells[self.where["time"][-1]][self.index[0]]
-        ):
+        first = str(self.table.cells[self.where["time"][-1]][self.index[0]])
+        if (step > 1.5 and np.all(self.t == np.round(self.t))) or ":" in first:  # 12:34 may be hours and minutes.
             self._note(
                 f"{self._time_name!r} names no unit and rises by {step:g}, which is taken as seconds. If it counts "
                 "something else, say what, as in time_unit='ms'."

@@ -38,11 +38,8 @@ def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
         return Sampling(float(f"{usual:.2g}"), (steps < 0) | (steps > longest), regular=False)
     kept = steps[~breaks]
     jitter = kept.std() / kept.mean()
-    note = (
-        f"The time stamps jitter by {jitter:.0%} of a step; the rows are taken as evenly spaced."
-        * (jitter > 0.05).item()
-    )
-    return Sampling(_simplest(kept.mean(), kept), breaks, note=note)
+    note = f"The time stamps jitter by {jitter:.0%} of a step; the rows are taken as evenly spaced."
+    return Sampling(_simplest(kept.mean(), kept), breaks, note=note if jitter > 0.05 else "")
 
 
 def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
@@ -62,14 +59,11 @@ def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling 
         if even and not ticking:
             breaks = (ticks != other) & (ticks != 1)
             # Only whole cycles, from one rare step to another within a stretch, have the true mean.
-            stretch = np.cumsum(breaks)[rare]
-            cycles = (
-                np.diff(rare)[stretch[1:] == stretch[:-1]],
-                np.diff(np.cumsum(steps)[rare])[stretch[1:] == stretch[:-1]],
-            )
-            if not len(cycles[0]):
+            whole = np.diff(np.cumsum(breaks)[rare]) == 0
+            if not whole.any():
                 continue
-            dt, tick = _simplest(cycles[1].sum() / cycles[0].sum(), steps[~breaks]), usual * abs(1 - other)
+            mean = np.diff(np.cumsum(steps)[rare])[whole].sum() / np.diff(rare)[whole].sum()
+            dt, tick = _simplest(mean, steps[~breaks]), usual * abs(1 - other)
             note = f"The time stamps are rounded to {tick:.3g} s; the rows are taken as evenly spaced, {dt:g} s apart."
             return Sampling(dt, breaks, note=note)
     return None

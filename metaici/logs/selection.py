@@ -86,7 +86,7 @@ def _read(table: Table, where: dict[str, list[Any]], decimal: str | None, mode: 
     }
     if "manual" in where:
         signals["manual"] = cells.modes(table, where["manual"][0], *mode)[:, None]
-    ticks = (
-        None if not time else clock.stamped(table, time) if stamped else clock.counted(table, time[0], values[time[0]])
-    )
+    if not time:
+        return Rows(table, where, signals, None)
+    ticks = clock.stamped(table, time) if stamped else clock.counted(table, time[0], values[time[0]])
     return Rows(table, where, signals, ticks)

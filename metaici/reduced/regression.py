@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from math import comb
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
 from metaici.reduced.library import Library
@@ -75,9 +75,8 @@ def window_width(runs: list[Run], modes: bool) -> int:
         return np.mean(pooled(lambda x: x[:, lag:] - x[:, :-lag]) ** 2, axis=0) - 2 * noise
 
     # Sixth differences leave almost nothing of a smooth signal, and the median ignores a fast transient.
-    noise = (np.median(np.abs(pooled(lambda x: np.diff(x, 6, axis=1))), axis=0) / 0.6745) ** 2 / scipy.special.comb(
-        12, 6
-    )
+    rough = np.median(np.abs(pooled(lambda x: np.diff(x, 6, axis=1))), axis=0)
+    noise = (rough / 0.6745) ** 2 / comb(12, 6)
     signal = pooled(lambda x: x).var(axis=0) - noise
     clear, lag = signal > noise, 1
     while 8 * lag < max(x.shape[1] for x in long) and not (

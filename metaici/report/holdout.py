@@ -60,12 +60,12 @@ def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Hol
     runs, closed = scores.runs, [run for run in scores.runs if run.episode.controller is not None and len(run.u)]
     driven = task[0].nu - task[0].disturbances
     inputs = [(run.episode.u[run.warmup : run.episode.steps] - run.u)[:, :driven] for run in closed]
+    # A u that rests at its limit is predicted by any model.
+    moves = any(np.ptp(run.episode.u[run.warmup :, :driven]) for run in closed)
+    diverged = any(run.diverged for run in runs)
     return Holdout(
         1 - kept,
         fit("y", [run.episode.y[run.warmup :] - run.y for run in runs]),
-        # A u that rests at its limit is predicted by any model.
-        fit("u", inputs) if any(np.ptp(run.episode.u[run.warmup :, :driven]) for run in closed) else None,
-        None
-        if any(run.diverged for run in runs)
-        else fit("y", [run.episode.y[run.warmup :] - run.y_open_loop for run in runs]),
+        fit("u", inputs) if moves else None,
+        None if diverged else fit("y", [run.episode.y[run.warmup :] - run.y_open_loop for run in runs]),
     )
