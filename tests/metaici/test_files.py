@@ -39,13 +39,9 @@ def test_a_users_own_parts_are_passed_again(tmp_path):
 
 
 def test_a_users_controller_gets_back_the_limits_of_its_env(tmp_path):
-    loop = ClosedLoop(
-        gym.wrappers.TimeLimit(
-            PlantEnv(Lag(), replace(Task.tracking((-1, 1), (-2, 2), dt=1), observe_setpoint=False)), 40
-        ),
-        Proportional(),
-    )
-    metaici.fit(metaici.collect(loop), operator=metaici.StateSpace(1, 0, 0)).save(tmp_path / "own")
+    task = replace(Task.tracking((-1, 1), (-2, 2), dt=1), observe_setpoint=False)
+    loop = ClosedLoop(PlantEnv(Lag(), task), Proportional())
+    metaici.fit(metaici.collect(loop, steps=40), operator=metaici.StateSpace(1, 0, 0)).save(tmp_path / "own")
     for controller in (Proportional(), loop.controller):
         loaded = metaici.load(tmp_path / "own", controller=controller)
         assert loaded.simulate_loop(r=50, steps=2).u.tolist() == [[2], [2]]
@@ -84,6 +80,11 @@ def test_a_model_of_format_version_1_opens():
     assert model.simulate([51, 52], y0=300)[:, 0] == pytest.approx([300, 300.2005917910, 300.5821077852], abs=1e-8)
     assert model.controller == PI
     assert model.update(oven_episode(1)).sample(1)[0].poles() == pytest.approx([0.9], abs=0.005)
+
+
+def test_a_model_with_an_envs_limits_of_format_version_1_opens():
+    model = metaici.load(KEPT / "v1-limited-controller.safetensors", controller=Proportional())
+    assert model.simulate_loop(r=50, steps=2, y0=0).y[:, 0] == pytest.approx([0, 0.4, 0.76], abs=1e-3)
 
 
 def test_a_prior_of_format_version_1_opens():
