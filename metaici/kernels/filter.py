@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import jit
+from metaici.kernels.jit import few, jit, part
 from metaici.kernels.state_space import Network, step
 
 
@@ -22,7 +22,7 @@ def follow(
     points, inputs, shift = np.empty((2 * n + 1, n)), np.empty((2 * n + 1, net.nu)), np.empty(n)
     p, f, half, gain = np.empty((n, n)), np.empty((n, n)), np.empty((n, n)), np.empty(n)
     for w in range(len(x)):
-        for i in range(n):
+        for i in range(few(n)):
             for j in range(n):
                 p[i, j] = start_covariance[i, j]
         for k in range(u.shape[1]):
@@ -57,12 +57,12 @@ def follow(
                         p[i, j] += gain[i] * sensor_variance[c] * gain[j]
 
 
-@jit
+@part
 def _transform(f: np.ndarray, p: np.ndarray, half: np.ndarray) -> None:
     """p = f p f', for a symmetric p. Most of f is zero where the state holds a queue of inputs."""
     n = len(p)
     for _ in range(2):
-        for i in range(n):
+        for i in range(few(n)):
             for j in range(n):
                 half[i, j] = 0.0
             for m in range(n):

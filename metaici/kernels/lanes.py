@@ -9,16 +9,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from metaici.kernels.jit import inner, jit
+from metaici.kernels.jit import inner, intrinsic, jit
 
 WIDTH = 8
-
-# Numba's annotation keeps the typing context as a first argument, which callers do not pass.
-intrinsic: Any = extending.intrinsic
 
 
 class Lanes(types.Type):
@@ -37,15 +34,15 @@ class _Model(models.PrimitiveModel):
 
 def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind, array = signature.args[0], context.make_array(signature.args[0])(context, builder, values[0])
-    index = [*cgutils.unpack_tuple(builder, values[1]), context.get_constant(types.intp, 0)]
+    index = [*cgutils.unpack_tuple(builder, values[1]), context.get_constant(types.intp, 0)][: kind.ndim]
     first = cgutils.get_item_pointer(context, builder, kind, array, index)
     return builder.bitcast(first, context.get_value_type(Lanes(kind.dtype)).as_pointer())
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """array[index], of a C-ordered array whose last axis has `WIDTH` entries. `index` is a tuple."""
-    signature = Lanes(array.dtype)(array, types.UniTuple(types.intp, array.ndim - 1))
+    """`WIDTH` entries of a C-ordered array, from the tuple `index` on. Its last axis may be left out, for 0."""
+    signature = Lanes(array.dtype)(array, types.UniTuple(types.intp, len(index)))
     return signature, lambda context, builder, *call: builder.load(_pointer(context, builder, *call), align=4)
 
 
@@ -56,7 +53,27 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _pointer(context, builder, signature, values), align=4)
 
-    return types.none(array, types.UniTuple(types.intp, array.ndim - 1), Lanes(array.dtype)), emit
+    return types.none(array, types.UniTuple(types.intp, len(index)), Lanes(array.dtype)), emit
+
+
+@intrinsic
+def zeros(_: Any, like: Any) -> Any:
+    """Zeros of an array's precision."""
+    return Lanes(like.dtype)(like), lambda context, *_: context.get_value_type(Lanes(like.dtype))(None)
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        part, size, index = values[0], WIDTH, ir.IntType(32)
+        while size := size // 2:
+            halves = (ir.VectorType(index, size)(list(range(first, first + size))) for first in (0, size))
+            part = builder.fadd(*[builder.shuffle_vector(part, part, half) for half in halves])
+        return builder.extract_element(part, index(0))
+
+    return value.dtype(value), emit
 
 
 def _lanewise(instruction: Callable[..., Any]) -> Any:

@@ -1,75 +1,116 @@
-"""Compiled twin of `closedloop_envs.law.Law`, with its sensitivities."""
+"""Compiled twin of `closedloop_envs.law.Law`, with its sensitivities.
+
+Each row of a signal is a dual number of `width` entries: its value, then any derivatives.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from closedloop_envs.law import Law
-from metaici.kernels.jit import inner, jit
+from metaici.kernels.jit import few, inner, jit, part
+
+
+class Signals(NamedTuple):
+    """Those of a law, as dual numbers."""
+
+    xc: np.ndarray
+    y: np.ndarray
+    s: np.ndarray
+    c: np.ndarray
+    u: np.ndarray
+
+
+@part
+def law_signals(nc: int, ny: int, nu: int, width: int) -> Signals:
+    """All zero."""
+    rows = np.zeros((2 * nc + ny + 2 * nu, width))
+    return Signals(rows[:nc], rows[nc : nc + ny], rows[nc + ny : -2 * nu], rows[-2 * nu : -nu], rows[-nu:])
 
 
 @inner
-def add_scaled(target: np.ndarray, i: int, factor: float, source: np.ndarray, j: int) -> None:
-    """target[i] += factor source[j]."""
+def _add(target: np.ndarray, i: int, factor: float, source: np.ndarray, j: int, width: int) -> None:
     if factor != 0.0:
-        for p in range(target.shape[1]):
+        for p in range(few(width)):
             target[i, p] += factor * source[j, p]
 
 
 @inner
-def clear(target: np.ndarray, i: int) -> None:
-    """target[i] = 0."""
-    for p in range(target.shape[1]):
-        target[i, p] = 0.0
+def _set(target: np.ndarray, i: int, value: float, width: int) -> None:
+    for p in range(few(width)):
+        target[i, p] = 0.0 if p else value
 
 
 @inner
-def _limit(rows: np.ndarray, i: int, limits: np.ndarray) -> None:
-    if rows[i, 0] < limits[0, i] or rows[i, 0] > limits[1, i]:
-        bound = limits[0, i] if rows[i, 0] < limits[0, i] else limits[1, i]
-        clear(rows, i)
-        rows[i, 0] = bound
+def _limit(rows: np.ndarray, i: int, limits: np.ndarray, width: int) -> bool:
+    active = rows[i, 0] < limits[0, i] or rows[i, 0] > limits[1, i]
+    if active:
+        _set(rows, i, limits[0, i] if rows[i, 0] < limits[0, i] else limits[1, i], width)
+    return active
 
 
 @inner
-def law_feedback(law: Law, xc: np.ndarray, y: np.ndarray, setpoint: np.ndarray, s: np.ndarray, c: np.ndarray) -> None:
-    """Write s and C. Each row of xc, y, s and c is a dual number: its value, then its derivatives."""
-    nc, ny, nu = len(xc), len(y), len(c)
-    for i in range(nc):
-        clear(s, i)
+def law_feedback(law: Law, now: Signals, setpoint: np.ndarray, width: int) -> int:
+    """Write s and C. Returns a code for the limits that are active."""
+    (xc, y, s, c, _), code = now, 0
+    nc, ny = len(xc), len(y)
+    for i in range(few(nc)):
+        _set(s, i, 0.0, width)
         for j in range(nc):
-            add_scaled(s, i, law.a[i, j], xc, j)
+            _add(s, i, law.a[i, j], xc, j, width)
         for j in range(ny):
             s[i, 0] += law.b[i, j] * setpoint[j]
-            add_scaled(s, i, law.b[i, ny + j], y, j)
-        _limit(s, i, law.state_limits)
-    for i in range(nu):
-        clear(c, i)
+            _add(s, i, law.b[i, ny + j], y, j, width)
+        code = 3 * code + _limit(s, i, law.state_limits, width)
+    for i in range(len(c)):
+        _set(c, i, 0.0, width)
         for j in range(ny):
             c[i, 0] += law.d[i, j] * setpoint[j]
-            add_scaled(c, i, law.d[i, ny + j], y, j)
+            _add(c, i, law.d[i, ny + j], y, j, width)
         for j in range(nc):
-            add_scaled(c, i, law.c[i, j], xc, j)
-            add_scaled(c, i, law.c_new[i, j], s, j)
-        _limit(c, i, law.feedback_limits)
+            _add(c, i, law.c[i, j], xc, j, width)
+            _add(c, i, law.c_new[i, j], s, j, width)
+        code = 3 * code + _limit(c, i, law.feedback_limits, width)
+    return code
 
 
 @inner
-def law_apply(law: Law, xc: np.ndarray, s: np.ndarray, c: np.ndarray, r: np.ndarray, u: np.ndarray) -> None:
-    """Write u and advance xc, from the s and C of `law_feedback`. `c` becomes r + C."""
-    for i in range(len(c)):
+def law_apply(law: Law, now: Signals, r: np.ndarray, width: int, code: int) -> int:
+    """Write u and advance xc, after `law_feedback`, whose code it completes. `c` becomes r + C."""
+    xc, _, s, c, u = now
+    for i in range(few(len(c))):
         c[i, 0] += r[i]
-        clear(u, i)
-        add_scaled(u, i, 1.0, c, i)
-        _limit(u, i, law.limits)
+        _set(u, i, 0.0, width)
+        _add(u, i, 1.0, c, i, width)
+        code = 3 * code + _limit(u, i, law.limits, width)
     for i in range(len(xc)):
         excess = 0.0
         for j in range(len(c)):
             excess += law.freeze[i, j] * (c[j, 0] - u[j, 0])
-        if not excess * (s[i, 0] - xc[i, 0]) > 0.0:
-            clear(xc, i)
-            add_scaled(xc, i, 1.0, s, i)
+        frozen = excess * (s[i, 0] - xc[i, 0]) > 0.0
+        code = 3 * code + frozen
+        if not frozen:
+            _set(xc, i, 0.0, width)
+            _add(xc, i, 1.0, s, i, width)
             for j in range(len(c)):
-                add_scaled(xc, i, law.tracking[i, j], u, j)
-                add_scaled(xc, i, -law.tracking[i, j], c, j)
+                _add(xc, i, law.tracking[i, j], u, j, width)
+                _add(xc, i, -law.tracking[i, j], c, j, width)
+    return code
+
+
+@inner
+def law_slopes(law: Law, dual: Signals, setpoint: np.ndarray, r: np.ndarray, y_scale: np.ndarray) -> None:
+    """From the values of xc and y, write the derivatives of xc+ and u in (xc, y / y_scale).
+
+    The law is piecewise linear, so they hold for as long as its code stays the same.
+    """
+    nc, width = len(dual.xc), dual.y.shape[1]
+    for i in range(few(nc)):
+        _set(dual.xc, i, dual.xc[i, 0], width)
+        dual.xc[i, 1 + i] = 1.0
+    for i in range(len(dual.y)):
+        dual.y[i, 1 + nc + i] = y_scale[i]
+    law_apply(law, dual, r, width, law_feedback(law, dual, setpoint, width))
 
 
 @jit
@@ -79,19 +120,18 @@ def replay_law(
     """(xc, r, u) along recorded y. `given` is r or, with `given_is_u`, the u from which r = u - C."""
     (steps, nu), nc, ny = given.shape, len(xc0), y.shape[1]
     states, r, u = np.empty((steps + 1, nc)), np.empty((steps, nu)), np.empty((steps, nu))
-    xc, s, now = np.empty((nc, 1)), np.empty((nc, 1)), np.empty((ny, 1))
-    c, applied = np.empty((nu, 1)), np.empty((nu, 1))
-    for i in range(nc):
-        xc[i, 0] = states[0, i] = xc0[i]
+    now = law_signals(nc, ny, nu, 1)
+    for i in range(few(nc)):
+        now.xc[i, 0] = states[0, i] = xc0[i]
     for k in range(steps):
         for i in range(ny):
-            now[i, 0] = y[k, i]
-        law_feedback(law, xc, now, setpoint[k], s, c)
+            now.y[i, 0] = y[k, i]
+        law_feedback(law, now, setpoint[k], 1)
         for i in range(nu):
-            r[k, i] = given[k, i] - c[i, 0] if given_is_u else given[k, i]
-        law_apply(law, xc, s, c, r[k], applied)
+            r[k, i] = given[k, i] - now.c[i, 0] if given_is_u else given[k, i]
+        law_apply(law, now, r[k], 1, 0)
         for i in range(nu):
-            u[k, i] = applied[i, 0]
+            u[k, i] = now.u[i, 0]
         for i in range(nc):
-            states[k + 1, i] = xc[i, 0]
+            states[k + 1, i] = now.xc[i, 0]
     return states, r, u

@@ -1,12 +1,13 @@
 """A `System` on NumPy arrays that runs the compiled `StateSpace` kernels."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from closedloop_envs.law import Law
-from metaici.kernels import state_space
+from metaici.kernels import loop, state_space
 from metaici.kernels.filter import follow
 from metaici.kernels.rest import rest
 from metaici.loops import Drive, Trajectory
@@ -17,6 +18,11 @@ def dense(array: np.ndarray) -> np.ndarray:
     flags = array.flags
     ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
     return array if ready else np.array(array, dtype=np.float64, order="C")
+
+
+_NO_JACOBIAN = np.empty((0, 0, 0, 0))
+_NO_TARGET = loop.Target(np.empty((0, 0, 0)), np.empty((0, 0, 0), np.int8), 0, np.empty((0, 0)), np.empty(0))
+_columns, _no_law = cache(state_space.columns), cache(Law.of)
 
 
 @dataclass(frozen=True)
@@ -59,26 +65,30 @@ class CompiledPlant:
 
     def run(self, x0: np.ndarray, drive: Drive) -> Trajectory:
         """Twin of `loops.run`."""
-        states = np.zeros((len(x0), drive.r.shape[1] + 1, x0.shape[1]))
-        signals, _ = self._run(x0, drive, states, np.empty((0, 0, 0)), 0)
-        return Trajectory(signals, states)
+        return Trajectory(*loop.run(*self._loops(x0, drive)))
 
     def sensitivities(
         self, x0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Twin of `learning.sensitivities.sensitivities`."""
-        net = self.network
-        columns = net.n + of_weights * (net.linear.size + net.v.size + net.w.size + net.q)
-        return self._run(x0, drive, np.empty((0, 0, 0)), weight, columns)
+        columns = self._columns(of_weights)
+        jacobian = np.zeros((*weight.shape, self.network.n + len(columns) - 1))
+        loop.linearize(*self._loops(x0, drive), _NO_TARGET, columns, jacobian)
+        jacobian *= weight[..., None]
+        return self.run(x0, drive).signals, jacobian
 
-    def _run(
-        self, x0: np.ndarray, drive: Drive, states: np.ndarray, weight: np.ndarray, columns: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def normal(
+        self, x0: np.ndarray, drive: Drive, target: loop.Target, of_weights: bool
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """See `kernels.loop.linearize`."""
+        return loop.linearize(*self._loops(x0, drive), target, self._columns(of_weights), _NO_JACOBIAN)
+
+    def _columns(self, of_weights: bool) -> np.ndarray:
         net = self.network
-        law = Law.of(0, net.ny, net.nu) if drive.controller is None else drive.controller.law(net.ny)
-        signals = np.zeros((len(x0), drive.r.shape[1] + 1, net.ny + net.nu))
-        jacobian = (np.zeros if drive.steps.min() < drive.r.shape[1] else np.empty)((*signals.shape, columns))
-        jacobian[:, -1] = 0.0
+        return _columns(net.n, net.nu, net.q, net.m)[: None if of_weights else 1]
+
+    def _loops(self, x0: np.ndarray, drive: Drive) -> tuple[state_space.Network, Law, loop.Runs]:
+        net = self.network
+        law = _no_law(0, net.ny, net.nu) if drive.controller is None else drive.controller.law(net.ny)
         arrays = map(dense, (x0, drive.xc0, drive.r, drive.setpoint, drive.forced))
-        state_space.run(net, law, *arrays, drive.closed, drive.steps, signals, states, dense(weight), jacobian)
-        return signals, jacobian
+        return net, law, loop.Runs(*arrays, drive.closed, drive.steps)  # type: ignore[call-arg]

@@ -6,7 +6,7 @@ from 1 to `top` count. A `weighting` is (2, channels): the gain on each error, a
 
 import numpy as np
 
-from metaici.kernels.jit import inner, jit
+from metaici.kernels.jit import brief, inner, jit
 
 # Errors beyond this many standard deviations count linearly, so that outliers cannot steer a fit.
 KNEE = 4.0
@@ -18,15 +18,33 @@ def _huber(error: float, knee: float) -> float:
     return knee * (2 * abs(error) - knee) if abs(error) > knee else error * error
 
 
-@jit
-def costs(signals: np.ndarray, logged: np.ndarray, role: np.ndarray, top: int, weighting: np.ndarray) -> np.ndarray:
-    """sum of gain^2 huber(e) over each window."""
+@inner
+def huber_gain(error: float, weighting: np.ndarray, channel: int) -> float:
+    """The gain under which the square of this error has the slope of gain^2 huber(e)."""
+    gain, knee = weighting[0, channel], weighting[1, channel]
+    return gain * np.sqrt(knee / abs(error)) if abs(error) > knee else gain
+
+
+@brief
+def costs(
+    signals: np.ndarray,
+    logged: np.ndarray,
+    role: np.ndarray,
+    top: int,
+    weighting: np.ndarray,
+    starts: np.ndarray,
+    precision: np.ndarray,
+) -> np.ndarray:
+    """sum of gain^2 huber(e) + precision start^2 over each window; infinite where the simulation diverges."""
     total = np.zeros(len(signals))
     for w in range(len(signals)):
         for t in range(signals.shape[1]):
             for c in range(signals.shape[2]):
                 if 0 < role[w, t, c] <= top:
                     total[w] += weighting[0, c] ** 2 * _huber(signals[w, t, c] - logged[w, t, c], weighting[1, c])
+        for i in range(len(precision)):
+            total[w] += precision[i] * starts[w, i] ** 2
+        total[w] = np.inf if np.isnan(total[w]) else total[w]
     return total
 
 
@@ -104,9 +122,8 @@ def eliminated(
             for c in range(channels):
                 row, slope, at = own[t * channels + c], slopes[w, t, c], t * channels + c
                 if 0 < role[w, t, c] <= top:
-                    error, gain = signals[w, t, c] - logged[w, t, c], weighting[0, c]
-                    if abs(error) > weighting[1, c]:
-                        gain *= np.sqrt(weighting[1, c] / abs(error))
+                    error = signals[w, t, c] - logged[w, t, c]
+                    gain = huber_gain(error, weighting, c)
                     row[0], of_theta, into = gain * error, slope[n:], row[1:]
                     for p in range(width - 1):
                         into[p] = gain * of_theta[p]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import inner, jit
+from metaici.kernels.jit import few, inner, jit
 from metaici.kernels.residuals import solve_in_place
 from metaici.kernels.state_space import Network
 
@@ -14,7 +14,7 @@ PRIORITY = 30.0
 def _motion(net: Network, z: np.ndarray, rows: np.ndarray) -> float:
     """Write the weighted dx/dt at z = (x, u), then its derivatives in z[ny:], to `rows`. Returns its square."""
     n, ny, width, square = net.n, net.ny, net.n + net.nu, 0.0
-    for i in range(n):
+    for i in range(few(n)):
         rows[i, 0] = net.linear[i, width]
         for p in range(width):
             rows[i, 0] += net.linear[i, p] * z[p]
@@ -52,7 +52,7 @@ def rest(net: Network, y0: np.ndarray) -> np.ndarray:
                 move[p, 0] = 0.0
                 for j in range(free):
                     normal[p, j] = (damping + 1e-8) * (p == j)
-                for i in range(n):
+                for i in range(few(n)):
                     move[p, 0] -= rows[i, 1 + p] * rows[i, 0]
                     for j in range(free):
                         normal[p, j] += rows[i, 1 + p] * rows[i, 1 + j]

@@ -1,17 +1,16 @@
-"""Compiled twin of the `StateSpace` plant: its step, its closed loop and their sensitivities.
+"""Compiled twin of the `StateSpace` plant's step, and its derivatives.
 
-Every signal is a row of dual numbers: column 0 is the value, the next n columns are derivatives with
-respect to the first state, and any further ones with respect to the weights.
+A row of derivatives has n columns for the first state and one that is left free. Any further ones are for the
+weights, in the order that lets whole lanes be written: see `columns`.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from closedloop_envs.law import Law
-from metaici.kernels.jit import inner, jit
-from metaici.kernels.law import add_scaled, clear, law_apply, law_feedback
-from metaici.kernels.tanh import tanh_in_place
+from metaici.kernels.jit import few, inner, jit, part
+from metaici.kernels.lanes import WIDTH, load, store, tanh, zeros
+from metaici.kernels.rows import combine, dot, padded
 
 
 class Network(NamedTuple):
@@ -32,193 +31,131 @@ class Network(NamedTuple):
     delay: int
 
 
-@inner
-def _advance(net: Network, x: np.ndarray, z: np.ndarray, tanh: np.ndarray, k: np.ndarray) -> None:
-    """One Runge-Kutta step of the values x[:, 0], under the u in z[0, n:]. Keeps each stage's (x, u) and tanh."""
-    n, nu, q = net.n, net.nu, net.q
+class Stepper(NamedTuple):
+    """A network laid out for lanes: dx/dt = slope phi, with phi = (tanh, 1, x, u) and tanh padded to `q`."""
+
+    slope: np.ndarray  # [V c A B]
+    layer: np.ndarray  # [b W], transposed
+    phi: np.ndarray  # at each stage of the last step
+    x: np.ndarray  # scaled
+    q: int
+
+
+class Adjoint(NamedTuple):
+    """How the new state i depends on stage s, in row i stages + s; and on the old (x, u), in row i."""
+
+    by_slope: np.ndarray
+    by_phi: np.ndarray  # its tanh part is with respect to the argument
+    by_start: np.ndarray
+
+
+@part
+def stepper(net: Network) -> Stepper:
+    """The work space of `advance`."""
+    n, q, free = net.n, padded(net.q), net.n + net.nu
+    slope, layer = np.zeros((n, padded(q + 1 + free))), np.zeros((1 + net.m, q))
+    phi = np.zeros((len(net.tableau), slope.shape[1]))
+    for s in range(few(len(phi))):
+        phi[s, q] = 1.0
     for i in range(n):
-        z[0, i] = x[i, 0]
-    for s in range(len(net.tableau)):
-        if s:
-            for i in range(n + nu):
-                z[s, i] = z[0, i] + net.tableau[s, 0] * k[i] if i < n else z[0, i]
-        layer = tanh[s]
-        if q:
-            for j in range(q):
-                layer[j] = net.bias[j]
-            for p in range(net.m):
-                coordinate = z[s, p]
-                for j in range(q):
-                    layer[j] += net.w[p, j] * coordinate
-            tanh_in_place(layer)
+        for p in range(1 + free):
+            slope[i, q + p] = net.linear[i, p - 1]
+    for j in range(net.q):
         for i in range(n):
-            value = net.linear[i, n + nu]
-            for p in range(n + nu):
-                value += net.linear[i, p] * z[s, p]
-            for j in range(q):
-                value += net.v[i, j] * layer[j]
-            k[i] = value
-            x[i, 0] += net.tableau[s, 1] * value
+            slope[i, j] = net.v[i, j]
+        for p in range(1 + net.m):
+            layer[p, j] = net.w[p - 1, j] if p else net.bias[j]
+    return Stepper(slope, layer, phi, np.zeros(n), q)
 
 
 @inner
-def _differentiate(
-    net: Network, z: np.ndarray, tanh: np.ndarray, old: np.ndarray, x: np.ndarray, small: np.ndarray, wide: np.ndarray
-) -> None:
-    """The derivatives x[:, 1:] after the step of `_advance`, from those of (x, u) before it, which are `old`.
+def apply(net: Network, work: Stepper, i: int, u: float) -> None:
+    """Set input i for the next step, in the user's units."""
+    scaled = (u - net.offset[net.n + i]) / net.scale[net.n + i]
+    for s in range(len(work.phi)):
+        work.phi[s, work.q + 1 + net.n + i] = scaled
 
-    Each new state is differentiated backwards through the stages, so that the long rows of derivatives are
-    multiplied once for each step and not for each stage. `small` and `wide` are spare rows of n + nu and q.
+
+@inner
+def advance(net: Network, work: Stepper) -> None:
+    """One Runge-Kutta step of x."""
+    phi, q, stages = work.phi, work.q, len(work.phi)
+    for i in range(few(net.n)):
+        phi[0, np.uint64(q + 1 + i)] = work.x[i]
+    for s in range(stages):
+        combine(phi, (s, 0), phi, (s, q), work.layer, (0, 1 + net.m), q, False)
+        for p in range(0, q, WIDTH):
+            store(phi, (s, p), tanh(load(phi, (s, p))))
+        for i in range(net.n):
+            value, at = dot(work.slope, i, phi, s, phi.shape[1]), np.uint64(q + 1 + i)
+            work.x[i] += net.tableau[s, 1] * value
+            if s + 1 < stages:
+                phi[s + 1, at] = phi[0, at] + net.tableau[s + 1, 0] * value
+
+
+@inner
+def look_back(net: Network, work: Stepper, adjoint: Adjoint) -> None:
+    """Differentiate the last step backwards through its stages, so that long rows are multiplied only once."""
+    (by_slope, by_phi, by_start), n, q, stages = adjoint, net.n, work.q, len(work.phi)
+    for i in range(few(n)):
+        for p in range(n + net.nu):
+            by_start[i, p] = p == i
+            by_slope[i * stages + stages - 1, p] = net.tableau[stages - 1, 1] * (p == i)
+    for s in range(stages - 1, -1, -1):
+        for i in range(n):
+            row = i * stages + s
+            combine(by_phi, (row, 0), by_slope, (row, 0), work.slope, (0, n), by_phi.shape[1], False)
+            for p in range(0, q, WIDTH):
+                feature = load(work.phi, (s, p))
+                store(by_phi, (row, p), load(by_phi, (row, p)) * (1.0 - feature * feature))
+            for p in range(n + net.nu):
+                value = by_phi[np.uint64(row), np.uint64(q + 1 + p)]
+                if p < net.m and q:
+                    value += dot(by_phi, row, work.layer, 1 + p, q)
+                by_start[i, p] += value
+                if s:
+                    by_slope[np.uint64(row - 1), p] = net.tableau[s, 0] * value + net.tableau[s - 1, 1] * (p == i)
+
+
+@inner
+def direct_effect(net: Network, work: Stepper, adjoint: Adjoint, i: int, target: np.ndarray, row: int) -> None:
+    """target[row] = the derivative of the new state i with respect to the weights, the old (x, u) being held.
+
+    Each part overruns into the next with zeros, so they are written in order.
     """
-    n, nu, q, m, width = net.n, net.nu, net.q, net.m, x.shape[1]
-    by_slope, by_stage, by_start, by_layer = small[0], small[1], small[2], wide[m]
-    for i in range(n):
-        value, row = x[i, 0], x[i, 1 + n :]
-        of_v, of_w = row[n * (n + nu) :], row[n * (n + nu + q) :]
-        of_bias, node = of_w[q * m :], 0.0
-        clear(x, i)
-        for p in range(m):
-            clear(wide, p)
-        for p in range(n + nu):
-            by_stage[p], by_start[p] = 0.0, 1.0 if p == i else 0.0
-        for s in range(len(net.tableau) - 1, -1, -1):
-            for j in range(n):
-                by_slope[j] = node * by_stage[j] + (net.tableau[s, 1] if j == i else 0.0)
-            node = net.tableau[s, 0]
-            clear(small, 1)
-            clear(wide, m)
-            for j in range(n):
-                factor = by_slope[j]
-                if factor == 0.0:
-                    continue
-                for p in range(n + nu):
-                    by_stage[p] += factor * net.linear[j, p]
-                add_scaled(wide, m, factor, net.v, j)
-                if width > 1 + n:  # The weights lie in the order A, B, V, W, b, c.
-                    for p in range(n):
-                        row[j * n + p] += factor * z[s, p]
-                    for p in range(nu):
-                        row[n * n + j * nu + p] += factor * z[s, n + p]
-                    of_row = of_v[j * q :]
-                    for p in range(q):
-                        of_row[p] += factor * tanh[s, p]
-                    of_bias[q + j] += factor
-            if q:
-                for j in range(q):
-                    by_layer[j] *= 1 - tanh[s, j] * tanh[s, j]
-                for p in range(m):
-                    total, coordinate = 0.0, z[s, p]
-                    for j in range(q):
-                        total += by_layer[j] * net.w[p, j]
-                        wide[p, j] += by_layer[j] * coordinate
-                    by_stage[p] += total
-                if width > 1 + n:
-                    for j in range(q):
-                        of_bias[j] += by_layer[j]
-            for p in range(n + nu):
-                by_start[p] += by_stage[p]
-        if width > 1 + n:
-            for j in range(q):
-                for p in range(m):
-                    of_w[np.uint64(j * m + p)] = wide[p, j]
-        for p in range(n + nu):
-            add_scaled(x, i, by_start[p], old, p)
-        x[i, 0] = value
+    q, stages, at = work.q, len(work.phi), net.n + 1
+    for p in range(0, at, WIDTH):
+        store(target, (row, p), zeros(target))
+    for j in range(few(net.n)):
+        combine(target, (row, at), adjoint.by_slope.T, (j, i * stages), work.phi, (0, stages), work.phi.shape[1], False)
+        at += q + 1 + net.n + net.nu
+    for p in range(1 + net.m):
+        combine(target, (row, at), work.phi.T, (q + p, 0), adjoint.by_phi, (i * stages, stages), q, False)
+        at += q
+
+
+def columns(n: int, nu: int, q: int, m: int) -> np.ndarray:
+    """Where a row of derivatives holds the free column and then each weight, in the order A, B, V, W, b, c."""
+    lanes = -(-q // WIDTH) * WIDTH
+    slope = n + 1 + np.arange(n * (lanes + 1 + n + nu)).reshape(n, -1)
+    layer = slope.max() + 1 + np.arange((1 + m) * lanes).reshape(1 + m, lanes)[:, :q]
+    v, c, a, b = np.split(slope, [lanes, lanes + 1, lanes + 1 + n], axis=1)
+    return np.concatenate([np.ravel(part) for part in (n, a, b, v[:, :q], layer[1:].T, layer[0], c)])
 
 
 @jit
 def step(net: Network, state: np.ndarray, u: np.ndarray) -> np.ndarray:
     """The next (batch, n + delay nu) state, in the user's units."""
-    n, nu, stages = net.n, net.nu, len(net.tableau)
-    x, z, tanh, k = np.empty((n, 1)), np.empty((stages, n + nu)), np.empty((stages, net.q)), np.empty(n)
-    result = np.empty(state.shape)
+    n, nu, work, result = net.n, net.nu, stepper(net), np.empty(state.shape)
     for row in range(len(state)):
-        for i in range(n):
-            x[i, 0] = (state[row, i] - net.offset[i]) / net.scale[i]
+        for i in range(few(n)):
+            work.x[i] = (state[row, i] - net.offset[i]) / net.scale[i]
         for i in range(nu):
-            acting = state[row, n + i] if net.delay else u[row, i]
-            z[0, n + i] = (acting - net.offset[n + i]) / net.scale[n + i]
-        _advance(net, x, z, tanh, k)
+            apply(net, work, i, state[row, n + i] if net.delay else u[row, i])
+        advance(net, work)
         for i in range(n):
-            result[row, i] = net.offset[i] + net.scale[i] * x[i, 0]
+            result[row, i] = net.offset[i] + net.scale[i] * work.x[i]
         for i in range(n, state.shape[1]):
             late = i + nu - state.shape[1]
             result[row, i] = state[row, i + nu] if late < 0 else u[row, late]
     return result
-
-
-@jit
-def run(
-    net: Network,
-    law: Law,
-    x0: np.ndarray,
-    xc0: np.ndarray,
-    r: np.ndarray,
-    setpoint: np.ndarray,
-    forced: np.ndarray,
-    closed: np.ndarray,
-    steps: np.ndarray,
-    signals: np.ndarray,
-    states: np.ndarray,
-    weight: np.ndarray,
-    jacobian: np.ndarray,
-) -> None:
-    """Simulate a batch of loops, writing (y, u) to `signals`. Shapes are those of `loops.Drive`.
-
-    `states` and `jacobian`, the derivatives of weight times signals, are written unless they are empty.
-    """
-    n, ny, nu, nc, slots = net.n, net.ny, net.nu, xc0.shape[1], net.delay + 1
-    width = 1 + jacobian.shape[3]
-    x, old, y = np.empty((n, width)), np.empty((n + nu, width)), np.empty((ny, width))
-    z, tanh, k = np.empty((len(net.tableau), n + nu)), np.empty((len(net.tableau), net.q)), np.empty(n)
-    small, wide = np.empty((3, n + nu)), np.empty((net.m + 1, net.q))
-    xc, s, c, u = np.empty((nc, width)), np.empty((nc, width)), np.empty((nu, width)), np.empty((nu, width))
-    ring = np.empty((slots * nu, width))  # The inputs that have yet to act.
-    for w in range(len(x0)):
-        for i in range(n):
-            clear(x, i)
-            x[i, 0] = (x0[w, i] - net.offset[i]) / net.scale[i]
-            if width > 1:
-                x[i, 1 + i] = 1.0 / net.scale[i]
-        for i in range(nc):
-            clear(xc, i)
-            xc[i, 0] = xc0[w, i]
-        for i in range(net.delay * nu):
-            clear(ring, i)
-            ring[i, 0] = x0[w, n + i]
-        for t in range(steps[w] + 1):
-            if states.size:
-                for i in range(n):
-                    states[w, t, i] = net.offset[i] + net.scale[i] * x[i, 0]
-                for i in range(net.delay * nu):
-                    states[w, t, n + i] = ring[(t * nu + i) % (slots * nu), 0]
-            for i in range(ny):
-                for p in range(width):
-                    y[i, p] = net.scale[i] * x[i, p]
-                y[i, 0] += net.offset[i]
-                signals[w, t, i] = y[i, 0]
-                for p in range(width - 1):
-                    jacobian[w, t, i, p] = weight[w, t, i] * y[i, 1 + p]
-            if t == steps[w]:
-                break
-            law_feedback(law, xc, y, setpoint[w, t], s, c)
-            law_apply(law, xc, s, c, r[w, t], u)
-            newest, oldest = (t + net.delay) % slots * nu, t % slots * nu
-            for i in range(nu):
-                if not closed[w, t]:
-                    clear(u, i)
-                    u[i, 0] = forced[w, t, i]
-                signals[w, t, ny + i] = u[i, 0]
-                for p in range(width - 1):
-                    jacobian[w, t, ny + i, p] = weight[w, t, ny + i] * u[i, 1 + p]
-                for p in range(width):
-                    ring[newest + i, p] = u[i, p]
-                for p in range(width):
-                    old[n + i, p] = ring[oldest + i, p] / net.scale[n + i]
-                z[0, n + i] = (ring[oldest + i, 0] - net.offset[n + i]) / net.scale[n + i]
-            _advance(net, x, z, tanh, k)
-            if width > 1:
-                for i in range(n):
-                    for p in range(width):
-                        old[i, p] = x[i, p]
-                _differentiate(net, z, tanh, old, x, small, wide)

@@ -15,7 +15,8 @@ import numpy as np
 
 from metaici.data.episode import Episode
 from metaici.kernels import residuals
-from metaici.kernels.plant import dense
+from metaici.kernels.loop import Target
+from metaici.kernels.plant import CompiledPlant, dense
 from metaici.learning.sensitivities import sensitivities
 from metaici.learning.windows import Table, Windows
 from metaici.loops import Trajectory, run
@@ -113,10 +114,9 @@ class Problem:
 
         def of(batch: Windows, starts: np.ndarray) -> np.ndarray:
             signals = self._run(weights, batch, starts).signals
-            return residuals.costs(signals, batch.logged, batch.role, self._top, weighting) + starts**2 @ precision
+            return residuals.costs(signals, batch.logged, batch.role, self._top, weighting, dense(starts), precision)
 
-        total = np.concatenate(self._each(weights, of))
-        return np.where(np.isnan(total), np.inf, total)
+        return np.concatenate(self._each(weights, of))
 
     def linearized(
         self, weights: Weights, weighting: np.ndarray, use: Callable[..., T], of_weights: bool = True
@@ -143,7 +143,20 @@ class Problem:
             flat = rows.reshape(-1, rows.shape[2])
             return flat.T @ flat, solved, saving
 
-        grams, solved, savings = zip(*self.linearized(weights, weighting, gram, of_weights), strict=True)
+        def streamed(batch: Windows, starts: np.ndarray) -> tuple[Any, ...]:
+            target = Target(batch.logged, batch.role, self._top, weighting, _start_precision(weights, self.order))
+            return system.normal(self._x0(batch, starts), batch.drive, target, of_weights)
+
+        system: Any = weights.system
+        if (
+            self.device == "cpu"
+            and isinstance(system, CompiledPlant)
+            and all(system.compiles(b.drive) for b in self.batches)
+        ):
+            parts = self._each(weights, streamed)
+        else:
+            parts = self.linearized(weights, weighting, gram, of_weights)
+        grams, solved, savings = zip(*parts, strict=True)
         total = sum(grams[1:], grams[0])
         return Normal(total[1:, 1:], total[0, 1:], np.concatenate(solved), sum(savings))
 
