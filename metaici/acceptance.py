@@ -27,7 +27,7 @@ def accept(
     """The model, after simulating it on its data and beyond them. `earlier` is the one that these data update."""
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
-    fit, last = followed(weights, task), leading(task)
+    fit, last = followed(weights, task, noise=weights.learned.get("noise")), leading(task)
     spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
     if last.ny > 10:  # In a field some points hardly move, so each is judged against a typical one.
         spread = np.maximum(spread, np.median(spread))

@@ -69,9 +69,16 @@ class Adaptation:
         form, learned = self.prior, self.prior.learned
         if delay is not None:
             form = replace(form, operator=replace(form.operator, delay=delay))  # type: ignore[type-var]
-        lengths, basis = stages(form, self.task), learned["basis"] * learned["scale"]
-        weighting = rough_weighting(self._table.variation)
-        problem = Problem.of(form, self._table, lengths[0]).settle(form, weighting)
+        lengths = stages(form, self.task)
+        whole = self._from_nearest(form, lengths[-1:])
+        if len(lengths) == 1 or self._excess(whole) < 1.2:
+            return whole
+        return min(whole, self._from_nearest(form, lengths), key=_size)
+
+    def _from_nearest(self, form: Weights, lengths: list[int]) -> Fit[Member]:
+        learned, weighting = self.prior.learned, rough_weighting(self._table.variation)
+        basis, problem = learned["basis"] * learned["scale"], Problem.of(form, self._table, lengths[0])
+        problem = problem.settle(form, weighting)
         starts = far_apart(learned["sources"], STARTS) / learned["scale"]
         z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
         fit = Fit(form, Member(form.theta, basis, z), [problem], greatest_gain(self.prior), damping=1e-6)
@@ -108,9 +115,7 @@ class Adaptation:
 
     def _excess(self, fit: Fit[Member]) -> float:
         """The rms error over the sources', in a typical channel."""
-        noise = self.prior.learned["noise"]
-        both = fit.residuals.active & (noise > 0)
-        return float(np.exp(np.log(fit.residuals.variance[both] / noise[both]).mean() / 2))
+        return fit.residuals.excess(self.prior.learned["noise"])
 
     def with_best_delay(self, member: Fit[Member]) -> Fit[Member]:
         """The member under the dead time that suits the data best."""

@@ -9,6 +9,9 @@ from metaici.learning.gauss_newton import damped_solve
 from metaici.learning.problem import Normal
 from metaici.operators.contract import Weights
 
+# The prior width of a weight that the operator has `fixed`.
+FIXED = 1e-3
+
 
 @dataclass(frozen=True, eq=False)
 class Belief:
@@ -31,7 +34,8 @@ class Belief:
             least[name] = pairs[name][1] if widens else 1e-4
             count += len(p) if shrinks else widens
         mean, std = (weights.flatten({name: pair[i] for name, pair in pairs.items()}) for i in (0, 1))
-        return cls(mean.astype(float), std.astype(float), weights.flatten(groups), weights.flatten(least))
+        std, group = np.where(weights.fixed, FIXED, std), np.where(weights.fixed, 0, weights.flatten(groups))
+        return cls(mean.astype(float), std, group, weights.flatten(least))
 
     def reweighted(self, square: np.ndarray, information: np.ndarray) -> "Belief":
         """std^2 = |theta|^2 / (number of parameters that the data determine), in each group (MacKay's rule).

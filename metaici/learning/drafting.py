@@ -1,27 +1,29 @@
-"""Choosing a family's structure on a few sources, and growing its context on excerpts of them all."""
+"""Growing a family's context on excerpts of all its sources.
+
+A `StateSpace` family starts linear, on whole episodes. Its directions are then in place when the tanh layer comes,
+which would otherwise be spent on telling the plants apart.
+"""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import cached_property
 
 import numpy as np
 
 from metaici.data.episode import Episode
-from metaici.errors import FitError
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
+from metaici.learning.probing import Probe, probed
 from metaici.learning.problem import Problem
-from metaici.learning.ranking import beats, is_white
+from metaici.learning.ranking import DECISIVE, beats, is_white, score
 from metaici.learning.staging import window_lengths
-from metaici.learning.structure import Search
 from metaici.learning.windows import excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.progress import SILENT, Progress
 
-# Steps of one source on which the structure is searched, and of all sources on which the context grows.
-PROBE_ROWS = 2000
+# Steps of all sources together on which the context grows.
 FAMILY_ROWS = 12_000
 LARGEST_CONTEXT = 6
 
@@ -38,76 +40,121 @@ class Drafting:
     def best(self) -> Fit[Family]:
         """The best family on excerpts of the data."""
         wanted, progress = self.first.operator, self.job.progress
-        samples = [excerpt(task, max(300, FAMILY_ROWS // self.job.team.tasks)) for task in self.tasks]
         if not isinstance(wanted, StateSpace):
-            return self._family(self.first, samples, progress.part(0, 0.65))
-        search, linear, shapes = self._probed(wanted, progress.part(0, 0.2))
-        inputs = 2 * sum(bool(shape.input_features) for shape in shapes) > len(shapes)
+            return self._in_stages(self.first, progress.part(0, 0.65))
+        probes = probed(self.first, self.tasks, self.job, progress.part(0, 0.2))
+        search, median = probes[(len(probes) - 1) // 2]
+        if wanted.rates is not None or len(median.linear.form.params["A"]) != 2 * search.table.y.shape[1]:
+            return self._structured(probes, False, progress.part(0.2, 0.65))
+        # Plants far apart agree on what their hidden states mean only if those are rates. So a tie goes to them.
+        in_rates = self._structured(probes, True, progress.part(0.2, 0.5))
+        if is_white(in_rates):
+            return in_rates
+        free = self._structured(probes, False, progress.part(0.5, 0.65))
+        return free if beats(free, in_rates, 1.5) else in_rates
 
-        def family(plant: Fit[Single], features: int, start: float, end: float) -> Fit[Family]:
-            form = search.layered(plant, search.methods(plant)[0], features, inputs and features > 0).form
-            return self._family(form, samples, progress.part(start, end))
+    def _structured(self, probes: list[Probe], rates: bool, progress: Progress) -> Fit[Family]:
+        """A `StateSpace` family from the median probe's linear plant, with a tanh layer if most probes have one."""
+        search, median = probes[(len(probes) - 1) // 2]
+        wanted, alone, linear = search.wanted, median.fit, median.linear
+        nonlinear = 2 * sum(bool(probe.shape.features) for probe in probes) > len(probes)
+        inputs = 2 * sum(bool(probe.shape.input_features) for probe in probes) > len(probes)
 
-        if wanted.features or 2 * sum(bool(shape.features) for shape in shapes) > len(shapes):
-            best = family(linear, wanted.features or FEATURES, 0.2, 0.55)
-            if wanted.features or not (best.diverged or _fits_noise(best)):
-                return best
-            plain = family(linear, 0, 0.55, 0.65)
-            return best if beats(best, plain, 3 if _fits_noise(plain) else 1.5) else plain
-        # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
-        best, order = family(linear, 0, 0.2, 0.3), len(linear.form.params["A"]) + 1
-        if order in search.orders() and not is_white(best) and (higher := search.linear(order, linear, SILENT)):
-            larger = family(higher[-1], 0, 0.3, 0.4)
-            best, linear = (larger, higher[-1]) if beats(larger, best) else (best, linear)
-        # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
-        if wanted.features == 0 or _fits_noise(best):
-            return best
-        larger = family(linear, FEATURES, 0.4, 0.65)
-        return larger if beats(larger, best, 1.5) else best
+        def form(plant: Fit[Single], features: int) -> Weights:
+            return search.layered(plant, search.methods(plant)[0], features, inputs and features > 0, rates).form
 
-    def _probed(self, wanted: StateSpace, progress: Progress) -> tuple[Search, Fit[Single], list[StateSpace]]:
-        """Of up to three sources searched alone: the median one's search and linear plant, and every structure."""
-        team = self.job.team
-        steps = team.gather([sum(episode.steps for episode in task) for task in self.tasks])
-        richest = np.argsort(-np.array(steps), kind="stable")[:3]
-        own = [(i, excerpt(task, PROBE_ROWS)) for i, task in zip(team.share, self.tasks, strict=True) if i in richest]
-        found: list[tuple[StateSpace, Search, Fit[Single]]] = []
-        shapes = []
-        for i, (_, sample) in enumerate(team.gather(own)):
-            search = Search.of(wanted, self.first.constants, sample, self.job.seed)
-            try:
-                best = search.best(progress.part(i / 3, (i + 1) / 3))
-            except FitError:
-                if i + 1 == len(richest) and not found:
-                    raise
-                continue
-            found.append((cast(StateSpace, best.fit.form.operator), search, best.linear))
-            shapes.append(replace(found[-1][0], method=None))
-            if shapes[-1] in shapes[:-1]:
-                break
-        found.sort(key=lambda probe: (probe[0].order, probe[0].delay))
-        _, search, linear = found[(len(found) - 1) // 2]
-        return search, linear, shapes
+        # While the errors are mostly nonlinearity, a direction that gains little would only be fitting that.
+        plain = self._linear(form(linear, 0), 4 if nonlinear else 0.5, progress.part(0, 0.25))
+        if not nonlinear:
+            plain = self._rescued(plain, form(linear, 0), linear)
+            # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
+            order = len(linear.form.params["A"]) + 1
+            if order in search.orders() and not is_white(plain) and (higher := search.linear(order, linear, SILENT)):
+                larger = self._linear(form(higher[-1], 0), 0.5, progress.part(0.25, 0.45))
+                plain, linear = (larger, higher[-1]) if beats(larger, plain) else (plain, linear)
+            # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
+            if wanted.features == 0 or _fits_noise(plain):
+                return plain
+        start = form(linear, wanted.features or FEATURES)
+        layered = self._rescued(self._layered(plain, start, progress.part(0.45, 1)), start, alone)
+        if nonlinear:
+            if wanted.features or not (layered.diverged or _fits_noise(layered)):
+                return layered
+            plain = self._rescued(self._grown(plain, 0.5, SILENT), form(linear, 0), linear)
+        return layered if beats(layered, plain, 3 if _fits_noise(plain) else 1.5) else plain
 
-    def _family(self, start: Weights, tasks: list[list[Episode]], progress: Progress) -> Fit[Family]:
-        """From one model of all the plants, add directions on short windows and again on whole episodes."""
-        team, belief = self.job.team, Belief.of(start)
+    @cached_property
+    def _samples(self) -> list[list[Episode]]:
+        return [excerpt(task, max(300, FAMILY_ROWS // self.job.team.tasks)) for task in self.tasks]
+
+    def _lengths(self, start: Weights) -> list[int]:
+        return window_lengths(start, max(self.job.team.gather([max(e.steps for t in self._samples for e in t)])))
+
+    def _copies(self, start: Weights) -> Family:
+        """The family in which every plant is `start`."""
+        belief = Belief.of(start)
         # Coordinates that vary with z can make the family more nearly affine, but a bend in them only overfits.
         a = np.flatnonzero(start.adaptable & ~(start.pinned & (belief.group > 0)))
-        family = Family(belief, a, start.theta, np.zeros((len(a), 0)), np.zeros((len(tasks), 0)), team)
-        lengths = window_lengths(start, max(team.gather([max(e.steps for task in tasks for e in task)])))
-        problems = [Problem.of(start, task, lengths[0], True, self.job.device) for task in tasks]
-        fit = Fit(start, family, problems, team=team).settled().staged(lengths[:1], 4, progress.part(0, 0.1))
-        fit = self._grown(fit, len(lengths) == 1, progress.part(0.1, 0.6))
-        if len(lengths) > 1 and not fit.diverged:
-            fit = fit.recut(lengths[1]).staged(lengths[1:], 15, progress.part(0.6, 0.8))
-            fit = self._grown(fit, True, progress.part(0.8, 1))
+        return Family(belief, a, start.theta, np.zeros((len(a), 0)), np.zeros((len(self.tasks), 0)), self.job.team)
+
+    def _alike(self, start: Weights, length: int) -> Fit[Family]:
+        problems = [Problem.of(start, task, length, True, self.job.device) for task in self._samples]
+        return Fit(start, self._copies(start), problems, team=self.job.team).settled()
+
+    def _linear(self, start: Weights, margins: float, progress: Progress) -> Fit[Family]:
+        """On whole episodes. On short windows, a hidden state's free start would stand in for a plant's offset."""
+        fit = self._alike(start, self._lengths(start)[-1])
+        if fit.diverged or not fit.usable(normals := fit.normals()):
+            return self._in_stages(start, progress)
+        # Plants at different operating points need their own c before one model of them all means anything.
+        if self._limit(fit):
+            a, offsets = fit.point.adaptable, np.flatnonzero(start.flatten({n: n == "c" for n in start.params}))
+            within = np.intersect1d(a, offsets)
+            point, promise = replace(fit.point, adaptable=within, basis=np.zeros((len(within), 0))).grown(normals, 1.0)
+            point = replace(point, adaptable=a, basis=point.root[a])
+            if promise > 0.3 * fit.cost(fit.weighting):
+                fit = replace(fit, point=point).settled()
+        return self._grown(fit.minimised(10, 1e-2, progress.part(0, 0.2)), margins, progress.part(0.2, 1))
+
+    def _layered(self, plain: Fit[Family], start: Weights, progress: Progress) -> Fit[Family]:
+        """The linear family, with the tanh layer of `start`."""
+        if plain.diverged:
+            return self._in_stages(start, progress)
+        family, old = self._copies(start), plain.point
+        shared = start.flatten({name: p.size == plain.form.params[name].size for name, p in start.params.items()})
+        mean, root = start.theta.copy(), np.zeros((len(shared), old.size))
+        mean[shared], root[shared] = old.mean, old.root
+        family = replace(family, mean=mean, basis=root[family.adaptable], z=old.z)
+        fit = Fit(start, family, plain.problems, team=plain.team).minimised(30, 3e-3, progress.part(0, 0.6))
+        return self._grown(fit, 0.5, progress.part(0.6, 1))
+
+    def _rescued(self, fit: Fit[Family], start: Weights, alone: Fit[Single]) -> Fit[Family]:
+        """Whole episodes have local minima. Short windows are tried if a source alone was fitted far better."""
+        if is_white(fit) or score(fit) < score(alone) + 2 * DECISIVE:
+            return fit
+        other = self._in_stages(start, SILENT)
+        return other if score(other) < score(fit) - DECISIVE else fit
+
+    def _in_stages(self, start: Weights, progress: Progress) -> Fit[Family]:
+        """From one model of all the plants, add directions on short windows and again on whole episodes."""
+        first, *longer = self._lengths(start)
+        fit = self._alike(start, first).staged([first], 4, progress.part(0, 0.1))
+        fit = self._grown(fit, None if longer else 0.5, progress.part(0.1, 0.6))
+        if longer and not fit.diverged:
+            fit = fit.recut(longer[0]).staged(longer, 15, progress.part(0.6, 0.8))
+            fit = self._grown(fit, 0.5, progress.part(0.8, 1))
         return fit
 
-    def _grown(self, fit: Fit[Family], whole: bool, progress: Progress) -> Fit[Family]:
-        """A short window may lie wholly in held-out rows, so there a direction must only pay for its unknowns."""
-        tasks, width = self.job.team.tasks, len(fit.point.adaptable)
-        limit = min(LARGEST_CONTEXT, tasks - 1, width) if self.size is None else self.size
+    def _limit(self, fit: Fit[Family]) -> int:
+        most = min(LARGEST_CONTEXT, self.job.team.tasks - 1) if self.size is None else self.size
+        return min(most, len(fit.point.adaptable))
+
+    def _grown(self, fit: Fit[Family], margins: float | None, progress: Progress) -> Fit[Family]:
+        """With further directions, while each lowers the held-out error by `margins`.
+
+        None is for short windows, which may lie wholly in held-out rows: a direction must then pay for its unknowns.
+        """
+        tasks, width, limit = self.job.team.tasks, len(fit.point.adaptable), self._limit(fit)
         while (size := fit.point.size) < limit and not fit.diverged:
             part, weighting = progress.part(size / limit, (size + 1) / limit), fit.residuals.weighting
             part.report(0, f"context of {size + 1}")
@@ -119,7 +166,8 @@ class Drafting:
             if promise < (price / 2 if self.size is None else 1e-6):
                 break
             larger = replace(fit, point=point, damping=1e-4).minimised(15, 1e-2, part)
-            if self.size is None and not (beats(larger, fit, 0.5) if whole else larger.cost(weighting) < cost - price):
+            pays = larger.cost(weighting) < cost - price if margins is None else beats(larger, fit, margins)
+            if self.size is None and not pays:
                 break
             fit = larger
         return fit

@@ -1,10 +1,12 @@
 """The parameters of related plants: theta_i = mean + basis z_i, with a few numbers z_i for each."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from metaici.kernels.family import add_task
 from metaici.learning.belief import Belief
 from metaici.learning.gauss_newton import damped_solve
 from metaici.learning.problem import Normal
@@ -56,25 +58,16 @@ class Family:
         Each z is eliminated by a Schur complement, so the cost is linear in the number of tasks, and the
         ranks exchange one matrix. `pull` is the precision of a prior on z.
         """
-        (size,), (width, d), a = self.mean.shape, self.basis.shape, self.adaptable
-        # Shared unknown j moves parameter index[j] of a task by shares[task, j].
-        index = np.concatenate([np.arange(size), np.tile(a, d)])
-        matrices, gradients = self._with_prior(normals)
-        shares = np.hstack([np.ones((len(self.z), size)), np.repeat(self.z, width, axis=1)])
-        pushes = matrices[:, :, a] @ self.basis
-        own = self.basis.T @ pushes[:, a]
-        own += ((damping + 1e-10) * np.einsum("tii->ti", own)[..., None] + pull + 1e-200) * np.eye(d)
-        coupling = shares[..., None] * pushes[:, index]
-        own_gradient = gradients[:, a] @ self.basis
-        solved = np.linalg.solve(own, np.concatenate([own_gradient[..., None], coupling.mT], axis=-1))
-        removed = coupling.transpose(1, 0, 2).reshape(len(index), -1) @ solved.reshape(-1, 1 + len(index))
-
-        context = np.hstack([np.ones((len(self.z), 1)), self.z])
-        moments = np.einsum("ti,tj->ijt", context, context) @ matrices.reshape(len(self.z), -1)
-        moments, kept = moments.reshape(d + 1, d + 1, size, size), [np.arange(size)] + [a] * d
-        matrix = np.block([[moments[i, j][p][:, q] for j, q in enumerate(kept)] for i, p in enumerate(kept)])
-        total = self.team.sum(np.column_stack([(shares * gradients[:, index]).sum(axis=0), matrix]) - removed)
-        return Normal(total[:, 1:], total[:, 0], solved, 0.0)
+        size, a = len(self.mean), self.adaptable
+        index = np.concatenate([np.arange(size), np.tile(a, self.size)])
+        shares = np.hstack([np.ones((len(self.z), size)), np.repeat(self.z, len(a), axis=1)])
+        total = np.zeros((len(index), 1 + len(index)))
+        solved = [
+            add_task(total, matrix, gradient, self.root, index, own, damping, pull)
+            for (matrix, gradient), own in zip(self._with_prior(normals), shares, strict=True)
+        ]
+        total = self.team.sum(total)
+        return Normal(total[:, 1:] + np.triu(total[:, 1:], 1).T, total[:, 0], np.array(solved), 0.0)
 
     def moved(self, normals: list[Normal], damping: float) -> "Family":
         shared, size = self.shared(normals, damping), len(self.mean)
@@ -85,7 +78,7 @@ class Family:
         ).standardised()
 
     def reweighted(self, normals: list[Normal]) -> "Family":
-        information = self.team.sum(np.sum([normal.matrix for normal in normals], axis=0))
+        information = self.team.sum(sum(normal.matrix for normal in normals))
         return replace(self, belief=self.belief.reweighted(self._square, information))
 
     def standardised(self) -> "Family":
@@ -101,14 +94,15 @@ class Family:
             self, mean=self.mean + self.root @ centre, basis=self.basis @ factor, z=np.linalg.solve(factor, z.T).T
         )
 
-    def grown(self, normals: list[Normal]) -> tuple["Family", float]:
+    def grown(self, normals: list[Normal], share: float = 0.1) -> tuple["Family", float]:
         """With one more direction, along which the tasks' gradients disagree most, and the cost it promises.
 
-        The new basis vector starts small, so the plants hardly move until Gauss-Newton takes over.
+        The plants go only `share` of the way along it, so by default they hardly move until Gauss-Newton takes over.
         """
         a = self.adaptable
-        matrices, gradients = self._with_prior(normals)
-        matrices, gradients = matrices[:, a][:, :, a], gradients[:, a]
+        matrices, gradients = map(
+            np.array, zip(*((m[a][:, a], g[a]) for m, g in self._with_prior(normals)), strict=True)
+        )
         diagonal = self._average(np.einsum("tii->ti", matrices))
         damping = np.diag(1e-5 * np.sqrt(diagonal * diagonal.mean()))
         # Each task can already move along the basis, so that part of its problem is projected out.
@@ -123,7 +117,7 @@ class Family:
         direction *= np.sign(direction[np.abs(direction).argmax()])
         pull = gradients @ direction
         z = -pull / (matrices @ direction @ direction)
-        grown = replace(self, basis=np.column_stack([self.basis, 0.1 * direction]), z=np.column_stack([self.z, z]))
+        grown = replace(self, basis=np.column_stack([self.basis, share * direction]), z=np.column_stack([self.z, z]))
         return grown.standardised(), float(self.team.sum(-pull @ z))
 
     def truncated(self, normals: list[Normal], size: int) -> "Family":
@@ -136,8 +130,9 @@ class Family:
     def _average(self, per_task: np.ndarray) -> np.ndarray:
         return self.team.sum(per_task.sum(axis=0)) / self.team.tasks
 
-    def _with_prior(self, normals: list[Normal]) -> tuple[np.ndarray, np.ndarray]:
+    def _with_prior(self, normals: list[Normal]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each task's matrix and gradient, with its share of the prior's."""
         precision = self.belief.std**-2.0 / self.team.tasks
-        matrices = np.stack([normal.matrix for normal in normals]) + np.diag(precision)
-        gradients = np.stack([normal.gradient for normal in normals]) + precision * (self.thetas - self.belief.mean)
-        return matrices, gradients
+        diagonal = np.diag(precision)
+        for normal, pull in zip(normals, precision * (self.thetas - self.belief.mean), strict=True):
+            yield normal.matrix + diagonal, normal.gradient + pull

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -115,15 +115,15 @@ class Fit(Generic[P]):
     def settled(self, weighting: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
         """With the first states fitted to the present weights."""
         used = rough_weighting(self.variation) if weighting is None else weighting
-        return self._on(self.each(lambda problem, weights: problem.settle(weights, used, iterations)))
+        return self._alike(problems=self.each(lambda problem, weights: problem.settle(weights, used, iterations)))
 
     def recut(self, length: int) -> "Fit[P]":
         """On windows of another length."""
-        return self._on(self.each(lambda problem, weights: problem.recut(weights, length)))
+        return self._alike(problems=self.each(lambda problem, weights: problem.recut(weights, length)))
 
     def using_all_data(self) -> "Fit[P]":
         """With the held-out rows put back."""
-        return self._on([replace(problem, hold_out=False) for problem in self.problems])
+        return self._alike(problems=[replace(problem, hold_out=False) for problem in self.problems])
 
     def staged(self, lengths: list[int], iterations: int, progress: Progress = SILENT) -> "Fit[P]":
         """Minimise on each window length in turn. The first must be the present one."""
@@ -142,7 +142,7 @@ class Fit(Generic[P]):
         The noise levels and the prior's widths are estimated anew whenever the cost has halved, and every
         few steps: the objective is the posterior with those at their most likely values.
         """
-        fit, damping, stalls, age = self, min(self.damping, 1e-3), 0.0, 0
+        fit, damping, floor, stalls, age = self, min(self.damping, 1e-3), 0.1, 0.0, 0
         cost = reference = np.inf
         for iteration in range(iterations):
             progress.report(iteration / iterations)
@@ -154,7 +154,7 @@ class Fit(Generic[P]):
                 break
             if refresh:
                 if iteration:
-                    fit = replace(fit, point=fit.point.reweighted(normals))
+                    fit = fit._alike(point=fit.point.reweighted(normals))
                 cost = reference = fit.cost(weighting)
                 age = 0
             for attempt in range(8):
@@ -164,20 +164,21 @@ class Fit(Generic[P]):
                 gain = cost - trial.cost(weighting)
                 if gain > 0:
                     break
-                damping *= 4 * 2**attempt
+                damping, floor = damping * 4 * 2**attempt, 1 / 3  # Once a step has failed, damping falls gently.
             else:
                 break
             agreement = min(gain / abs(promise), 1.0)
             # A step that kept its promise and was small may only have been damped too much.
             stalls = stalls + (1 if agreement < 0.9 or damping < 1e-7 else 0.5) if gain < tolerance * cost else 0
-            damping = max(damping * max(0.1, 1 - (2 * agreement - 1) ** 3), 1e-12)
+            damping = max(damping * max(floor, 1 - (2 * agreement - 1) ** 3), 1e-12)
             fit, cost, age = trial, cost - gain, age + 1
             if stalls >= 2:
                 break
         return fit
 
-    def _on(self, problems: list[Problem]) -> "Fit[P]":
-        fit = replace(self, problems=problems)
+    def _alike(self, **changes: Any) -> "Fit[P]":
+        """With changes that leave the weights as they are."""
+        fit = replace(self, **changes)
         fit.__dict__["weights"] = self.weights
         return fit
 

@@ -14,6 +14,7 @@ from metaici.learning.drafting import Drafting
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
+from metaici.learning.residuals import Residuals
 from metaici.learning.staging import followed, require_convergence, restarted
 from metaici.learning.summary import summarised
 from metaici.learning.windows import LONGEST_WINDOW
@@ -60,7 +61,8 @@ class MetaTraining:
         def whole(problem: Problem, weights: Weights) -> Problem:
             if problem.table.episodes is pairs[problem]:
                 return problem
-            return followed(weights, pairs[problem], device=self.job.device).problems[0]
+            noise = Residuals.of(problem.moments(weights), problem.table.variation).variance
+            return followed(weights, pairs[problem], False, self.job.device, noise).problems[0]
 
         fit = replace(draft, problems=draft.each(whole))
         return restarted(fit) if fit.diverged else fit

@@ -3,11 +3,12 @@
     cost(theta, x0) = sum over windows, time and channels of gain^2 huber(e) + |x0 / spread|^2
 
 Each window of a plant has a free first state x0. A loop operator starts from its own `init` instead.
-Only one batch of windows at a time has its Jacobian formed, so memory does not grow with the data.
+At most one batch of windows at a time has its Jacobian formed, so that takes no more memory with more data.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +26,8 @@ from metaici.operators.state_space import StateSpace
 from metaici.threads import spread
 
 T = TypeVar("T")
+
+KEPT_ROWS = 30_000
 
 
 class Normal(NamedTuple):
@@ -93,69 +96,60 @@ class Problem:
 
     def states(self, weights: Weights) -> np.ndarray:
         """The simulated state at each row of the table; NaN in rows that no window covers."""
-        runs = self._each(weights, lambda batch, starts: self._run(weights, batch, starts).states)
-        states = np.full((len(self.table.y), runs[0].shape[2]), np.nan)
+        runs = self._runs(weights)
+        states = np.full((len(self.table.y), runs[0].states.shape[2]), np.nan)
         for batch, simulated in zip(self.batches, runs, strict=True):
             real = batch.role[..., 0] > 0
-            states[batch.rows[real]] = simulated[real]
+            states[batch.rows[real]] = simulated.states[real]
         return states
 
     def moments(self, weights: Weights) -> np.ndarray:
         """The sums of `kernels.residuals.moments`."""
-
-        def of(batch: Windows, starts: np.ndarray) -> np.ndarray:
-            return residuals.moments(self._run(weights, batch, starts).signals, batch.logged, batch.role, self._top)
-
-        return sum(self._each(weights, of), np.zeros(1))
+        pairs = zip(self._runs(weights), self.batches, strict=True)
+        return sum((residuals.moments(r.signals, b.logged, b.role, self._top) for r, b in pairs), np.zeros(1))
 
     def costs(self, weights: Weights, weighting: np.ndarray) -> np.ndarray:
         """The cost of each window; infinite where the simulation diverges."""
-        precision = _start_precision(weights, self.order)
-
-        def of(batch: Windows, starts: np.ndarray) -> np.ndarray:
-            signals = self._run(weights, batch, starts).signals
-            return residuals.costs(signals, batch.logged, batch.role, self._top, weighting, dense(starts), precision)
-
-        return np.concatenate(self._each(weights, of))
+        precision = self._precision(weights)
+        return np.concatenate(
+            [
+                residuals.costs(simulated.signals, batch.logged, batch.role, self._top, weighting, starts, precision)
+                for simulated, (batch, starts) in zip(self._runs(weights), self._parts, strict=True)
+            ]
+        )
 
     def linearized(
         self, weights: Weights, weighting: np.ndarray, use: Callable[..., T], of_weights: bool = True
     ) -> list[T]:
         """use(batch, *the result of `kernels.residuals.eliminated`) for each batch."""
         system: Any = weights.system
-        precision = _start_precision(weights, self.order)
 
         def of(batch: Windows, starts: np.ndarray) -> T:
             arguments = (self._x0(batch, starts), batch.drive, batch.scored.astype(float), of_weights)
-            if self.device == "cpu" and hasattr(system, "compiles") and system.compiles(batch.drive):
-                signals, slopes = system.sensitivities(*arguments)
-            else:
-                signals, slopes = sensitivities(weights, *arguments, self.device)
-            data = (batch.logged, batch.role, self._top, weighting)
-            return use(batch, *residuals.eliminated(dense(signals), dense(slopes), *data, dense(starts), precision))
+            with np.errstate(all="ignore"):  # Overflow is an answer here, not a fault.
+                if self._compiled(system):
+                    signals, slopes = system.sensitivities(*arguments)
+                else:
+                    signals, slopes = sensitivities(weights, *arguments, self.device)
+                data = (batch.logged, batch.role, self._top, weighting, starts, self._precision(weights))
+                return use(batch, *residuals.eliminated(dense(signals), dense(slopes), *data))
 
         return self._each(weights, of)
 
     def normal(self, weights: Weights, weighting: np.ndarray, of_weights: bool = True) -> Normal:
         """The normal equations at these weights. Without `of_weights`, only those of the first states."""
+        system: Any = weights.system
 
         def gram(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> tuple[Any, ...]:
             flat = rows.reshape(-1, rows.shape[2])
             return flat.T @ flat, solved, saving
 
         def streamed(batch: Windows, starts: np.ndarray) -> tuple[Any, ...]:
-            target = Target(batch.logged, batch.role, self._top, weighting, _start_precision(weights, self.order))
+            target = Target(batch.logged, batch.role, self._top, weighting, self._precision(weights))
             return system.normal(self._x0(batch, starts), batch.drive, target, of_weights)
 
-        system: Any = weights.system
-        if (
-            self.device == "cpu"
-            and isinstance(system, CompiledPlant)
-            and all(system.compiles(b.drive) for b in self.batches)
-        ):
-            parts = self._each(weights, streamed)
-        else:
-            parts = self.linearized(weights, weighting, gram, of_weights)
+        streams = isinstance(system, CompiledPlant) and self._compiled(system)
+        parts = self._each(weights, streamed) if streams else self.linearized(weights, weighting, gram, of_weights)
         grams, solved, savings = zip(*parts, strict=True)
         total = sum(grams[1:], grams[0])
         return Normal(total[1:, 1:], total[0, 1:], np.concatenate(solved), sum(savings))
@@ -171,9 +165,9 @@ class Problem:
             if normal.saving < 0.01 * costs[usable].sum():
                 break
             starts = problem.starts - stride * normal.solved[..., 0]
-            trial = problem.starting_at(starts).costs(weights, weighting)
+            trial = (moved := problem.starting_at(starts)).costs(weights, weighting)
             better = (trial < costs)[:, None]
-            problem = problem.starting_at(np.where(better, starts, problem.starts))
+            problem = moved if better.all() else problem.starting_at(np.where(better, starts, problem.starts))
             costs, stride = np.minimum(trial, costs), np.where(better, 1.0, stride / 4)
         return problem
 
@@ -181,15 +175,22 @@ class Problem:
     def _top(self) -> int:
         return 1 if self.hold_out else 2
 
+    @cached_property
+    def _parts(self) -> list[tuple[Windows, np.ndarray]]:
+        """Each batch with its first states."""
+        starts, ends = dense(self.starts), accumulate(len(batch.first) for batch in self.batches)
+        return [(batch, starts[end - len(batch.first) : end]) for batch, end in zip(self.batches, ends, strict=True)]
+
     def _each(self, weights: Weights, function: Callable[[Windows, np.ndarray], T]) -> list[T]:
-        """function(batch, its first states) for each batch. Overflow is an answer here, not a fault."""
-        ends = list(accumulate(len(batch.first) for batch in self.batches))
+        return spread(lambda part: function(*part), self._parts, hasattr(weights.system, "compiles"))
 
-        def quietly(i: int) -> T:
-            with np.errstate(all="ignore"):
-                return function(self.batches[i], self.starts[ends[i] - len(self.batches[i].first) : ends[i]])
+    def _compiled(self, system: Any) -> bool:
+        known = hasattr(system, "compiles") and all(system.compiles(batch.drive) for batch in self.batches)
+        return known and self.device == "cpu"
 
-        return spread(quietly, range(len(ends)), hasattr(weights.system, "compiles"))
+    def _precision(self, weights: Weights) -> np.ndarray:
+        precision = weights.start_precision
+        return precision if np.shape(precision) == (self.order,) else np.full(self.order, precision)
 
     def _x0(self, batch: Windows, starts: np.ndarray) -> np.ndarray:
         """A plant's first states or, for a loop, the y from which `init` makes them."""
@@ -197,14 +198,22 @@ class Problem:
             return self.table.y[batch.first]
         return np.hstack([starts, batch.past]) if batch.past.size else starts
 
-    def _run(self, weights: Weights, batch: Windows, starts: np.ndarray) -> Trajectory:
-        x0 = self._x0(batch, starts)
-        signals, states = run(weights.system, weights.system.init(x0) if self.table.as_loop else x0, batch.drive)
-        return Trajectory(dense(signals), states)
+    def _runs(self, weights: Weights) -> list[Trajectory]:
+        """Each batch's simulation. Its cost, moments and states are often wanted in turn, so a short one is kept."""
 
+        def of(batch: Windows, starts: np.ndarray) -> Trajectory:
+            x0 = self._x0(batch, starts)
+            with np.errstate(all="ignore"):
+                x0 = weights.system.init(x0) if self.table.as_loop else x0
+                signals, states = run(weights.system, x0, batch.drive)
+            return Trajectory(dense(signals), states)
 
-def _start_precision(weights: Weights, order: int) -> np.ndarray:
-    return np.ones(order) / weights.operator.state_spread(weights.params, weights.constants) ** 2
+        known, runs = self.__dict__.get("_last", (None, []))
+        if known is not weights:
+            runs = self._each(weights, of)
+            if len(self.table.y) <= KEPT_ROWS:
+                self.__dict__["_last"] = weights, runs
+        return runs
 
 
 def _first_rows(batches: list[Windows]) -> np.ndarray:

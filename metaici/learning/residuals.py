@@ -52,6 +52,11 @@ class Residuals(NamedTuple):
         """The gains and knees under which the cost is -2 log likelihood, allowing for coloured errors."""
         return np.array([self.active / np.sqrt(self.variance * self.correlation_time), KNEE * np.sqrt(self.variance)])
 
+    def excess(self, noise: np.ndarray) -> float:
+        """The rms error over that of the variances `noise`, in a typical channel. Zeros in it are passed over."""
+        both = self.active & (noise > 0)
+        return float(np.exp(np.log(self.variance[both] / noise[both]).mean() / 2))
+
     @property
     def size(self) -> float:
         """The mean over channels of the log rms error on the trained entries."""

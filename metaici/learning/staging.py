@@ -24,8 +24,8 @@ def stages(weights: Weights, episodes: list[Episode]) -> list[int]:
     return window_lengths(weights, max(episode.steps for episode in episodes))
 
 
-def window_lengths(weights: Weights, longest: int) -> list[int]:
-    """Lengths that grow about fourfold. A loop has no free first state, so it takes whole episodes."""
+def window_lengths(weights: Weights, longest: int, growth: float = 4) -> list[int]:
+    """Lengths that grow about `growth`-fold. A loop has no free first state, so it takes whole episodes."""
     longest, first = min(longest, LONGEST_WINDOW), 10
     if isinstance(weights.operator, StateSpace):
         states_per_output = -(-len(weights.params["A"]) // len(weights.constants["y_scale"]))
@@ -33,7 +33,7 @@ def window_lengths(weights: Weights, longest: int) -> list[int]:
     first += 2 * weights.operator.dead_time()
     if weights.operator.kind == "loop" or longest <= 1.5 * first:
         return [longest]
-    count = max(1, round(np.log(longest / first) / np.log(4)))
+    count = max(1, round(np.log(longest / first) / np.log(growth)))
     return [round(length) for length in np.geomspace(first, longest, count + 1)]
 
 
@@ -43,18 +43,32 @@ def begin(weights: Weights, table: Table, hold_out: bool = True, device: str = "
     return Fit(weights, Single.at(weights), [problem]).settled()
 
 
-def followed(weights: Weights, episodes: list[Episode], hold_out: bool = False, device: str = "cpu") -> Fit[Single]:
-    """These weights on whole episodes, with only the first states fitted."""
-    fit = begin(weights, Table.of(episodes, weights.operator.kind == "loop"), hold_out, device)
-    for length in stages(weights, episodes)[1:]:
+def followed(
+    weights: Weights,
+    episodes: list[Episode],
+    hold_out: bool = False,
+    device: str = "cpu",
+    noise: np.ndarray | None = None,
+) -> Fit[Single]:
+    """These weights on whole episodes, with only the first states fitted.
+
+    noise: the variance of each channel's error on like data. Short windows are skipped if that is met without.
+    """
+    table, lengths = Table.of(episodes, weights.operator.kind == "loop"), stages(weights, episodes)
+    if noise is not None and len(lengths) > 1:
+        fit = Fit(weights, Single.at(weights), [Problem.of(weights, table, lengths[-1], hold_out, device)])
+        if (fit := fit.settled(iterations=4)).residuals.excess(noise) < 1.1:
+            return fit
+    fit = begin(weights, table, hold_out, device)
+    for length in lengths[1:]:
         fit = fit.recut(length).settled(fit.residuals.weighting if not fit.diverged else None)
     return fit
 
 
 def restarted(fit: Fit) -> Fit:
-    """Through all the stages again: for a fit on an excerpt that diverges on the rest of its data."""
+    """Through the stages again, more gently: for a fit on an excerpt that diverges on the rest of its data."""
     longest = max(fit.team.gather([max(e.steps for problem in fit.problems for e in problem.table.episodes)]))
-    lengths = window_lengths(fit.form, longest)
+    lengths = window_lengths(fit.form, longest, 2)
     problems = fit.each(lambda problem, weights: Problem.of(weights, problem.table, lengths[0], device=problem.device))
     return replace(fit, problems=problems, damping=1e-4).settled().staged(lengths, 15)
 

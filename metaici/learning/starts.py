@@ -91,6 +91,17 @@ def transformed(linear: np.ndarray, matrix: np.ndarray, shift: np.ndarray) -> np
     return np.column_stack([a, moved[:, n:-1], moved[:, -1] - a @ shift])
 
 
+def in_rates(linear: np.ndarray) -> np.ndarray:
+    """[A B c] with the outputs' rates as the hidden states, of which there are as many. u's direct part is dropped."""
+    n, ny = len(linear), len(linear) // 2
+    rates = linear[:ny] + 1e-6 * np.eye(ny, linear.shape[1], ny)  # Even where no hidden state reaches an output.
+    sizes = np.linalg.norm(rates[:, ny:n], axis=1, keepdims=True)
+    rates = rates / sizes
+    moved = transformed(linear, np.vstack([np.eye(ny, n), rates[:, :n]]), np.append(np.zeros(ny), rates[:, -1]))
+    moved[:ny] = sizes * np.eye(ny, linear.shape[1], ny)
+    return moved
+
+
 def fastest_pole(linear: np.ndarray, h: float) -> float:
     """The largest |log z| among the poles z of a discrete-time plant: its fastest rate, per sample."""
     poles = 1 + h * np.linalg.eigvals(linear[:, : len(linear)]).astype(complex)

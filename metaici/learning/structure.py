@@ -55,7 +55,7 @@ class Search:
 
     @classmethod
     def of(cls, wanted: StateSpace, constants: dict[str, np.ndarray], task: list[Episode], seed: int) -> "Search":
-        blank = StateSpace(features=0, delay=0, method="euler", input_features=False)
+        blank = StateSpace(features=0, delay=0, method="euler", input_features=False, rates=False)
         return cls(wanted, Weights(blank, {}, constants), Table.of(task), seed)
 
     def best(self, progress: Progress) -> Candidate:
@@ -107,8 +107,8 @@ class Search:
 
     def orders(self) -> list[int]:
         ny, longest = self.table.y.shape[1], max(episode.steps for episode in self.table.episodes)
-        if self.wanted.order is not None:
-            return [self.wanted.order]
+        if self.wanted.order is not None or self.wanted.rates:
+            return [self.wanted.order or 2 * ny]
         depth = min(4 if ny == 1 else 3, max(1, longest // 4))
         return list(range(ny, min(depth * ny, ny + 8) + 1))
 
@@ -204,8 +204,8 @@ class Search:
 
     def plain(self, linear: Fit[Single]) -> Candidate:
         """The linear plant under the step that was asked for."""
-        if self.wanted.method == "rk4":
-            return Candidate(self.trained(self.layered(linear, "rk4", 0, False), 10), linear)
+        if self.wanted.method == "rk4" or self.wanted.rates:
+            return Candidate(self.trained(self.layered(linear, self.methods(linear)[0], 0, False), 25), linear)
         return Candidate(linear, linear)
 
     def nonlinear(self, linears: list[Fit[Single]], input_features: bool, progress: Progress) -> list[Candidate]:
@@ -218,6 +218,9 @@ class Search:
             fits = [
                 self.trained(self.layered(linear, m, width, input_features), 30, part) for m in self.methods(linear)
             ]
+            # Under heavy friction, the linear plant's hidden state may be too poor a start.
+            if all(fit.diverged for fit in fits) and self.wanted.rates is None:
+                fits = [self.trained(self.layered(linear, self.methods(linear)[0], width, input_features, True), 30)]
             found.append(Candidate(min(fits, key=score), linear))
         return [_simplest(found)]
 
@@ -227,12 +230,17 @@ class Search:
         usable = ["rk4"] * (speed < RK4_REACH) + ["euler"] * (speed > RK4_REACH / 2)
         return [self.wanted.method] if self.wanted.method else usable
 
-    def layered(self, linear: Fit[Single], method: str, features: int, input_features: bool) -> Fit[Single]:
-        """The linear plant with a silent tanh layer, back on the shortest windows."""
+    def layered(
+        self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool = False
+    ) -> Fit[Single]:
+        """The linear plant with a silent tanh layer, back on the shortest windows. `rates` holds where it can."""
         matrices, h = starts.linear_part(linear.weights[0]), float(self.form.constants["h"])
         if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
+        if (rates or self.wanted.rates) and len(matrices) == 2 * self.table.y.shape[1]:
+            weights = starts.reshaped(linear.form, starts.in_rates(matrices), self.seed, rates=True, **settings)
+            return begin(weights, self.table)
         weights = starts.reshaped(linear.form, matrices, self.seed, **settings)
         short = linear.recut(stages(weights, self.table.episodes)[0])
         return Fit(weights, Single.at(weights), short.problems).settled()

@@ -54,7 +54,7 @@ def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
 
 
 def _memory(fit: Fit[Family], release: np.ndarray) -> float:
-    """The sources' mean `effective_memory`."""
+    """The sources' mean `effective_memory`, and at least the correlation time of their slowest channel."""
     family, team, a = fit.point, fit.team, fit.point.adaptable
     root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
     picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
@@ -64,4 +64,4 @@ def _memory(fit: Fit[Family], release: np.ndarray) -> float:
         if i in picks
     ]
     memories = team.gather([effective_memory(one, root) for one in alone])
-    return max(float(np.mean(memories)), fit.residuals.correlation_time)
+    return max(float(np.mean(memories)), float(fit.residuals.times.max()))

@@ -53,6 +53,10 @@ class Operator(ABC):
         """The standard deviation about zero of each state at the start of a record, before any data."""
         return np.inf
 
+    def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
+        """Masks of entries that belong to the structure, and that `Context` leaves as they start."""
+        return {}
+
     def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
         """Masks of entries that can be held still at no loss, because others can make up for them.
 
@@ -143,22 +147,36 @@ class Weights:
 
     def unflatten(self, theta: Array) -> Arrays:
         """The inverse of `flatten`, for NumPy or torch."""
-        params, start = {}, 0
+        return {name: theta[part].reshape(shape) for name, part, shape in self._layout}
+
+    @cached_property
+    def _layout(self) -> list[tuple[str, slice, tuple[int, ...]]]:
+        layout, start = [], 0
         for name, p in sorted(self.params.items()):
-            params[name], start = theta[start : start + p.size].reshape(p.shape), start + p.size
-        return params
+            layout.append((name, slice(start, start := start + p.size), p.shape))
+        return layout
+
+    @cached_property
+    def start_precision(self) -> Array:
+        """1 / the operator's `state_spread` squared."""
+        return self.operator.state_spread(self.params, self.constants) ** -2.0
 
     def at(self, theta: np.ndarray) -> "Weights":
         """These weights with another parameter vector."""
         moved = Weights(self.operator, self.unflatten(theta), self.constants, self.learned)
-        moved.__dict__["theta"] = theta
+        moved.__dict__.update(theta=theta, _layout=self._layout, start_precision=self.start_precision)
         return moved
 
     @cached_property
     def adaptable(self) -> np.ndarray:
-        """The operator's `adaptable`, as a mask over `theta`."""
+        """The operator's `adaptable`, less what it has `fixed`, as a mask over `theta`."""
         names = self.operator.adaptable or tuple(self.params)
-        return self.flatten({name: name in names for name in self.params})
+        return self.flatten({name: name in names for name in self.params}) & ~self.fixed
+
+    @cached_property
+    def fixed(self) -> np.ndarray:
+        """The operator's `fixed`, as a mask over `theta`."""
+        return self.flatten(dict.fromkeys(self.params, False) | self.operator.fixed(self.params, self.constants))
 
     @cached_property
     def pinned(self) -> np.ndarray:

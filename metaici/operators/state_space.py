@@ -32,6 +32,8 @@ class StateSpace(Operator):
     delay: dead time at the input, in samples.
     method: "rk4", or "euler", under which the equation is a general discrete-time model.
     input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
+    rates: whether the hidden states are the outputs' rates, as in a mechanism. The order is then twice the number
+        of outputs, and their own equations are not fitted, which extrapolates far better where it is true.
     """
 
     order: int | None = None
@@ -39,6 +41,7 @@ class StateSpace(Operator):
     delay: int | None = None
     method: Literal["rk4", "euler"] | None = None
     input_features: bool | None = None
+    rates: bool | None = None
 
     adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V")
     widening: ClassVar[tuple[str, ...]] = ("W", "b")  # Friction needs far sharper features than a spring does.
@@ -59,6 +62,10 @@ class StateSpace(Operator):
             raise ValueError(f"order must be at least the number of outputs, {ny}; got {n}.")
         a = np.eye(n, k=ny) - 0.5 * np.eye(n, k=-ny) - 0.5 * np.eye(n)
         b = np.random.default_rng(seed).normal(0, 0.1, (n, nu))
+        if self.rates:
+            if n != 2 * ny:
+                raise ValueError(f"With rates, the order must be twice the number of outputs, {2 * ny}; got {n}.")
+            a[:ny, :ny], b[:ny] = 0.0, 0.0
         return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_layer(n, nu, seed), constants
 
     def fresh_layer(self, n: int, nu: int, seed: int) -> Arrays:
@@ -79,13 +86,13 @@ class StateSpace(Operator):
     def compile(self, params: Arrays, constants: Arrays) -> System:
         (n, nu), (q, m), ny = params["B"].shape, params["W"].shape, len(constants["y_scale"])
         network = Network(
-            dense(np.column_stack([params["A"], params["B"], params["c"]])),
+            dense(np.concatenate([params["A"], params["B"], params["c"][:, None]], axis=1)),
             dense(params["V"]),
             dense(params["W"].T),
             dense(params["b"]),
-            np.concatenate([constants["y_offset"], np.zeros(n - ny), constants["v_offset"]]),
-            np.concatenate([constants["y_scale"], np.ones(n - ny), constants["v_scale"]]),
-            constants["h"] * np.array(TABLEAUS[self.method or "rk4"]),
+            np.concatenate([constants["y_offset"], [0.0] * (n - ny), constants["v_offset"]]),
+            np.concatenate([constants["y_scale"], [1.0] * (n - ny), constants["v_scale"]]),
+            np.multiply(constants["h"], TABLEAUS[self.method or "rk4"]),
             *(n, ny, nu, q, m, self.dead_time()),
         )
         return CompiledPlant(network)
@@ -98,6 +105,11 @@ class StateSpace(Operator):
         linear = {name: (params[name], max(3.0, 0.3 / float(constants["h"]))) for name in ("A", "B", "c")}
         return linear | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
 
+    def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
+        """Under `rates`, the outputs' rows."""
+        rows = (np.arange(len(params["A"])) < len(constants["y_scale"])) & bool(self.rates)
+        return {"c": rows} | dict.fromkeys("ABV", rows[:, None])
+
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
 
@@ -106,6 +118,8 @@ class StateSpace(Operator):
 
         The outputs' rows come first, so that a hidden state that is an output's rate stays so.
         """
+        if self.rates:
+            return self.fixed(params, constants)
         a, c, n, ny = params["A"], params["c"], len(params["A"]), len(constants["y_scale"])
         moves = np.eye(n * (n + 1))[ny * (n + 1) :].reshape(-1, n, n + 1)
         mask, affine = np.zeros(n * (n + 1), dtype=bool), np.column_stack([a, c])
