@@ -13,8 +13,8 @@ from metaici.data.excitation import require_excitation, shortcomings
 from metaici.devices import require_device
 from metaici.learning.checkpoint import Checkpoint, stable_name
 from metaici.learning.contract import Job, Learner
+from metaici.learning.excerpts import excerpt
 from metaici.learning.team import Team
-from metaici.learning.windows import excerpt
 from metaici.model import Model
 from metaici.operators.contract import Operator, Weights
 from metaici.operators.state_space import StateSpace

@@ -66,7 +66,7 @@ class Adaptation:
 
     def member(self, delay: int | None = None) -> Fit[Member]:
         """The best member of the family, from the source that suits the data best. `delay` replaces the prior's."""
-        form, learned = self.prior, self.prior.learned
+        form = self.prior
         if delay is not None:
             form = replace(form, operator=replace(form.operator, delay=delay))  # type: ignore[type-var]
         lengths = stages(form, self.task)

@@ -12,13 +12,14 @@ from metaici.learning.adaptation import Adaptation
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
 from metaici.learning.draft_state import draft_state, restored_draft
+from metaici.learning.excerpts import excerpt
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.meta import MetaTraining
 from metaici.learning.posterior import USUAL_MEMORY, embedded, posterior
 from metaici.learning.ranking import beats
 from metaici.learning.staging import begin, followed, require_convergence, restarted, stages
 from metaici.learning.structure import Search
-from metaici.learning.windows import Table, excerpt
+from metaici.learning.windows import Table
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import StateSpace
 

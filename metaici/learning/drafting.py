@@ -12,13 +12,13 @@ import numpy as np
 from metaici.data.episode import Episode
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
+from metaici.learning.excerpts import excerpt
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.probing import Probe, probed
 from metaici.learning.problem import Problem
 from metaici.learning.ranking import DECISIVE, beats, is_white, score
 from metaici.learning.staging import window_lengths
-from metaici.learning.windows import excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.progress import SILENT, Progress

@@ -4,8 +4,8 @@ import numpy as np
 
 from metaici.data.episode import Episode
 from metaici.differences import variation
+from metaici.learning.excerpts import excerpt
 from metaici.learning.segments import Pool
-from metaici.learning.windows import excerpt
 
 PAST, AHEAD, FEATURES, ROWS = 6, 3, 48, 3000
 # Averaging white sensor noise over the past lowers the error by about sqrt(2) at most.

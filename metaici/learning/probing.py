@@ -8,9 +8,9 @@ import numpy as np
 from metaici.data.episode import Episode
 from metaici.errors import FitError
 from metaici.learning.contract import Job
+from metaici.learning.excerpts import excerpt
 from metaici.learning.ranking import Candidate
 from metaici.learning.structure import Search
-from metaici.learning.windows import excerpt
 from metaici.operators.contract import Weights
 from metaici.operators.state_space import StateSpace
 from metaici.progress import SILENT, Progress

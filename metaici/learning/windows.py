@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,17 +126,3 @@ class Table:
 def _rows(starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Padding repeats a window's last row."""
     return starts[:, None] + np.minimum(np.arange(steps.max() + 1), steps[:, None])
-
-
-def excerpt(task: list[Episode], rows: int) -> list[Episode]:
-    """About `rows` steps, spread evenly over the task, in whole episodes or long stretches."""
-    if sum(episode.steps for episode in task) <= 1.3 * rows:
-        return task
-    longest = rows // 4
-    pieces = []
-    for episode in task:
-        edges = np.linspace(0, len(episode), -(-len(episode) // longest) + 1).astype(int)
-        pieces += [episode[a:b] for a, b in pairwise(edges)] if len(edges) > 2 else [episode]
-    ends = np.cumsum([piece.steps for piece in pieces])
-    picks = max(1, rows * len(pieces) // ends[-1])
-    return [pieces[i] for i in np.unique(np.searchsorted(ends, (np.arange(picks) + 0.5) / picks * ends[-1]))]

@@ -13,7 +13,7 @@ from closedloop_envs.system import System
 from metaici.certificate import REBUILT_PLANT, Claim
 from metaici.data.episode import Episode
 from metaici.differences import variation
-from metaici.learning.windows import excerpt
+from metaici.learning.excerpts import excerpt
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.quadratic_loop import CompiledLoop, QuadraticLoop
 from metaici.reduced.basis import POD, pod
