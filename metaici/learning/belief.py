@@ -15,7 +15,7 @@ FIXED = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Belief:
-    """theta ~ N(mean, diag(std^2)). Parameters with the same `group` above zero share a learned width."""
+    """theta ~ N(mean, diag(std^2)). A parameter whose `group` is above zero has a learned width."""
 
     mean: np.ndarray
     std: np.ndarray
@@ -37,19 +37,25 @@ class Belief:
         std, group = np.where(weights.fixed, FIXED, std), np.where(weights.fixed, 0, weights.flatten(groups))
         return cls(mean.astype(float), std, group, weights.flatten(least))
 
-    def reweighted(self, square: np.ndarray, information: np.ndarray) -> "Belief":
-        """std^2 = |theta|^2 / (number of parameters that the data determine), in each group (MacKay's rule).
+    @property
+    def pooled(self) -> np.ndarray:
+        """std, as the rms over each group. Other data may well need a feature that these did without."""
+        shared = np.sqrt(np.bincount(self.group, self.std**2) / np.maximum(np.bincount(self.group), 1))
+        return np.where(self.group > 0, shared[self.group], self.std)
 
-        `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. A state that needs no
-        tanh, such as a position whose rate is another state, so loses it.
+    def reweighted(self, square: np.ndarray, information: np.ndarray) -> "Belief":
+        """std^2 = square / (the share of it that the data determine), for each parameter (MacKay's rule).
+
+        `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. So a few features do the
+        work, and many cannot cancel within the data only to part beyond them.
         """
         if not self.group.any():
             return self
         whitened = information * np.outer(self.std, self.std) + np.eye(len(self.std))
         determined = np.clip(1 - np.diag(np.linalg.inv(whitened)), 0, 1)
-        widths = np.sqrt(np.bincount(self.group, square) / (np.bincount(self.group, determined) + 1e-9))
+        widths = np.sqrt(square / (determined + 1e-9))
         # Small moves: a width that fell at once would switch its weights off before they had been fitted.
-        std = np.clip(np.clip(widths[self.group], self.std / 3, self.std * 3), self.least, 1e3)
+        std = np.clip(np.clip(widths, self.std / 3, self.std * 3), self.least, 1e3)
         return replace(self, std=np.where(self.group > 0, std, self.std))
 
 

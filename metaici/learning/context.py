@@ -85,7 +85,7 @@ def _finished(draft: Weights, belief: Belief, task: list[Episode], job: Job) -> 
     require_convergence(fit)
     fit = fit.minimised(60, 1e-3, job.progress.part(0.8, 1))
     a = np.flatnonzero(draft.adaptable & ~fit.weights[0].pinned)
-    root = embedded(np.diag(fit.point.belief.std[a]), a, len(draft.theta))
+    root = embedded(np.diag(fit.point.belief.pooled[a]), a, len(draft.theta))
     return replace(fit.weights[0], learned=posterior(fit, root, USUAL_MEMORY))
 
 

@@ -79,7 +79,7 @@ def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray
 
 def effective_memory(fit: Fit, root: np.ndarray) -> float:
     """How many samples tell as much about z as one would if all errors were independent."""
-    return _overconfidence(*information(fit, root, many=3)) * fit.residuals.correlation_time
+    return _overconfidence(*information(fit, root, many=3)) * fit.residuals.memory
 
 
 def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:

@@ -43,14 +43,19 @@ class Residuals(NamedTuple):
         return float(np.exp(np.log(self.times[self.active]).mean()))
 
     @property
+    def memory(self) -> float:
+        """That of the slowest channel: how many samples count as one."""
+        return float(self.times[self.active].max())
+
+    @property
     def independent(self) -> float:
         """How many independent samples the held-out rows of the slowest channel amount to."""
-        return max(self.held_rows, 1) / float(self.times.max())
+        return max(self.held_rows, 1) / self.memory
 
     @property
     def weighting(self) -> np.ndarray:
         """The gains and knees under which the cost is -2 log likelihood, allowing for coloured errors."""
-        return np.array([self.active / np.sqrt(self.variance * self.correlation_time), KNEE * np.sqrt(self.variance)])
+        return np.array([self.active / np.sqrt(self.variance * self.memory), KNEE * np.sqrt(self.variance)])
 
     def excess(self, noise: np.ndarray) -> float:
         """The rms error over that of the variances `noise`, in a typical channel. Zeros in it are passed over."""

@@ -18,10 +18,10 @@ SHARED_BIAS = 3.0
 def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
     """The mean plant, with what `adapt` needs. With `may_shrink`, directions that left-out sources do not need go."""
     family, team, a = fit.point, fit.team, fit.point.adaptable
-    release = np.minimum(family.belief.std, np.maximum(1.0, np.abs(family.mean)))
+    release = np.minimum(family.belief.pooled, np.maximum(1.0, np.abs(family.mean)))
     release[fit.form.at(family.mean).pinned & (family.belief.group == 0)] = PINNED
     memory = _memory(fit, release)
-    weighting = fit.residuals.weighting * [[(fit.residuals.correlation_time / memory) ** 0.5], [1.0]]
+    weighting = fit.residuals.weighting * [[(fit.residuals.memory / memory) ** 0.5], [1.0]]
     normals = fit.normals(weighting)
     sources = Sources.of(
         family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
@@ -64,4 +64,4 @@ def _memory(fit: Fit[Family], release: np.ndarray) -> float:
         if i in picks
     ]
     memories = team.gather([effective_memory(one, root) for one in alone])
-    return max(float(np.mean(memories)), float(fit.residuals.times.max()))
+    return max(float(np.mean(memories)), fit.residuals.memory)
