@@ -102,15 +102,16 @@ class Adaptation:
             if round_:
                 gain = np.minimum(gain, (errors.variance * learned["memory"]) ** -0.5)
             else:
-                gain = np.where(learned["noise"] > 0, greatest_gain(self.prior), gain)
-            normal = fit.normals(np.array([gain * errors.active, knee]))[0]
+                gain = np.where(learned["noise"] > 0, greatest_gain(self.prior), gain) * errors.active
+            normal = fit.normals(np.array([gain, knee]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
             costs = Remainder.of(normal.matrix, pull, known).costs(learned["release"], WIDTHS)
             clear = costs.min() < costs[0] - RELEASE_EVIDENCE
             wanted = float(WIDTHS[costs.argmin()]) if clear else usual
-            if width / 1.5 < wanted < 1.5 * width:
+            if width / 1.5 < wanted < 1.5 * width and (round_ != 1 or not clear):
                 break
-            fit, width = self._within(fit if clear else member, known, wanted), wanted
+            start = replace(fit if clear else member, least_gain=0.0 if round_ else gain)
+            fit, width = replace(self._within(start, known, wanted), least_gain=0.0), wanted
         return Adapted(member, fit, width * (width > usual))
 
     def _excess(self, fit: Fit[Member]) -> float:

@@ -12,12 +12,12 @@ from metaici.operators.state_space import StateSpace
 def draft_state(draft: Weights, belief: Belief) -> State:
     """Only a `StateSpace` is changed by the search, so any other operator is left for the caller to supply."""
     chosen = asdict(draft.operator) if isinstance(draft.operator, StateSpace) else None
-    return {"operator": chosen}, archive.prefixed(params=draft.params, belief=asdict(belief))
+    return {"operator": chosen}, archive.prefixed(params=draft.params, constants=draft.constants, belief=asdict(belief))
 
 
 def restored_draft(state: State, first: Weights) -> tuple[Weights, Belief]:
     """The inverse of `draft_state`, for the run that began at `first`."""
     description, arrays = state
     operator = StateSpace(**description["operator"]) if description["operator"] else first.operator
-    draft = Weights(operator, archive.group(arrays, "params"), first.constants)
+    draft = Weights(operator, archive.group(arrays, "params"), first.constants | archive.group(arrays, "constants"))
     return draft, Belief(**archive.group(arrays, "belief"))

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from metaici.data.episode import Episode
+from metaici.learning import starts
 from metaici.learning.belief import Belief, Single
 from metaici.learning.contract import Job
 from metaici.learning.excerpts import excerpt
@@ -120,6 +121,7 @@ class Drafting:
         """The linear family, with the tanh layer of `start`."""
         if plain.diverged:
             return self._in_stages(start, progress)
+        start = starts.restrained(start, max(plain.team.gather([starts.growth(w) for w in plain.weights])))
         family, old = self._copies(start), plain.point
         shared = start.flatten({name: p.size == plain.form.params[name].size for name, p in start.params.items()})
         mean, root = start.theta.copy(), np.zeros((len(shared), old.size))

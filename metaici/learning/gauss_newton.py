@@ -59,7 +59,7 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
 class Fit(Generic[P]):
     """A fit in progress. `form` gives the operator and its constants; `point` the parameters.
 
-    greatest_gain: a cap on each channel's weight, for data too few to show their noise.
+    greatest_gain, least_gain: bounds on each channel's weight, for data too few to show their noise.
     team: `problems` are this rank's share. Costs and residuals are pooled, so all ranks decide alike.
     """
 
@@ -69,6 +69,7 @@ class Fit(Generic[P]):
     greatest_gain: np.ndarray | float = np.inf
     team: Team = field(default_factory=Team)
     damping: float = 1e-4
+    least_gain: np.ndarray | float = 0.0
 
     @cached_property
     def weights(self) -> list[Weights]:
@@ -91,9 +92,9 @@ class Fit(Generic[P]):
 
     @property
     def weighting(self) -> np.ndarray:
-        """That of the residuals, under `greatest_gain`."""
+        """That of the residuals, within the bounds."""
         gain, knee = self.residuals.weighting
-        return np.array([np.minimum(gain, self.greatest_gain), knee])
+        return np.array([np.clip(gain, self.least_gain, self.greatest_gain), knee])
 
     @property
     def diverged(self) -> bool:
@@ -101,7 +102,7 @@ class Fit(Generic[P]):
         return not np.all(self.residuals.loss < 1e8 * self.variation**2)
 
     def cost(self, weighting: np.ndarray) -> float:
-        return self.point.penalty + float(self.team.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum()))))
+        return self.point.penalty + float(self.team.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum() + w.restraint[0] ** 2))))
 
     def normals(self, weighting: np.ndarray | None = None) -> list[Normal]:
         """Each task's normal equations."""

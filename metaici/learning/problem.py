@@ -152,6 +152,9 @@ class Problem:
         parts = self._each(weights, streamed) if streams else self.linearized(weights, weighting, gram, of_weights)
         grams, solved, savings = zip(*parts, strict=True)
         total = sum(grams[1:], grams[0])
+        if of_weights and (slope := weights.restraint[1]) is not None:
+            row = np.append(weights.restraint[0], slope)
+            total = total + np.outer(row, row)
         return Normal(total[1:, 1:], total[0, 1:], np.concatenate(solved), sum(savings))
 
     def settle(self, weights: Weights, weighting: np.ndarray, iterations: int = 3) -> "Problem":

@@ -18,6 +18,17 @@ def reshaped(form: Weights, linear: np.ndarray, seed: int = 0, **settings: Any) 
     return Weights(operator, params | operator.fresh_layer(n, linear.shape[1] - n - 1, seed), form.constants)
 
 
+def growth(weights: Weights) -> float:
+    """See `StateSpace.growth`."""
+    operator: Any = weights.operator
+    return operator.growth(weights.params, weights.constants)
+
+
+def restrained(weights: Weights, growth: float) -> Weights:
+    """With the linear part held to about the growth of the best linear plant, and stable if that is."""
+    return replace(weights, constants=weights.constants | {"growth": np.array(max(growth, growth / 2))})
+
+
 def linear_part(weights: Weights) -> np.ndarray:
     """[A B c]."""
     return np.column_stack([weights.params[name] for name in ("A", "B", "c")])

@@ -238,10 +238,13 @@ class Search:
         if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
-        if (rates or self.wanted.rates) and len(matrices) == 2 * self.table.y.shape[1]:
-            weights = starts.reshaped(linear.form, starts.in_rates(matrices), self.seed, rates=True, **settings)
+        rates = bool(rates or self.wanted.rates) and len(matrices) == 2 * self.table.y.shape[1]
+        matrices = starts.in_rates(matrices) if rates else matrices
+        weights = starts.reshaped(linear.form, matrices, self.seed, rates=rates, **settings)
+        if features:
+            weights = starts.restrained(weights, starts.growth(linear.weights[0]))
+        if rates:
             return begin(weights, self.table)
-        weights = starts.reshaped(linear.form, matrices, self.seed, **settings)
         short = linear.recut(stages(weights, self.table.episodes)[0])
         return Fit(weights, Single.at(weights), short.problems).settled()
 

@@ -64,6 +64,10 @@ class Operator(ABC):
         """
         return {}
 
+    def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
+        """An error in standard deviations that `Context` adds to the data's, and its gradient unless it is zero."""
+        return 0.0, {}
+
     def dead_time(self) -> int:
         """How many past inputs end the system's state. The log supplies those, so they are not estimated."""
         return 0
@@ -177,6 +181,12 @@ class Weights:
     def fixed(self) -> np.ndarray:
         """The operator's `fixed`, as a mask over `theta`."""
         return self.flatten(dict.fromkeys(self.params, False) | self.operator.fixed(self.params, self.constants))
+
+    @cached_property
+    def restraint(self) -> tuple[float, np.ndarray | None]:
+        """The operator's `restraint`, with its gradient in `theta`."""
+        error, slopes = self.operator.restraint(self.params, self.constants)
+        return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error else None
 
     @cached_property
     def pinned(self) -> np.ndarray:

@@ -19,6 +19,8 @@ from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
 
 FEATURES = 16
+# By how much, in scaled time, the linear part may be expected to outgrow the best linear plant.
+GROWTH_STD = 0.05
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,31 @@ class StateSpace(Operator):
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
+
+    def growth(self, params: Arrays, constants: Arrays) -> float:
+        """The rate, in scaled time, at which the linear part's fastest mode grows."""
+        return float(self._growths(np.linalg.eigvals(params["A"]), constants).max())
+
+    def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
+        """How far `growth` exceeds constants["growth"], if that is set.
+
+        Far from the data tanh is flat and the linear part acts alone, though the data say little about it.
+        """
+        if "growth" not in constants or not np.isfinite(params["A"]).all():
+            return 0.0, {}
+        if (excess := self.growth(params, constants) - float(constants["growth"])) <= 0:
+            return 0.0, {}
+        poles, right = np.linalg.eig(params["A"])
+        i = self._growths(poles, constants).argmax()
+        along = 1 + self._step(constants) * np.conj(poles[i])
+        return excess / GROWTH_STD, {"A": np.real(along * np.outer(np.linalg.pinv(right)[i], right[:, i])) / GROWTH_STD}
+
+    def _growths(self, poles: np.ndarray, constants: Arrays) -> np.ndarray:
+        return poles.real + self._step(constants) * np.abs(poles) ** 2 / 2
+
+    def _step(self, constants: Arrays) -> float:
+        """Under Euler's step, |1 + h pole|^2 = 1 + 2 h growth."""
+        return float(constants["h"]) * (self.method == "euler")
 
     def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
         """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
