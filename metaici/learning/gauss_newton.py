@@ -7,6 +7,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from metaici.kernels.algebra import solve_symmetric
+from metaici.kernels.plant import dense
 from metaici.learning.problem import Normal, Problem
 from metaici.learning.residuals import Residuals, rough_weighting
 from metaici.learning.team import Team
@@ -52,7 +54,8 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
     """
     diagonal = np.abs(np.diag(matrix))
     scale = np.sqrt(diagonal * diagonal.mean())
-    return np.linalg.solve(matrix + np.diag(damping * scale + 1e-13 * diagonal + 1e-200), right)
+    damped = matrix + np.diag(damping * scale + 1e-13 * diagonal + 1e-200)
+    return solve_symmetric(dense(damped), dense(right)) if len(right) < 500 else np.linalg.solve(damped, right)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +105,9 @@ class Fit(Generic[P]):
         return not np.all(self.residuals.loss < 1e8 * self.variation**2)
 
     def cost(self, weighting: np.ndarray) -> float:
-        return self.point.penalty + float(self.team.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum() + w.restraint[0] ** 2))))
+        return self.point.penalty + float(
+            self.team.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum() + w.restraint[0] ** 2)))
+        )
 
     def normals(self, weighting: np.ndarray | None = None) -> list[Normal]:
         """Each task's normal equations."""

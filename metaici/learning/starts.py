@@ -21,7 +21,7 @@ def reshaped(form: Weights, linear: np.ndarray, seed: int = 0, **settings: Any) 
 def growth(weights: Weights) -> float:
     """See `StateSpace.growth`."""
     operator: Any = weights.operator
-    return operator.growth(weights.params, weights.constants)
+    return operator.growth(weights.params, weights.constants)[0]
 
 
 def restrained(weights: Weights, growth: float) -> Weights:

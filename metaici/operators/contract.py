@@ -146,8 +146,7 @@ class Weights:
 
     def flatten(self, values: Arrays) -> np.ndarray:
         """One value for each parameter, broadcast to its shape, as a vector in the order of their names."""
-        ordered = sorted(self.params.items())
-        return np.concatenate([np.broadcast_to(values[name], p.shape).ravel() for name, p in ordered])
+        return np.concatenate([np.full(shape, values[name]) for name, _, shape in self._layout], axis=None)
 
     def unflatten(self, theta: Array) -> Arrays:
         """The inverse of `flatten`, for NumPy or torch."""

@@ -115,9 +115,19 @@ class StateSpace(Operator):
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
 
-    def growth(self, params: Arrays, constants: Arrays) -> float:
-        """The rate, in scaled time, at which the linear part's fastest mode grows."""
-        return float(self._growths(np.linalg.eigvals(params["A"]), constants).max())
+    def growth(self, params: Arrays, constants: Arrays) -> tuple[float, np.ndarray]:
+        """The rate, in scaled time, at which the linear part's fastest mode grows; and its gradient in A.
+
+        That is Re(pole) + h |pole|^2 / 2, with h = 0 unless the step is Euler's.
+        """
+        # NumPy's eig gives no left vectors, and takes several times as long on so small a matrix.
+        real, imaginary, left, right, _ = scipy.linalg.lapack.dgeev(params["A"])
+        h = float(constants["h"]) * (self.method == "euler")
+        rates = real + h * (real * real + imaginary * imaginary) / 2
+        i = rates.argmax()  # Of a complex pair it is the first, whose vectors are columns i and i + 1.
+        u, v = (a[:, i] + 1j * a[:, i + 1] if imaginary[i] else a[:, i] for a in (left, right))
+        along = (1 + h * complex(real[i], -imaginary[i])) / (np.vdot(u, v) or 1e-9)
+        return float(rates[i]), (along * u.conj()[:, None] * v).real
 
     def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
         """How far `growth` exceeds constants["growth"], if that is set.
@@ -126,19 +136,8 @@ class StateSpace(Operator):
         """
         if "growth" not in constants or not np.isfinite(params["A"]).all():
             return 0.0, {}
-        if (excess := self.growth(params, constants) - float(constants["growth"])) <= 0:
-            return 0.0, {}
-        poles, right = np.linalg.eig(params["A"])
-        i = self._growths(poles, constants).argmax()
-        along = 1 + self._step(constants) * np.conj(poles[i])
-        return excess / GROWTH_STD, {"A": np.real(along * np.outer(np.linalg.pinv(right)[i], right[:, i])) / GROWTH_STD}
-
-    def _growths(self, poles: np.ndarray, constants: Arrays) -> np.ndarray:
-        return poles.real + self._step(constants) * np.abs(poles) ** 2 / 2
-
-    def _step(self, constants: Arrays) -> float:
-        """Under Euler's step, |1 + h pole|^2 = 1 + 2 h growth."""
-        return float(constants["h"]) * (self.method == "euler")
+        rate, slopes = self.growth(params, constants)
+        return max(0.0, rate - float(constants["growth"])) / GROWTH_STD, {"A": slopes / GROWTH_STD}
 
     def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
         """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
