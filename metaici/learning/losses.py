@@ -12,8 +12,9 @@ from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.differences import variation
 from metaici.learning.contract import Job
+from metaici.learning.excerpts import excerpt
 from metaici.learning.segments import Segments
-from metaici.learning.windows import LONGEST_WINDOW, Table, excerpt
+from metaici.learning.windows import LONGEST_WINDOW, Table
 from metaici.loops import unroll
 from metaici.operators.contract import Arrays, Operator, Weights
 from metaici.registry import is_built_in

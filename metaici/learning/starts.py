@@ -127,4 +127,4 @@ def continuous(linear: np.ndarray, h: float) -> np.ndarray:
     for _ in range(12):
         root = scipy.linalg.sqrtm(root)
     x = root - np.eye(size)
-    return (2**12 * (x - x @ x / 2 + x @ x @ x / 3)).real[:n] / h
+    return (2**12 * (x - x @ x / 2 + x @ x @ x / 3)).real[:n].astype(float) / h  # Older SciPy may return long doubles.
