@@ -44,13 +44,17 @@ class Residuals(NamedTuple):
 
     @property
     def memory(self) -> float:
-        """That of the slowest channel: how many samples count as one."""
-        return float(self.times[self.active].max())
+        """How many samples count as one: the slowest channel's time, and more where that is long.
+
+        Slow errors are mostly the model's own misfit. A fit absorbs part of them, and repeats do not average them out.
+        """
+        slowest = float(self.times[self.active].max())
+        return slowest * min(0.85 + 0.15 * slowest, 2.5)
 
     @property
     def independent(self) -> float:
         """How many independent samples the held-out rows of the slowest channel amount to."""
-        return max(self.held_rows, 1) / self.memory
+        return max(self.held_rows, 1) / float(self.times[self.active].max())
 
     @property
     def weighting(self) -> np.ndarray:
