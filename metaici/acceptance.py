@@ -19,6 +19,7 @@ from metaici.stability import Loop
 
 # Below this FIT on its own data, a model comes with a warning.
 POOR_FIT = 25.0
+ASSUMED = "u was not logged: the controller's law was assumed."
 
 
 def accept(
@@ -57,5 +58,6 @@ def accept(
             )
     for doubt in doubts:
         warnings.warn(doubt, FitWarning, stacklevel=3)
-    assumed = ["u was not logged: the controller's law was assumed."] * any(e.u_assumed for e in task)
-    return replace(model, notes=(*assumed, *doubts))
+    # Further data may settle an earlier doubt, but cannot undo an assumption.
+    assumed = any(e.u_assumed for e in task) or (earlier is not None and ASSUMED in earlier.notes)
+    return replace(model, notes=(*[ASSUMED] * assumed, *doubts))

@@ -25,6 +25,11 @@ FOLDS = 6
 PINNED = 1e-3
 
 
+def is_sampled(source: int, team: Team) -> bool:
+    """Whether this source is one of the few, evenly spread, that stand for them all."""
+    return source in np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
+
+
 class Remainder(NamedTuple):
     """A quadratic cost 2 pull' d + d' matrix d in d = root z + rest, with z ~ N(0, I) integrated out.
 
@@ -103,11 +108,10 @@ class Sources:
     def of(cls, family: Family, normals: list[Normal], release: np.ndarray, groups: np.ndarray) -> "Sources":
         """Every rank gets the same ones."""
         a, team = family.adaptable, family.team
-        picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
         own = [
             (z, Normal(normal.matrix[a][:, a], normal.gradient[a], normal.solved[:0], 0.0))
             for i, z, normal in zip(team.share, family.z, normals, strict=True)
-            if i in picks
+            if is_sampled(i, team)
         ]
         z, kept = zip(*team.gather(own), strict=True)
         belief = Belief(*(values[a] for values in astuple(family.belief)))

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from closedloop_envs.checks import count
+from closedloop_envs.checks import check_fields, count
 from metaici.data.episode import Episode
 from metaici.errors import FitError
 from metaici.learning.adaptation import Adaptation
@@ -25,6 +25,7 @@ from metaici.operators.state_space import StateSpace
 
 # Structure is chosen on an excerpt of about this many steps; the last fit then sees all the data.
 SEARCH_ROWS = 12_000
+FEWEST_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Context:
 
     def __post_init__(self) -> None:
         if self.size is not None:
-            object.__setattr__(self, "size", count("size", self.size, 0))
+            check_fields(self, count, "size", least=0)
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         if saved := job.checkpoint.load():
@@ -53,6 +54,8 @@ class Context:
             fit = _drafted(first, task, job)
             draft, belief = fit.weights[0], fit.point.belief
             job.checkpoint.save(lambda: draft_state(draft, belief), True)
+        if (steps := sum(episode.steps for episode in task)) < FEWEST_STEPS:
+            job.doubts.append(f"{steps} steps are too few to check a model on. Record more, or adapt a prior.")
         return _finished(draft, belief, task, job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:

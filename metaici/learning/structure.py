@@ -25,6 +25,8 @@ DELAYS = (0, 1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 85)
 SMOOTHING = (1, 5, 15, 45, 135)
 # RK4 follows a pole faithfully only while |log z| is below about this.
 RK4_REACH = 1.2
+# With fewer rows, those that are held out cannot vouch for a tanh layer.
+FEWEST_FOR_TANH = 32
 
 # For a least-squares start: the states of each output, the smoothing and the dead time.
 Recipe = tuple[np.ndarray, int, int]
@@ -210,7 +212,7 @@ class Search:
 
     def nonlinear(self, linears: list[Fit[Single]], input_features: bool, progress: Progress) -> list[Candidate]:
         """The best of these plants once each has a tanh layer. Nonlinearity can pass for dead time."""
-        if self.wanted.features == 0:
+        if self.wanted.features == 0 or (self.wanted.features is None and len(self.table.y) < FEWEST_FOR_TANH):
             return []
         width, found = self.wanted.features or FEATURES, []
         for i, linear in enumerate(linears):

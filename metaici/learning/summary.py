@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from metaici.learning.belief import Member
-from metaici.learning.calibration import MOST_SOURCES, PINNED, Sources, own_error
+from metaici.learning.calibration import PINNED, Sources, is_sampled, own_error
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.posterior import effective_memory, embedded
@@ -57,11 +57,10 @@ def _memory(fit: Fit[Family], release: np.ndarray) -> float:
     """The sources' mean `effective_memory`, and at least the correlation time of their slowest channel."""
     family, team, a = fit.point, fit.team, fit.point.adaptable
     root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
-    picks = np.linspace(0, team.tasks - 1, MOST_SOURCES).round()
     alone = [
         Fit(fit.form, Member(theta, root, np.zeros(root.shape[1])), [problem])
         for i, theta, problem in zip(team.share, family.thetas, fit.problems, strict=True)
-        if i in picks
+        if is_sampled(i, team)
     ]
     memories = team.gather([effective_memory(one, root) for one in alone])
     return max(float(np.mean(memories)), fit.residuals.memory)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from closedloop_envs.arrays import Array, join, like, namespace
-from closedloop_envs.checks import choice, count
+from closedloop_envs.checks import check_fields, choice, count
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
 from metaici.certificate import Claim
@@ -35,7 +35,7 @@ class StateSpace(Operator):
     method: "rk4", or "euler", under which the equation is a general discrete-time model.
     input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
     rates: whether the hidden states are the outputs' rates, as in a mechanism. The order is then twice the number
-        of outputs, and their own equations are not fitted, which extrapolates far better where it is true.
+        of outputs, and `Context` holds the outputs' own equations as they are.
     """
 
     order: int | None = None
@@ -51,7 +51,7 @@ class StateSpace(Operator):
     def __post_init__(self) -> None:
         for name, least in (("order", 1), ("features", 0), ("delay", 0)):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, count(name, getattr(self, name), least))
+                check_fields(self, count, name, least=least)
         choice("method", self.method, None, *TABLEAUS)
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
