@@ -64,25 +64,29 @@ class Drafting:
         def form(plant: Fit[Single], features: int) -> Weights:
             return search.layered(plant, search.methods(plant)[0], features, inputs and features > 0, rates).form
 
-        # While the errors are mostly nonlinearity, a direction that gains little would only be fitting that.
-        plain = self._linear(form(linear, 0), 4 if nonlinear else 0.5, progress.part(0, 0.25))
-        if not nonlinear:
-            plain = self._rescued(plain, form(linear, 0), linear)
-            # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
-            order = len(linear.form.params["A"]) + 1
-            if order in search.orders() and not is_white(plain) and (higher := search.linear(order, linear, SILENT)):
-                larger = self._linear(form(higher[-1], 0), 0.5, progress.part(0.25, 0.45))
-                plain, linear = (larger, higher[-1]) if beats(larger, plain) else (plain, linear)
-            # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
-            if wanted.features == 0 or _fits_noise(plain):
-                return plain
-        start = form(linear, wanted.features or FEATURES)
-        layered = self._rescued(self._layered(plain, start, progress.part(0.45, 1)), start, alone)
+        def layered(plain: Fit[Family], plant: Fit[Single]) -> Fit[Family]:
+            start = form(plant, wanted.features or FEATURES)
+            fit = self._layered(plain, start, progress.part(0.45, 1))
+            # Only if a source alone was fitted far better is it worth a second try.
+            return fit if score(fit) < score(alone) + 2 * DECISIVE else self._or_in_stages(fit, start, DECISIVE)
+
         if nonlinear:
-            if wanted.features or not (layered.diverged or _fits_noise(layered)):
-                return layered
-            plain = self._rescued(self._grown(plain, 0.5, SILENT), form(linear, 0), linear)
-        return layered if beats(layered, plain, 3 if _fits_noise(plain) else 1.5) else plain
+            # While the errors are mostly nonlinearity, a direction that gains little would only be fitting that.
+            best = layered(self._linear(form(linear, 0), 4, progress.part(0, 0.45)), linear)
+            if wanted.features or not (best.diverged or _fits_noise(best)):
+                return best
+            plain = self._plain(form(linear, 0), SILENT)
+            return best if beats(best, plain, 3 if _fits_noise(plain) else 1.5) else plain
+        # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
+        plain, order = self._plain(form(linear, 0), progress.part(0, 0.25)), len(linear.form.params["A"]) + 1
+        if order in search.orders() and not is_white(plain) and (higher := search.linear(order, linear, SILENT)):
+            larger = self._plain(form(higher[-1], 0), progress.part(0.25, 0.45))
+            plain, linear = (larger, higher[-1]) if beats(larger, plain) else (plain, linear)
+        # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
+        if wanted.features == 0 or _fits_noise(plain):
+            return plain
+        larger = layered(plain, linear)
+        return larger if beats(larger, plain, 1.5) else plain
 
     @cached_property
     def _samples(self) -> list[list[Episode]]:
@@ -130,12 +134,16 @@ class Drafting:
         fit = Fit(start, family, plain.problems, team=plain.team).minimised(30, 3e-3, progress.part(0, 0.6))
         return self._grown(fit, 0.5, progress.part(0.6, 1))
 
-    def _rescued(self, fit: Fit[Family], start: Weights, alone: Fit[Single]) -> Fit[Family]:
-        """Whole episodes have local minima. Short windows are tried if a source alone was fitted far better."""
-        if is_white(fit) or score(fit) < score(alone) + 2 * DECISIVE:
+    def _plain(self, start: Weights, progress: Progress) -> Fit[Family]:
+        """The best linear family."""
+        return self._or_in_stages(self._linear(start, 0.5, progress), start, 0.01)
+
+    def _or_in_stages(self, fit: Fit[Family], start: Weights, margin: float) -> Fit[Family]:
+        """Whole episodes have local minima, so short windows may lower the held-out error by more than `margin`."""
+        if is_white(fit):
             return fit
         other = self._in_stages(start, SILENT)
-        return other if score(other) < score(fit) - DECISIVE else fit
+        return other if score(other) < score(fit) - margin else fit
 
     def _in_stages(self, start: Weights, progress: Progress) -> Fit[Family]:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""

@@ -71,7 +71,7 @@ def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     # Coloured errors may be the model's own misfit, which more data do not average out.
     # The constants were set by the coverage of bands: see docs/trust.md.
-    identity, allowance = np.eye(len(gram)), max(1.0, 0.9 * min(errors.correlation_time, 3) ** 0.75)
+    identity, allowance = np.eye(len(gram)), min(errors.correlation_time, 3) ** 0.75
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
     noise = variance * errors.active
     return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
