@@ -1,14 +1,16 @@
 """jax-sysid and deepSI with 2 states and 16 hidden neurons, and otherwise the settings of their READMEs.
 
-Each takes training episodes and returns (predict, seconds of training, seconds of compiling).
-predict(episode) is the open-loop y after the first `WARMUP` samples, from which it finds the state.
+Each takes training episodes and returns a `Trained`.
 """
 
 import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -16,16 +18,44 @@ import scipy.optimize
 
 import metaici
 from benchmarks.common import timed
+from metaici.acceptance import accept
+from metaici.learning.gauss_newton import Fit
 
 STATES, NEURONS, WARMUP = 2, 16, 20
 
-Trained = tuple[Callable[[metaici.Episode], np.ndarray], float, float]
+
+class Trained(NamedTuple):
+    """predict(episode) is the open-loop y after the first `WARMUP` samples, from which it finds the state."""
+
+    predict: Callable[[metaici.Episode], np.ndarray]
+    seconds: float
+    compiling: float = 0.0
+    drafts: Iterable["Trained"] = ()  # the models that it held on the way
+
+    def fit(self, tests: list[metaici.Episode]) -> float:
+        try:
+            return float(np.mean([metaici.fit_percent(test.y[WARMUP:], self.predict(test)) for test in tests]))
+        except (metaici.FitError, TypeError):  # A draft may be refused, or have no open-loop run.
+            return -np.inf
 
 
 def ours(train: list[metaici.Episode], seed: int) -> Trained:
-    operator = metaici.StateSpace(STATES, NEURONS, delay=0, input_features=False)
-    model, seconds = timed(metaici.fit, train, operator=operator, seed=seed, progress=False)
-    return lambda episode: model.evaluate(episode, warmup=WARMUP).runs[0].y_open_loop, seconds, 0.0
+    """Its drafts are the results of each run of Levenberg-Marquardt."""
+    operator, minimised, found = metaici.StateSpace(STATES, NEURONS, delay=0, input_features=False), Fit.minimised, []
+
+    def noted(*arguments: Any) -> Fit:
+        fit = minimised(*arguments)
+        found.append((fit.weights[0], time.perf_counter() - start))
+        return fit
+
+    def predictor(model: Callable[[], metaici.Model]) -> Callable[[metaici.Episode], np.ndarray]:
+        return lambda episode: model().evaluate(episode, warmup=WARMUP).runs[0].y_open_loop
+
+    with mock.patch.object(Fit, "minimised", noted):
+        start = time.perf_counter()
+        model, seconds = timed(metaici.fit, train, operator=operator, seed=seed, progress=False)
+    drafts = [Trained(predictor(cache(partial(accept, weights, train))), when) for weights, when in found]
+    return Trained(predictor(lambda: model), seconds, drafts=drafts)
 
 
 def jax_sysid(train: list[metaici.Episode], seed: int) -> Trained:
@@ -68,7 +98,7 @@ def jax_sysid(train: list[metaici.Episode], seed: int) -> Trained:
         x0 = scipy.optimize.least_squares(lambda x: np.ravel(simulate(x, v[:WARMUP]) - start), np.zeros(STATES)).x
         return y_mean + y_std * np.array(simulate(x0, v))[WARMUP:]
 
-    return predict, seconds - compiling, compiling
+    return Trained(predict, seconds - compiling, compiling)
 
 
 def deepsi(train: list[metaici.Episode], seed: int) -> Trained:
@@ -95,4 +125,4 @@ def deepsi(train: list[metaici.Episode], seed: int) -> Trained:
     ):
         log, seconds = timed(dsi.fit, model, parts, validation, n_its=10_000, T=20, batch_size=256, val_freq=100)
     share = max(1, np.argmin(log["NRMS_val"])) / (len(log["NRMS_val"]) - 1)
-    return lambda episode: model.simulate(record(episode)).y[WARMUP:, None], share * seconds, 0.0
+    return Trained(lambda episode: model.simulate(record(episode)).y[WARMUP:, None], share * seconds)

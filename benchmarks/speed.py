@@ -50,18 +50,25 @@ def startup(args: Any) -> None:
 def versus(args: Any) -> None:
     """Mean open-loop FIT after the warm-up: Lienard on 100 noise-free inputs of the training kind, EMPS on its test."""
     opened = gym.make("Lienard-ClosedLoop-v0", noise=0.0, controller=metaici.Gain(0.0))
-    cases = {"Lienard, 10 episodes": (target("Lienard", 10, 0), metaici.collect(opened, 100, seed=12345))}
+    cases = {"Lienard, 10 episodes": (partial(target, "Lienard", 10), metaici.collect(opened, 100, seed=12345))}
     if args.data:
-        train, test = datasets.emps(args.data / "emps")
-        cases["EMPS"] = [train], [test]
+        record, test = datasets.emps(args.data / "emps")
+        cases["EMPS"] = lambda seed: [record], [test]
     for label, (train, tests) in cases.items():
-        times = {}
-        for method in (peers.ours, peers.jax_sysid, peers.deepsi):
-            predict, times[method], compiling = method(train, 0)
-            fit = np.mean([metaici.fit_percent(test.y[peers.WARMUP :], predict(test)) for test in tests])
+        own = [peers.ours(train(seed), seed) for seed in range(args.seeds)]
+        fits, times = np.transpose([(run.fit(tests), run.seconds) for run in own])
+        print(f"{label}, ours: FIT {spread(fits)} in {spread(times, 2)} s")
+        for method, seeds in ((peers.jax_sysid, args.seeds), (peers.deepsi, 1)):  # deepSI takes minutes.
+            rows = []
+            for seed, mine in enumerate(own[:seeds]):
+                run = method(train(seed), seed)
+                fit = run.fit(tests)
+                level = next((draft.seconds for draft in (*mine.drafts, mine) if draft.fit(tests) >= fit), np.inf)
+                rows.append((fit, run.seconds, run.compiling, run.seconds / mine.seconds, run.seconds / level))
+            fit, seconds, compiling, whole, sooner = map(spread, np.transpose(rows))
             print(
-                f"{label}, {method.__name__}: FIT {fit:.1f} in {times[method]:.2f} s (+ {compiling:.1f} s compiling), "
-                f"{times[method] / times[peers.ours]:.1f}x ours",
+                f"{label}, {method.__name__}: FIT {fit} in {seconds} s, after {compiling} s of compiling. "
+                f"That is {whole} times our whole fit, and {sooner} times our first draft that is as good.",
                 flush=True,
             )
         if label.startswith("Lienard"):

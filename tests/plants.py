@@ -98,3 +98,16 @@ def measured(name):
     if not folder.is_dir():
         pytest.skip(f"the {name} data are not at hand")
     return folder
+
+
+def joint(centre, friction, load, speed=0.4, steps=1200, seed=0):
+    """An axis with dry friction and a constant load, following a triangle wave about `centre` under PD control."""
+
+    def dynamics(x, u):
+        rate = x[..., 1:]
+        return np.concatenate([rate, (u - 0.2 * rate - friction * np.tanh(rate / 0.05) - load) / 0.04], axis=-1)
+
+    plant = closedloop_envs.ContinuousPlant(dynamics, dt=0.01, order=2, ny=1, substeps=2)
+    travel = np.cumsum(np.linspace(speed, 1.5 * speed, steps)) * 0.01 / 0.3
+    setpoint, law = centre + 0.3 * (np.abs(travel % 4 - 2) - 1), metaici.PID(20, 0, 1.5, dt=0.01)
+    return record(plant, law, setpoint=setpoint, y0=setpoint[0], noise=5e-4, seed=seed, dt=0.01)

@@ -140,7 +140,7 @@ class Drafting:
 
     def _or_in_stages(self, fit: Fit[Family], start: Weights, margin: float) -> Fit[Family]:
         """Whole episodes have local minima, so short windows may lower the held-out error by more than `margin`."""
-        if is_white(fit):
+        if not fit.diverged and fit.residuals.correlation_time < 1.6:  # A local minimum leaves slow errors.
             return fit
         other = self._in_stages(start, SILENT)
         return other if score(other) < score(fit) - margin else fit

@@ -91,3 +91,12 @@ def test_a_prior_of_format_version_1_opens():
     prior = metaici.load(KEPT / "v1-context-prior.safetensors")
     assert prior.weights.system.step(np.array([0.5, 0.5]), np.ones(1)) == pytest.approx([0.71011024, 0.16720256])
     assert lienard_fit(prior.adapt(metaici.collect(gym.make("Lienard-ClosedLoop-v0")))) > 98.5
+
+
+def test_a_prior_and_a_model_of_format_version_2_open():
+    prior, model = (metaici.load(KEPT / f"v2-context-{kind}.safetensors") for kind in ("prior", "model"))
+    assert prior.operator.rates
+    assert prior.weights.constants["growth"] == pytest.approx(-0.21678765)
+    assert prior.weights.system.step(np.array([0.5, 0.5]), np.ones(1)) == pytest.approx([0.53631623, 0.48491944])
+    assert model.simulate([1, 2], y0=0.5)[:, 0] == pytest.approx([0.5, 0.50233085, 0.51339976])
+    assert lienard_fit(prior.adapt(metaici.collect(gym.make("Lienard-ClosedLoop-v0"), seed=1))) > 98

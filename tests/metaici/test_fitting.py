@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from plants import OVEN, PI, FirstOrder, Lag, Proportional, oven_episode, record, white
+from plants import OVEN, PI, FirstOrder, Lag, Proportional, joint, oven_episode, record, white
 
 import metaici
 from closedloop_envs import Delayed
@@ -111,6 +111,7 @@ def test_bad_data_are_refused_with_the_reason(episodes, message):
         (lambda: metaici.meta_fit([GOOD, GOOD]), "list of lists"),
         (lambda: metaici.meta_fit([[GOOD], []]), r"tasks\[1\] is empty"),
         (lambda: metaici.fit(GOOD, order=0), "order"),
+        (lambda: metaici.fit(GOOD, operator=StateSpace(3, rates=True)), "twice the number of outputs"),
         (lambda: metaici.fit(GOOD, operator=metaici.REN), "must be an Operator"),
         (lambda: metaici.fit(oven_episode(), operator=metaici.REN()), "integrates.*StateSpace"),
         (lambda: metaici.fit(metaici.sample_transitions(GOOD, 20), order=2), "measured state"),
@@ -142,7 +143,9 @@ def test_a_model_that_explains_nothing_says_so():
 def test_an_assumed_law_is_reported():
     log = record(OVEN, PI.replace(ki=0.0), setpoint=350 + 5 * np.repeat(white(10), 20), y0=300.0, noise=0.01)
     episode = Episode(log.y, setpoint=log.setpoint, dt=1, controller=log.controller)
-    assert "law was assumed" in str(metaici.fit(episode, order=1).evaluate(episode))
+    model = metaici.fit(episode, order=1)
+    assert "law was assumed" in str(model.evaluate(episode))
+    assert "law was assumed" in str(model.update(log))
 
 
 def test_a_state_that_only_soaks_up_slow_noise_is_not_kept():
@@ -156,3 +159,18 @@ def test_a_state_that_only_soaks_up_slow_noise_is_not_kept():
 def test_a_constant_bias_is_kept_in_the_simulated_loop():
     log = record(OVEN, Gain(1.0), r=50.0, setpoint=np.repeat(300 + 5 * white(8), 30), y0=300.0, noise=0.01)
     assert metaici.fit(log, order=1).simulate_loop(setpoint=300, steps=100).y[-1] == pytest.approx(300, abs=0.02)
+
+
+@pytest.mark.parametrize("features", [0, 16])
+def test_with_rates_the_hidden_state_is_the_outputs_rate(features):
+    log = joint(0.5, 0.3, 1.0, steps=600)
+    model = metaici.fit(log, operator=StateSpace(features=features, rates=True))
+    states, moved = model.profile.states, model.plant.step(model.profile.states, model.profile.inputs)
+    assert abs(np.corrcoef((states + moved)[:, 1], (moved - states)[:, 0])[0, 1]) > 0.9999
+    assert model.evaluate(log).fit_y[0] > 95
+
+
+def test_very_few_steps_give_a_linear_model_and_a_warning():
+    with pytest.warns(metaici.FitWarning, match="too few"):
+        model = metaici.fit(record(Lag(), Gain(0.5), r=white(9), noise=0.02))
+    assert model.operator.features == 0

@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from plants import family, oven_episode
+from plants import family, joint, oven_episode
 
 import metaici
 from metaici.protocols import lienard_fit, pendulum_rollouts
@@ -48,3 +48,24 @@ def test_a_short_ren_and_maml_run_adapts_better_than_from_scratch():
     env.reset(seed=0)
     assert np.allclose([env.step([1.0])[0] for _ in range(5)], adapted.simulate(np.ones(5), y0=y0)[1:])
     assert "contraction" in adapted.certificate().proved
+
+
+def test_sources_at_far_apart_operating_points_make_one_family():
+    plants = [
+        (0.2, 0.3, 1.1),
+        (-0.2, 0.2, -1.1),
+        (0.9, 0.2, 0.5),
+        (0.9, 0.3, 0.6),
+        (-1.8, 0.9, -0.3),
+        (-1.8, 0.6, -0.2),
+    ]
+    prior = metaici.meta_fit([[joint(*plant, steps=600, seed=i)] for i, plant in enumerate(plants)])
+    model = prior.adapt(joint(-1.8, 0.75, -0.4, steps=200, seed=9))
+    assert prior.operator.rates
+    assert model.evaluate(joint(-1.8, 0.75, -0.4, speed=0.7, steps=400, seed=10)).fit_y[0] > 97
+
+
+def test_a_pendulum_pushed_over_the_top_does_not_blow_up(pendulum_prior):
+    """The data end at 3 rad, where gravity pushes outwards. A model must not carry that on for ever."""
+    y = pendulum_prior.adapt(target("Pendulum")).simulate(np.full(200, 5.0), y0=[0.0, 0.0])
+    assert np.pi < np.abs(y[:, 0]).max() < 200

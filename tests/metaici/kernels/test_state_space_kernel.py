@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from plants import family
 
-from metaici import PID, Gain, StateSpace
+from metaici import PID, Episode, Gain, StateSpace
 from metaici.estimation import Estimator
+from metaici.kernels.algebra import solve_symmetric
 from metaici.kernels.jit import jit
 from metaici.kernels.tanh import tanh_in_place
+from metaici.learning.problem import Problem
 from metaici.learning.sensitivities import sensitivities
 from metaici.loops import Drive, run
 from metaici.operators.contract import Weights
@@ -20,6 +22,7 @@ OPERATORS = [
     StateSpace(order=2, features=0, method="euler"),
     StateSpace(order=3, features=5, delay=2),
     StateSpace(order=4, features=3, input_features=True),
+    StateSpace(order=2, features=19, delay=1),
 ]
 
 
@@ -44,6 +47,30 @@ def test_rollout_and_sensitivities_equal_the_plain_ones(operator, controller):
     weight = rng.random((3, 13, 3)) * (run(plain, x0, drive).signals != 0)
     expected = sensitivities(weights, x0, drive, weight, True)[1]
     assert np.allclose(weights.system.sensitivities(x0, drive, weight, True)[1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("controller", CONTROLLERS)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_the_streamed_normal_equations_are_those_of_the_stored_rows(operator, controller):
+    rng = np.random.default_rng(0)
+    signals = [(rng.normal(size=(steps + 1, 2)), rng.normal(size=steps)) for steps in (70, 9)]
+    task = [Episode(y, **{"r" if controller else "u": v}, dt=0.05, controller=controller) for y, v in signals]
+    weights = Weights.first(operator, [task], 0)
+    weights = weights.at(weights.theta + 0.1 * rng.normal(size=len(weights.theta)))
+    problem, weighting = Problem.of(weights, task, 8, hold_out=True), np.array([[2.0, 1.0, 3.0], [1.0, np.inf, 0.3]])
+    rows, solved, savings = zip(*problem.linearized(weights, weighting, lambda _, *results: results), strict=True)
+    flat = np.vstack([part.reshape(-1, part.shape[2]) for part in rows])
+    normal = problem.normal(weights, weighting)
+    assert np.allclose(np.vstack([normal.gradient, normal.matrix]), flat.T @ flat[:, 1:], atol=1e-6)
+    assert np.allclose(normal.solved, np.concatenate(solved), atol=1e-6)
+    assert normal.saving == pytest.approx(sum(savings))
+    assert np.allclose(problem.normal(weights, weighting, of_weights=False).solved[..., 0], normal.solved[..., 0])
+
+
+def test_a_symmetric_system_is_solved():
+    rows = np.random.default_rng(0).normal(size=(41, 30))
+    matrix, right = rows[1:].T @ rows[1:], rows[0]
+    assert np.allclose(matrix @ solve_symmetric(matrix.copy(), right), right)
 
 
 def test_tanh_is_exact_to_rounding():

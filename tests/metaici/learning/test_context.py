@@ -13,7 +13,10 @@ from plants import ROOT, Lag, family, oven_episode, record, white
 import metaici
 from metaici import StateSpace
 from metaici.learning import checkpoint, meta
-from metaici.learning.problem import Problem
+from metaici.learning.belief import Belief
+from metaici.learning.excerpts import excerpt
+from metaici.learning.family import Family
+from metaici.learning.problem import Normal, Problem
 from metaici.operators.contract import Weights
 
 
@@ -104,3 +107,44 @@ def test_a_torch_device_gives_the_compiled_result(oven, device):
 def test_a_device_that_is_not_there_is_refused(oven):
     with pytest.raises(ValueError, match="cannot be used here"):
         oven.simulate([50.0], device="cuda:99")
+
+
+def test_a_familys_step_is_that_of_all_its_unknowns_at_once():
+    rng, (size, tasks, d), a = np.random.default_rng(0), (5, 4, 2), np.array([0, 2, 3])
+    belief = Belief(np.zeros(size), np.full(size, np.inf), np.zeros(size, int), np.zeros(size))
+    point = Family(belief, a, rng.normal(size=size), rng.normal(size=(len(a), d)), rng.normal(size=(tasks, d)))
+    slopes, errors = rng.normal(size=(tasks, 9, size)), rng.normal(size=(tasks, 9))
+    normals = [Normal(j.T @ j, j.T @ e, np.zeros((0, 0, 0)), 0.0) for j, e in zip(slopes, errors, strict=True)]
+    shared = point.shared(normals, 0.0, pull=1.0)
+    step = -np.linalg.solve(shared.matrix + np.eye(len(shared.matrix)), shared.gradient)
+
+    whole = np.vstack(
+        [
+            np.hstack([j, *(share * j[:, a] for share in z), np.kron(np.eye(tasks)[i], j @ point.root)])
+            for i, (j, z) in enumerate(zip(slopes, point.z, strict=True))
+        ]
+    )
+    expected = -np.linalg.solve(whole.T @ whole + np.eye(whole.shape[1]), whole.T @ errors.ravel())
+    assert np.allclose(np.append(step, shared.start_step(step)), expected)
+
+
+@pytest.mark.parametrize("method", ["rk4", "euler"])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gradient_of_the_linear_parts_growth(method, seed):
+    operator, (a, move) = StateSpace(3, method=method), np.random.default_rng(seed).normal(size=(2, 3, 3))
+    (rate, slopes), (moved, _) = (operator.growth({"A": a + h * move}, {"h": np.array(0.3)}) for h in (0, 1e-7))
+    poles = np.linalg.eigvals(a)
+    assert rate == pytest.approx(max(poles.real if method == "rk4" else (np.abs(1 + 0.3 * poles) ** 2 - 1) / 0.6))
+    assert (moved - rate) / 1e-7 == pytest.approx(np.sum(slopes * move), rel=1e-4)
+
+
+@pytest.mark.parametrize("busy", [0, 1, 2, 3])
+def test_an_excerpt_finds_the_excited_part_of_each_episode(busy):
+    r = white(400) * (np.arange(400) // 100 == busy)
+    picked = excerpt([record(Lag(), metaici.Gain(1.0), r=r)] * 20, 400)
+    assert sum(piece.steps for piece in picked) == 400
+    assert sum(piece.r.std() > 0.5 for piece in picked) >= 3
+
+
+def test_an_excerpt_of_data_without_excitation_has_its_size():
+    assert sum(piece.steps for piece in excerpt([record(Lag(), metaici.Gain(1.0), r=np.ones(4000))], 400)) == 400
