@@ -44,22 +44,30 @@ class Drafting:
         if not isinstance(wanted, StateSpace):
             return self._in_stages(self.first, progress.part(0, 0.65))
         probes = probed(self.first, self.tasks, self.job, progress.part(0, 0.2))
-        search, median = probes[(len(probes) - 1) // 2]
-        if wanted.rates is not None or len(median.linear.form.params["A"]) != 2 * search.table.y.shape[1]:
-            return self._structured(probes, False, progress.part(0.2, 0.65))
-        # Plants far apart agree on what their hidden states mean only if those are rates. So a tie goes to them.
-        in_rates = self._structured(probes, True, progress.part(0.2, 0.5))
+        lowest, median = probes[0], probes[(len(probes) - 1) // 2]
+        if lowest.shape.order == median.shape.order:
+            return self._from_probe(median, probes, progress.part(0.2, 0.65))
+        # In one source a spare state can pass by soaking up disturbances. All of them together show that up.
+        smaller = self._from_probe(lowest, probes, progress.part(0.2, 0.4))
+        larger = self._from_probe(median, probes, progress.part(0.4, 0.65))
+        return larger if self._needs_its_states(larger, smaller) else smaller
+
+    def _from_probe(self, probe: Probe, probes: list[Probe], progress: Progress) -> Fit[Family]:
+        """With the outputs' rates as the hidden states if the order allows it, unless that is clearly worse."""
+        if probe.search.wanted.rates is not None or probe.shape.order != 2 * probe.search.table.y.shape[1]:
+            return self._structured(probe, probes, False, progress)
+        # Plants far apart agree on what their hidden states mean only if those are rates.
+        in_rates = self._structured(probe, probes, True, progress.part(0, 0.7))
         if is_white(in_rates):
             return in_rates
-        free = self._structured(probes, False, progress.part(0.5, 0.65))
+        free = self._structured(probe, probes, False, progress.part(0.7, 1))
         return free if beats(free, in_rates, 1.5) else in_rates
 
-    def _structured(self, probes: list[Probe], rates: bool, progress: Progress) -> Fit[Family]:
-        """A `StateSpace` family from the median probe's linear plant, with a tanh layer if most probes have one."""
-        search, median = probes[(len(probes) - 1) // 2]
-        wanted, alone, linear = search.wanted, median.fit, median.linear
-        nonlinear = 2 * sum(bool(probe.shape.features) for probe in probes) > len(probes)
-        inputs = 2 * sum(bool(probe.shape.input_features) for probe in probes) > len(probes)
+    def _structured(self, probe: Probe, probes: list[Probe], rates: bool, progress: Progress) -> Fit[Family]:
+        """A family from the linear plant of `probe`, with a tanh layer if most of `probes` have one."""
+        search, wanted, alone, linear = probe.search, probe.search.wanted, probe.best.fit, probe.best.linear
+        nonlinear = 2 * sum(bool(p.shape.features) for p in probes) > len(probes)
+        inputs = 2 * sum(bool(p.shape.input_features) for p in probes) > len(probes)
 
         def form(plant: Fit[Single], features: int) -> Weights:
             return search.layered(plant, search.methods(plant)[0], features, inputs and features > 0, rates).form
@@ -77,16 +85,35 @@ class Drafting:
                 return best
             plain = self._plain(form(linear, 0), SILENT)
             return best if beats(best, plain, 3 if _fits_noise(plain) else 1.5) else plain
-        # The sources together may show a state, or a nonlinearity, that is too faint in any one of them.
-        plain, order = self._plain(form(linear, 0), progress.part(0, 0.25)), len(linear.form.params["A"]) + 1
-        if order in search.orders() and not is_white(plain) and (higher := search.linear(order, linear, SILENT)):
-            larger = self._plain(form(higher[-1], 0), progress.part(0.25, 0.45))
-            plain, linear = (larger, higher[-1]) if beats(larger, plain) else (plain, linear)
-        # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
-        if wanted.features == 0 or _fits_noise(plain):
-            return plain
-        larger = layered(plain, linear)
-        return larger if beats(larger, plain, 1.5) else plain
+
+        def best_from(plain: Fit[Family], plant: Fit[Single]) -> Fit[Family]:
+            # Where even a linear family fits the noise, held-out rows cannot vouch for a tanh layer.
+            if wanted.features == 0 or _fits_noise(plain):
+                return plain
+            larger = layered(plain, plant)
+            return larger if beats(larger, plain, 1.5) else plain
+
+        # The sources together may show a nonlinearity, or a state, that is too faint in any one of them.
+        best = best_from(self._plain(form(linear, 0), progress.part(0, 0.45)), linear)
+        order = len(linear.form.params["A"]) + 1
+        may_grow = order in search.orders() and not (rates or is_white(best))
+        if may_grow and (higher := search.linear(order, linear, SILENT)):
+            larger = self._plain(form(higher[-1], 0), SILENT)
+            if self._needs_its_states(larger, best):
+                return best_from(larger, higher[-1])
+        return best
+
+    def _needs_its_states(self, larger: Fit[Family], smaller: Fit[Family]) -> bool:
+        """A further state that never fades is suspect: it may be only a free bias in each episode."""
+        if not beats(larger, smaller):
+            return False
+        return score(larger) < score(smaller) - DECISIVE or self._lasting(larger) <= self._lasting(smaller)
+
+    def _lasting(self, fit: Fit[Family]) -> int:
+        """How many modes of the mean plant's linear part outlast an episode."""
+        mean = fit.form.at(fit.point.mean)
+        duration = float(mean.constants["h"]) * self._lengths(mean)[-1]
+        return int(np.sum(np.linalg.eigvals(mean.params["A"]).real * duration > -1))
 
     @cached_property
     def _samples(self) -> list[list[Episode]]:

@@ -48,7 +48,8 @@ def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
     if _is_linear(larger) and 2 * trained_gain * samples > price:
         return held_gain > 0.005 * margins
     # A gain on the trained rows that the held-out ones do not share is overfitting.
-    return held_gain > margins * max(new.margin, old.margin) + 0.2 * max(0.0, trained_gain - held_gain)
+    margin = margins * max(new.margin, old.margin)
+    return held_gain > max(margin, min(margin + 0.2 * (trained_gain - held_gain), DECISIVE * max(1.0, margins)))
 
 
 def _is_linear(fit: Fit) -> bool:

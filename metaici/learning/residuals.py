@@ -18,6 +18,7 @@ class Residuals(NamedTuple):
     variance: np.ndarray  # over the trained entries, with outliers clipped
     loss: np.ndarray  # the mean of Huber's loss over the trained entries
     held_loss: np.ndarray  # and over the held-out ones
+    rows: int
     held_rows: int
     active: np.ndarray  # which channels are scored: u is not in open loop
     times: np.ndarray  # samples per independent one: 1 + 2 (sum of autocorrelations)
@@ -35,7 +36,7 @@ class Residuals(NamedTuple):
             # Summing up to the first value near zero keeps the noisy tail out.
             early = np.logical_and.accumulate(correlation > 0.05)
             times = 1 + 2 * np.where(early, correlation * _WIDTHS, 0).sum(axis=0)
-        return cls(means[0], means[1], means[2], int(held_count[0]), active, times)
+        return cls(means[0], means[1], means[2], int(count[0]), int(held_count[0]), active, times)
 
     @property
     def correlation_time(self) -> float:
@@ -49,7 +50,8 @@ class Residuals(NamedTuple):
         Slow errors are mostly the model's own misfit. A fit absorbs part of them, and repeats do not average them out.
         """
         slowest = float(self.times[self.active].max())
-        return slowest * min(0.85 + 0.15 * slowest, 2.5)
+        # Yet a short record must still outweigh a prior that knows nothing of the plant.
+        return max(self.correlation_time, min(slowest * min(0.85 + 0.15 * slowest, 2.5), self.rows / 50))
 
     @property
     def independent(self) -> float:
