@@ -10,7 +10,7 @@ from metaici.data.episode import Episode
 from metaici.learning.checkpoint import State
 from metaici.learning.contract import Job
 from metaici.learning.draft_state import draft_state, restored_draft
-from metaici.learning.drafting import Drafting
+from metaici.learning.drafting import drafted
 from metaici.learning.family import Family
 from metaici.learning.gauss_newton import Fit
 from metaici.learning.problem import Problem
@@ -42,7 +42,7 @@ class MetaTraining:
         if saved:
             fit, done = self._restored(saved)
         else:
-            fit, done = self._on_all_data(Drafting(self.first, self.tasks, self.size, self.job).best()), 0
+            fit, done = self._on_all_data(drafted(self.first, self.tasks, self.size, self.job)), 0
         while done < ROUNDS:
             self.job.checkpoint.save(partial(self._state, fit, done), now=not done)
             progress.report(0.65 + 0.3 * done / ROUNDS, "all data")

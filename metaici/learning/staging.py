@@ -1,7 +1,7 @@
 """The window lengths that a fit goes through.
 
 Short windows make the cost nearly quadratic, even around an unstable plant. Long ones remove the bias that
-free first states bring when the noise is coloured. So every fit starts short and ends on whole episodes.
+free first states bring when the noise is coloured. So a fit from scratch starts short and ends on whole episodes.
 """
 
 from dataclasses import replace

@@ -10,7 +10,7 @@ from metaici.data.episode import Episode, same_controller
 from metaici.differences import variation
 from metaici.loops import Drive
 
-# A batch's Jacobian is formed whole, so these two bound the memory in use.
+# Where a batch's Jacobian is formed whole, these two bound the memory in use.
 LONGEST_WINDOW = 20_000
 BATCH_ROWS = 2048
 # Every fourth of this many stretches of a task is held out, so that each part of a log has a say.
