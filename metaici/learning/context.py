@@ -76,7 +76,11 @@ def _drafted(first: Weights, task: list[Episode], job: Job) -> Fit[Single]:
     """A fit with no prior, on an excerpt of the data and without its held-out rows."""
     progress, sample = job.progress.part(0, 0.8), excerpt(task, SEARCH_ROWS)
     if isinstance(first.operator, StateSpace):
-        return Search.of(first.operator, first.constants, sample, job.seed).best(progress).fit
+        best = Search.of(first.operator, first.constants, sample, job.seed).best(progress.part(0, 0.8))
+        if sample is task:
+            return best.fit
+        wider = Search.of(first.operator, first.constants, excerpt(task, 4 * SEARCH_ROWS), job.seed)
+        return wider.reconsidered(best, progress.part(0.8, 1)).fit
     fit = begin(first, Table.of(sample, first.operator.kind == "loop"), False, job.device)
     return fit.staged(stages(first, sample), 50, progress)
 

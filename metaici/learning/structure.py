@@ -90,6 +90,18 @@ class Search:
             )
         return self.with_input_features(chosen, progress.part(0.8, 1))
 
+    def reconsidered(self, plant: Candidate, progress: Progress) -> Candidate:
+        """A linear plant that was chosen on less data, unless these can vouch for a tanh layer."""
+        if self.wanted.features is not None or plant.fit is not plant.linear or is_white(plant.fit):
+            return plant
+        progress.report(0, "more data")
+        linear = followed(plant.fit.weights[0], self.table.episodes, hold_out=True)
+        if linear.diverged:
+            return plant
+        linear = linear.minimised(20, 1e-3)
+        (other,) = self.nonlinear([linear], bool(self.wanted.input_features), progress)
+        return other if other.improves_on(Candidate(linear, linear)) else plant
+
     def with_input_features(self, chosen: list[Candidate], progress: Progress) -> Candidate:
         """The last of `chosen`, unless u belongs in the tanh layer. Such a plant may then need fewer states.
 
