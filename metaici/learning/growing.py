@@ -112,8 +112,9 @@ class Growing:
                 break
             (point, promise), cost = fit.point.grown(normals), fit.cost(weighting)
             price = 2 * (tasks + width) + 0.01 * cost
-            # Even a size that is given needs sources that differ in so many ways.
-            if promise < (price / 2 if self.size is None else 1e-6):
+            # Even a size that is given needs sources that differ in so many ways. The first direction is always
+            # tried: one model of unlike plants may be so far off that its promise means nothing.
+            if promise < (price / 2 if self.size is None and size else 1e-6):
                 break
             larger = replace(fit, point=point, damping=1e-4).minimised(15, 1e-2, part)
             pays = larger.cost(weighting) < cost - price if margins is None else beats(larger, fit, margins)

@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from plants import family, joint, oven_episode
+from plants import PI, Lag, family, joint, oven_episode, record
 
 import metaici
 from metaici.protocols import lienard_fit, pendulum_rollouts
@@ -69,3 +69,13 @@ def test_a_pendulum_pushed_over_the_top_does_not_blow_up(pendulum_prior):
     """The data end at 3 rad, where gravity pushes outwards. A model must not carry that on for ever."""
     y = pendulum_prior.adapt(target("Pendulum")).simulate(np.full(200, 5.0), y0=[0.0, 0.0])
     assert np.pi < np.abs(y[:, 0]).max() < 200
+
+
+def test_lags_at_far_apart_levels_need_no_second_state():
+    def oven(i, pole):
+        level = 300.0 + 40 * i
+        setpoint = level + np.repeat(np.random.default_rng(i).uniform(-10, 10, 8), 50)
+        return record(Lag(pole, 0.2, level, 50.0), PI, setpoint=setpoint, y0=level, u0=50.0, noise=0.1, seed=i)
+
+    prior = metaici.meta_fit([[oven(*pair)] for pair in enumerate((0.8, 0.95, 0.85, 0.9, 0.93, 0.82))])
+    assert prior.adapt(oven(3, 0.88)[:100]).poles() == pytest.approx([0.88], abs=0.005)

@@ -17,7 +17,9 @@ from metaici.learning.belief import Belief
 from metaici.learning.excerpts import excerpt
 from metaici.learning.family import Family
 from metaici.learning.problem import Normal, Problem
+from metaici.learning.structure import Search
 from metaici.operators.contract import Weights
+from metaici.progress import SILENT
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +150,13 @@ def test_an_excerpt_finds_the_excited_part_of_each_episode(busy):
 
 def test_an_excerpt_of_data_without_excitation_has_its_size():
     assert sum(piece.steps for piece in excerpt([record(Lag(), metaici.Gain(1.0), r=np.ones(4000))], 400)) == 400
+
+
+@pytest.mark.parametrize(("name", "features"), [("Lienard", 16), ("lag", 0)])
+def test_more_data_bring_a_tanh_layer_only_where_it_is_needed(name, features):
+    lag = [record(Lag(), metaici.Gain(1.0), r=white(1000), noise=0.1, colour=0.8)]
+    task = lag if name == "lag" else family(name, 1, 10)[0]
+    order, constants = 1 if name == "lag" else 2, Weights.first(StateSpace(), [task], 0).constants
+    linear = Search.of(StateSpace(order, 0), constants, excerpt(task, 400), 0).best(SILENT)
+    chosen = Search.of(StateSpace(order), constants, task, 0).reconsidered(linear, SILENT)
+    assert chosen.fit.form.operator.features == features
