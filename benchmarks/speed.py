@@ -25,6 +25,7 @@ from benchmarks.common import options, sources, spread, target, timed
 from metaici.learning.family import Family
 from metaici.threads import cores
 
+PEERS = ("jax_sysid", "deepsi")
 WARM_UP = """
 import time, gymnasium, closedloop_envs, metaici
 data = metaici.collect(gymnasium.make("Lienard-ClosedLoop-v0"), 2)
@@ -58,9 +59,9 @@ def versus(args: Any) -> None:
         own = [peers.ours(train(seed), seed) for seed in range(args.seeds)]
         fits, times = np.transpose([(run.fit(tests), run.seconds) for run in own])
         print(f"{label}, ours: FIT {spread(fits)} in {spread(times, 2)} s")
-        for method, seeds in ((peers.jax_sysid, args.seeds), (peers.deepsi, 1)):  # deepSI takes minutes.
+        for method in (getattr(peers, name) for name in args.peers):
             rows = []
-            for seed, mine in enumerate(own[:seeds]):
+            for seed, mine in enumerate(own[:1] if method is peers.deepsi else own):  # deepSI takes minutes.
                 run = method(train(seed), seed)
                 fit = run.fit(tests)
                 level = next((draft.seconds for draft in (*mine.drafts, mine) if draft.fit(tests) >= fit), np.inf)
@@ -151,10 +152,12 @@ if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections)[:-1], help=", ".join(sections))
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--worker", nargs=3, help="for this script's own use")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", metaici.FitWarning)
-    metaici.fit(target("Lienard", 2, 0), order=2, progress=False)  # Loads the compiled kernels.
+    first = metaici.meta_fit(sources("Lienard", 0, (3, 2)), order=2, progress=False)  # Loads the compiled kernels.
+    first.adapt(target("Lienard", 1, 0), progress=False)
     if arguments.worker:
         worker(int(arguments.worker[0]), int(arguments.worker[1]), arguments.worker[2])
     else:
