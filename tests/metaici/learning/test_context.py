@@ -66,7 +66,7 @@ def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoint.Checkpoint, "save", killed)
         context_run.prior(checkpoint=tmp_path / "run")
-    monkeypatch.delattr(meta.Drafting, "best")
+    monkeypatch.delattr(meta, "drafted")
     assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "run")), prediction(alone), atol=1e-9)
     with pytest.raises(ValueError, match="not a checkpoint of this run"):
         context_run.prior(checkpoint=tmp_path / "run", seed=1)
