@@ -99,10 +99,6 @@ def worker(tasks: int, episodes: int, path: str) -> None:
         return moved(self, *arguments)
 
     moved, Family.moved = Family.moved, counted
-    if "RANK" in os.environ:
-        import torch.distributed
-
-        torch.distributed.init_process_group("gloo")
     lazy = [partial(load, i, member) for i, member in enumerate(closedloop_envs.sample_tasks(env_id, tasks, seed=0))]
     found, seconds = timed(metaici.meta_fit, lazy, progress=False)
     if os.environ.get("RANK", "0") == "0":
@@ -156,7 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--worker", nargs=3, help="for this script's own use")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", metaici.FitWarning)
-    first = metaici.meta_fit(sources("Lienard", 0, (3, 2)), order=2, progress=False)  # Loads the compiled kernels.
+    first = metaici.meta_fit(sources("Lienard", 0, (3, 2)), order=2, progress=False)  # Loads kernels, joins ranks.
     first.adapt(target("Lienard", 1, 0), progress=False)
     if arguments.worker:
         worker(int(arguments.worker[0]), int(arguments.worker[1]), arguments.worker[2])
