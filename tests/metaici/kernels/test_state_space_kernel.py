@@ -76,7 +76,7 @@ def test_a_symmetric_system_is_solved():
 def test_tanh_is_exact_to_rounding():
     values = np.concatenate([np.linspace(-25, 25, 100_001), [1e300, -np.inf]])
     expected = np.tanh(values)
-    tanh_in_place(values)
+    jit(tanh_in_place)(values)  # Called bare, it would run as Python and skip the compiler's rounding.
     assert np.abs(values - expected).max() < 1e-13
 
 
