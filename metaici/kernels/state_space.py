@@ -136,7 +136,7 @@ def direct_effect(net: Network, work: Stepper, adjoint: Adjoint, i: int, target:
 
 def columns(n: int, nu: int, q: int, m: int) -> np.ndarray:
     """Where a row of derivatives holds the free column and then each weight, in the order A, B, V, W, b, c."""
-    lanes = -(-q // WIDTH) * WIDTH
+    lanes = padded(q)
     slope = n + 1 + np.arange(n * (lanes + 1 + n + nu)).reshape(n, -1)
     layer = slope.max() + 1 + np.arange((1 + m) * lanes).reshape(1 + m, lanes)[:, :q]
     v, c, a, b = np.split(slope, [lanes, lanes + 1, lanes + 1 + n], axis=1)

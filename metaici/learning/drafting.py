@@ -40,7 +40,7 @@ class Drafting:
 
     def _from_probe(self, probe: Probe, progress: Progress) -> Fit[Family]:
         """With the outputs' rates as the hidden states if the order allows it, unless that is clearly worse."""
-        if probe.search.wanted.rates is not None or probe.shape.order != 2 * probe.search.table.y.shape[1]:
+        if probe.search.wanted.rates is not None or not probe.search.suits_rates(probe.best.linear):
             return self._structured(probe, False, progress)
         # Plants far apart agree on what their hidden states mean only if those are rates.
         in_rates = self._structured(probe, True, progress.part(0, 0.7))
@@ -57,7 +57,7 @@ class Drafting:
         inputs = 2 * sum(bool(p.shape.input_features) for p in probes) > len(probes)
 
         def form(plant: Fit[Single], features: int) -> Weights:
-            return search.layered(plant, search.methods(plant)[0], features, inputs and features > 0, rates).form
+            return search.with_layer(plant, search.methods(plant)[0], features, inputs and features > 0, rates)
 
         def layered(plain: Fit[Family], plant: Fit[Single]) -> Fit[Family]:
             start = form(plant, wanted.features or FEATURES)

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.differences import variation
+from metaici.learning.windows import even_pieces
 
 # The share of picks that goes to stretches whatever their excitation.
 EVEN_SHARE = 0.1
@@ -17,14 +19,9 @@ def excerpt(task: list[Episode], rows: int) -> list[Episode]:
     """
     if sum(episode.steps for episode in task) <= 1.3 * rows:
         return task
-    lengths = np.array([len(episode.r) for episode in task])
-    counts = -(-lengths // (rows // 4))
-    owner = np.repeat(np.arange(len(task)), counts)
-    place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-    begin, end = ((place + side) * lengths[owner] // counts[owner] for side in (0, 1))
-    sizes = end - begin
+    counts, owner, begin, sizes = even_pieces(np.array([len(episode.r) for episode in task]), rows // 4)
 
-    signals = np.hstack([np.concatenate([getattr(e, name)[: len(e.r)] for e in task]) for name in ("r", "setpoint")])
+    signals = np.hstack([stack(task, "r"), stack(task, "setpoint")])
     signals = (signals - signals[0]) / variation(signals)
     sums, squares = (np.add.reduceat(signals**power, np.cumsum(sizes) - sizes) for power in (1, 2))
     energy = np.maximum(squares - sums**2 / sizes[:, None], 0).sum(axis=1)
@@ -34,4 +31,5 @@ def excerpt(task: list[Episode], rows: int) -> list[Episode]:
     for _ in range(20):  # No stretch can be picked twice.
         weights = np.minimum(weights, weights.sum() / picks)
     chosen = np.unique(np.searchsorted(np.cumsum(weights), (np.arange(picks) + 0.5) / picks * weights.sum()))
+    end = begin + sizes
     return [task[owner[i]] if counts[owner[i]] == 1 else task[owner[i]][begin[i] : end[i]] for i in chosen]

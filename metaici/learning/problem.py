@@ -123,11 +123,12 @@ class Problem:
     ) -> list[T]:
         """use(batch, *the result of `kernels.residuals.eliminated`) for each batch."""
         system: Any = weights.system
+        compiled = self._compiled(system)
 
         def of(batch: Windows, starts: np.ndarray) -> T:
             arguments = (self._x0(batch, starts), batch.drive, batch.scored.astype(float), of_weights)
             with np.errstate(all="ignore"):  # Overflow is an answer here, not a fault.
-                if self._compiled(system):
+                if compiled:
                     signals, slopes = system.sensitivities(*arguments)
                 else:
                     signals, slopes = sensitivities(weights, *arguments, self.device)

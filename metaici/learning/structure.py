@@ -233,7 +233,7 @@ class Search:
                 self.trained(self.layered(linear, m, width, input_features), 30, part) for m in self.methods(linear)
             ]
             # Under heavy friction, the linear plant's hidden state may be too poor a start.
-            if all(fit.diverged for fit in fits) and self.wanted.rates is None:
+            if all(fit.diverged for fit in fits) and self.wanted.rates is None and self.suits_rates(linear):
                 fits = [self.trained(self.layered(linear, self.methods(linear)[0], width, input_features, True), 30)]
             found.append(Candidate(min(fits, key=score), linear))
         return [_simplest(found)]
@@ -244,20 +244,27 @@ class Search:
         usable = ["rk4"] * (speed < RK4_REACH) + ["euler"] * (speed > RK4_REACH / 2)
         return [self.wanted.method] if self.wanted.method else usable
 
-    def layered(
-        self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool = False
-    ) -> Fit[Single]:
-        """The linear plant with a silent tanh layer, back on the shortest windows. `rates` holds where it can."""
+    def suits_rates(self, linear: Fit[Single]) -> bool:
+        """Whether this plant has one hidden state for each output."""
+        return len(linear.form.params["A"]) == 2 * self.table.y.shape[1]
+
+    def with_layer(self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool) -> Weights:
+        """The linear plant with a silent tanh layer. `rates` holds where it can."""
         matrices, h = starts.linear_part(linear.weights[0]), float(self.form.constants["h"])
         if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
-        rates = bool(rates or self.wanted.rates) and len(matrices) == 2 * self.table.y.shape[1]
+        rates = bool(rates or self.wanted.rates) and self.suits_rates(linear)
         matrices = starts.in_rates(matrices) if rates else matrices
         weights = starts.reshaped(linear.form, matrices, self.seed, rates=rates, **settings)
-        if features:
-            weights = starts.restrained(weights, starts.growth(linear.weights[0]))
-        if rates:
+        return starts.restrained(weights, starts.growth(linear.weights[0])) if features else weights
+
+    def layered(
+        self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool = False
+    ) -> Fit[Single]:
+        """`with_layer`, back on the shortest windows."""
+        weights = self.with_layer(linear, method, features, input_features, rates)
+        if weights.fixed.any():  # The hidden states have a new meaning, so their old values do not serve.
             return begin(weights, self.table)
         short = linear.recut(stages(weights, self.table.episodes)[0])
         return Fit(weights, Single.at(weights), short.problems).settled()

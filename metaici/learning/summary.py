@@ -54,7 +54,7 @@ def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
 
 
 def _memory(fit: Fit[Family], release: np.ndarray) -> float:
-    """The sources' mean `effective_memory`, and at least the correlation time of their slowest channel."""
+    """The sources' mean `effective_memory`, and at least the `memory` of their errors."""
     family, team, a = fit.point, fit.team, fit.point.adaptable
     root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
     alone = [

@@ -93,11 +93,9 @@ class Table:
         batches, sizes = [], np.diff(self.first, append=len(self.y))
         for controller, members, states in self._by_controller:
             span = np.maximum(sizes[members] - 1 - delay, 0)
-            counts = -(-span // min(length, LONGEST_WINDOW))
-            owner = np.repeat(np.arange(len(members)), counts)
-            place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-            begin, end = (delay + (place + side) * span[owner] // counts[owner] for side in (0, 1))
-            starts, steps = self.first[members][owner] + begin, end - begin
+            counts, owner, offset, steps = even_pieces(span, min(length, LONGEST_WINDOW))
+            begin = delay + offset
+            starts = self.first[members][owner] + begin
             xc0 = states[(np.cumsum(sizes[members]) - sizes[members])[owner] + begin]
             # Only windows of like length share a batch, so padding stays under half.
             octave = np.frexp(span[owner] // counts[owner])[1]
@@ -121,6 +119,18 @@ class Table:
         role[..., ny:driven] = (kind * ((time < steps[:, None]) & self.closed[rows]))[..., None]
         past = self.u[starts[:, None] + np.arange(-delay, 0)].reshape(len(starts), -1)
         return Windows(drive, starts, logged, role, past)
+
+
+def even_pieces(lengths: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each length cut into the fewest like pieces of up to `longest`.
+
+    Returns the number of pieces of each length, and then each piece's owner, start within it, and size.
+    """
+    counts = -(-lengths // longest)
+    owner = np.repeat(np.arange(len(lengths)), counts)
+    place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    begin, end = ((place + side) * lengths[owner] // counts[owner] for side in (0, 1))
+    return counts, owner, begin, end - begin
 
 
 def _rows(starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
