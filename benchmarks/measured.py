@@ -25,7 +25,7 @@ def peltier(folder: Path, seed: int) -> dict[str, float]:
     model, tests = fitted([runs[16]], seed), [runs[i] for i in range(5, 21) if i != 16]
     rest, warm = (model.evaluate(tests, warmup=warmup) for warmup in (0, 100))
 
-    def in_celsius(score: metaici.evaluation.Evaluation) -> float:
+    def in_celsius(score: metaici.models.evaluation.Evaluation) -> float:
         pairs = [map(datasets.celsius, (run.episode.y[run.warmup :], run.y_open_loop)) for run in score.runs]
         return np.median([metaici.fit_percent(*pair) for pair in pairs])
 

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 import metaici
 from benchmarks import common
 from closedloop_envs.system import System
-from metaici.loops import Drive, run
+from metaici.models.simulation import plant_of
 from metaici.operators.contract import Weights
-from metaici.simulation import plant_of
+from metaici.systems.loops import Drive, run
 
 
 def options(description: str | None) -> argparse.ArgumentParser:

@@ -10,7 +10,7 @@ import metaici
 from benchmarks.common import prior, sources, target
 from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import MAML, REN
-from metaici.learning.contract import Job
+from metaici.learners.contract import Job
 from metaici.operators.contract import Weights
 from metaici.protocols import lienard_fit
 

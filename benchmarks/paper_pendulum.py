@@ -13,7 +13,7 @@ import metaici
 from benchmarks.common import prior, sources, target
 from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import HybridMAML, SchurKoopman, archive
-from metaici.learning.contract import Job
+from metaici.learners.contract import Job
 from metaici.operators.contract import Weights
 from metaici.protocols import Rollouts, pendulum_cases, pendulum_rollouts
 

@@ -18,8 +18,8 @@ import scipy.optimize
 
 import metaici
 from benchmarks.common import timed
-from metaici.acceptance import accept
-from metaici.learning.gauss_newton import Fit
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.models.acceptance import accept
 
 STATES, NEURONS, WARMUP = 2, 16, 20
 

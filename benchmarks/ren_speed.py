@@ -15,9 +15,9 @@ import torch
 
 import metaici
 from benchmarks.common import options, sources, spread
-from metaici.learning.contract import Job
-from metaici.learning.losses import SimulationLoss
-from metaici.learning.segments import Segments
+from metaici.learners.contract import Job
+from metaici.learners.gradient.losses import SimulationLoss
+from metaici.learners.gradient.segments import Segments
 from metaici.operators.contract import Weights
 from metaici.operators.ren import EPSILON
 

@@ -6,8 +6,8 @@ import numpy as np
 import metaici
 from benchmarks.common import options, prior, spread, target, timed
 from benchmarks.mpc import run
-from metaici.control.operating import linear_part
 from metaici.control.sensitivity import respond
+from metaici.models.operating import linear_part
 
 DETUNED = metaici.PID(kp=0.1, ki=0.001, dt=3.0, limits=(0, 10))
 EPISODES = 5

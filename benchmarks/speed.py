@@ -22,8 +22,8 @@ import closedloop_envs
 import metaici
 from benchmarks import datasets, env_speed, peers
 from benchmarks.common import options, sources, spread, target, timed
-from metaici.learning.family import Family
-from metaici.threads import cores
+from metaici._util.threads import cores
+from metaici.learners.context.family import Family
 
 PEERS = ("jax_sysid", "deepsi")
 WARM_UP = """
@@ -95,7 +95,7 @@ def worker(tasks: int, episodes: int, path: str) -> None:
         return data
 
     def counted(self: Family, *arguments: Any) -> Family:
-        traffic.append((self.team.sent, self.team.tasks))
+        traffic.append((self.ranks.sent, self.ranks.tasks))
         return moved(self, *arguments)
 
     moved, Family.moved = Family.moved, counted

@@ -8,9 +8,9 @@ import numpy as np
 
 from closedloop_envs.system import System
 from metaici.data.collect import collect
-from metaici.evaluation import fit_percent
-from metaici.loops import Drive, run
-from metaici.model import Model
+from metaici.models.evaluation import fit_percent
+from metaici.models.model import Model
+from metaici.systems.loops import Drive, run
 
 
 def lienard_fit(model: Model | System, *, c: float = 1.57, seed: int = 12345) -> float:

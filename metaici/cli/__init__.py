@@ -44,9 +44,9 @@ def as_flags(text: str) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     options = parser().parse_args(arguments)
+    from metaici._util.errors import FitError
     from metaici.cli import commands
     from metaici.data.laws import LawError
-    from metaici.errors import FitError
 
     out = Output(options.json)
     try:

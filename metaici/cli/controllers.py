@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from closedloop_envs import PID, Gain, LinearController
 from closedloop_envs.system import Controller
-from metaici.controllers import PID, Gain, LinearController
 
 FLAGS = ("controller", "kp", "ki", "kd", "limits", "derivative_on", "derivative_filter", "anti_windup")
 KINDS: dict[str, Any] = {"pid": PID, "gain": Gain, "linearcontroller": LinearController}

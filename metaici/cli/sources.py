@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from metaici._util.errors import FitError
 from metaici.cli import Output
 from metaici.cli.controllers import stated
 from metaici.cli.options import signal
@@ -12,7 +13,6 @@ from metaici.data.episode import Episode
 from metaici.data.laws import LawError, check_law
 from metaici.data.recovery import recover
 from metaici.data.wording import describe, short
-from metaici.errors import FitError
 from metaici.logs.reading import Log, LogWarning, read_log
 
 COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from closedloop_envs import Task
 from closedloop_envs.checks import finite
 from metaici.data.episode import same_period
-from metaici.model import Model
+from metaici.models.model import Model
 
 
 def require_model(model: Any, user: str) -> None:

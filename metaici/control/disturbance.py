@@ -10,8 +10,8 @@ import numpy as np
 import scipy.linalg
 
 from closedloop_envs.system import System
-from metaici.control.operating import linear_part
-from metaici.estimation import Estimator
+from metaici.models.operating import linear_part
+from metaici.systems.kalman import Estimator
 
 
 @dataclass(frozen=True, eq=False)

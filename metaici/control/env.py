@@ -17,8 +17,8 @@ from metaici.control.checks import require_match, require_model
 from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched
 from metaici.data.episode import same_period
-from metaici.files import load
-from metaici.model import Model
+from metaici.models.files import load
+from metaici.models.model import Model
 
 # A model keeps only a sample of its data's hidden states, so their range is widened by this share on each side.
 STATE_MARGIN = 0.25

@@ -9,8 +9,8 @@ import numpy as np
 from closedloop_envs.system import System
 from metaici.data.disturbances import GAINS, Widened
 from metaici.data.episode import same_controller
-from metaici.model import Model
-from metaici.simulation import plant_of
+from metaici.models.model import Model
+from metaici.models.simulation import plant_of
 
 
 @dataclass(frozen=True, eq=False)

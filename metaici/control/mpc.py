@@ -14,15 +14,15 @@ from closedloop_envs import PlantEnv, System
 from closedloop_envs.checks import channel_limits, count, finite, outputs, positive, setpoint_table
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
+from metaici._util.differences import jacobian
 from metaici.control.checks import per_channel, require_match, require_model
 from metaici.control.disturbance import Disturbed, with_disturbances
 from metaici.control.measured import Held, driven
 from metaici.control.planning import Planner
 from metaici.control.plants import batched
-from metaici.differences import jacobian
-from metaici.equilibria import least_squares
-from metaici.estimation import Estimate, Estimator
-from metaici.model import Model
+from metaici.models.model import Model
+from metaici.systems.equilibria import least_squares
+from metaici.systems.kalman import Estimate, Estimator
 
 Cost = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from closedloop_envs.system import System
-from metaici.differences import jacobian
-from metaici.kernels import riccati
+from metaici._util.differences import jacobian
+from metaici.control import riccati
 
 # The line search tries all these at once. With 0, the old plan competes too, under the new feedback.
 STRIDES = np.array([0.0, 1.0, 0.5, 0.2, 0.05])

@@ -12,12 +12,12 @@ from closedloop_envs import PID, Gain
 from closedloop_envs.checks import count, outputs, positive, setpoint_table
 from metaici.control.checks import per_channel, require_model
 from metaici.control.measured import driven, narrowed
-from metaici.control.operating import Point, linear_part, operating_point, scale_of
 from metaici.control.sensitivity import respond
 from metaici.data.episode import check_controller
-from metaici.equilibria import engaged
-from metaici.loops import Drive, run
-from metaici.model import Model
+from metaici.models.model import Model
+from metaici.models.operating import Point, linear_part, operating_point, scale_of
+from metaici.systems.equilibria import engaged
+from metaici.systems.loops import Drive, run
 
 Tunable = TypeVar("Tunable", PID, Gain)
 

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
+from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode, same_controller, saturated
-from metaici.differences import variation
 
 REMEDY = "Record with a richer r or setpoint, such as steps of both signs and of several lengths."
 UNEXCITED = "Neither r nor the setpoint varies, so the data show only how the loop leaves its start."

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
+from metaici._util.differences import variation
+from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode, same_controller, saturated
 from metaici.data.trials import Trial, telling
 from metaici.data.wording import changes, describe, requirements, suspicion
-from metaici.differences import variation
-from metaici.errors import FitWarning
 
 # Residuals are the rms of u minus the law's u, as a share of the standard deviation of u.
 CLOSE = 0.002  # Below this, a law is right.

@@ -12,13 +12,13 @@ import numpy as np
 import scipy.optimize
 
 from closedloop_envs.controllers import PID
+from metaici._util.differences import variation
+from metaici._util.errors import FitError, FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 from metaici.data.replay import ANCHOR_ROWS, replay
 from metaici.data.trials import Record, Trial, telling
 from metaici.data.wording import describe, requirements, suspicion
-from metaici.differences import variation
-from metaici.errors import FitError, FitWarning
 
 # What a term or a setting adds to the `_cost` of a law.
 PRICE = 0.05
@@ -127,7 +127,7 @@ def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) ->
         slope = replay(derivative, derivative.init(y[0], setpoint[0]), y, setpoint, np.zeros_like(y)).u
         terms.append(np.hstack([setpoint - y, dt * np.cumsum(setpoint - y, axis=0), slope]))
     x, r, u = np.concatenate(terms), *(np.concatenate([getattr(one, name) for one in records]) for name in "ru")
-    pinned = np.repeat([False, integral, False], x.shape[1] // 3)
+    gauge = np.repeat([False, integral, False], x.shape[1] // 3)
     gains, cost = np.zeros((u.shape[1], x.shape[1])), 0.0
     for i, column in enumerate(u.T):
         # The derivative's state is unknown at the start of a record, and fades with its filter.
@@ -139,15 +139,15 @@ def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) ->
             return _Regression(np.inf, gains, trial.shift, options)
         rows = np.column_stack([x, (column - r[:, i])])[free]
         rows -= np.repeat(np.add.reduceat(rows, first) / size[:, None], size, axis=0)
-        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), pinned)
+        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), gauge)
         cost += own
     extras = bool(trial.shift) / 2 + 2 * bool(derivative.derivative_filter) + (derivative.derivative_on != "error") / 4
     by_term = gains.reshape(len(gains), 3, -1).swapaxes(0, 1)
     return _Regression(cost + PRICE * extras, by_term, trial.shift, options if by_term[2].any() else {})
 
 
-def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float]:
-    """The last column from the others, dropping idle ones that are not `pinned`: the coefficients and their cost."""
+def _sparse_fit(rows: np.ndarray, gauge: np.ndarray) -> tuple[np.ndarray, float]:
+    """The last column from the others, dropping idle ones that are not `gauge`: the coefficients and their cost."""
     size = np.maximum(np.linalg.norm(rows[:, :-1], axis=0), 1e-300)
 
     def solve(kept: np.ndarray) -> tuple[np.ndarray, float]:
@@ -157,8 +157,8 @@ def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float
 
     kept = np.ones(len(size), dtype=bool)
     best = solve(kept)
-    while (kept & ~pinned).any():
-        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~pinned)]
+    while (kept & ~gauge).any():
+        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~gauge)]
         kept, found = min(((mask, solve(mask)) for mask in fewer), key=lambda pair: pair[1][1])
         if found[1] > best[1]:
             break

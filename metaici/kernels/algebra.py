@@ -5,7 +5,7 @@ After one threaded call its idle threads spin for a while, and take the cores fr
 
 import numpy as np
 
-from metaici.kernels.jit import jit
+from metaici.codegen.jit import jit
 
 
 @jit

@@ -5,7 +5,7 @@ The weights come as one vector, because each array argument adds to the cost of 
 
 import numpy as np
 
-from metaici.kernels.jit import inner, jit
+from metaici.codegen.jit import inner, jit
 from metaici.kernels.state_space import Network
 from metaici.kernels.tanh import tanh_in_place
 

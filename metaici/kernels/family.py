@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import brief
+from metaici.codegen.jit import brief
 from metaici.kernels.residuals import solve_in_place
 
 

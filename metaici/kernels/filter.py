@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import few, jit, part
+from metaici.codegen.jit import few, jit, part
 from metaici.kernels.state_space import Network, step
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from closedloop_envs.law import Law
-from metaici.kernels.jit import few, inner, jit, part
+from metaici.codegen.jit import few, inner, jit, part
 
 
 class Signals(NamedTuple):

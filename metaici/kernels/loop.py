@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from closedloop_envs.law import Law
+from metaici.codegen.jit import few, inner, jit, part
 from metaici.kernels import normal
-from metaici.kernels.jit import few, inner, jit, part
-from metaici.kernels.lanes import WIDTH
 from metaici.kernels.law import Signals, law_apply, law_feedback, law_signals, law_slopes
 from metaici.kernels.residuals import huber_gain
 from metaici.kernels.rows import combine, padded, scale
 from metaici.kernels.state_space import Adjoint, Network, Stepper, advance, apply, direct_effect, look_back, stepper
+from metaici.operators.lanes import WIDTH
 
 
 class Runs(NamedTuple):

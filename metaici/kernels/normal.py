@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.kernels.jit import few, inner, part
+from metaici.codegen.jit import few, inner, part
 from metaici.kernels.rows import add_gram, combine, scale
 
 # So many rows wait to be added at once. They stay in the first-level cache.

@@ -10,7 +10,7 @@ from closedloop_envs.law import Law
 from metaici.kernels import loop, state_space
 from metaici.kernels.filter import follow
 from metaici.kernels.rest import rest
-from metaici.loops import Drive, Trajectory
+from metaici.systems.loops import Drive, Trajectory
 
 
 def dense(array: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from 1 to `top` count. A `weighting` is (2, channels): the gain on each error, a
 
 import numpy as np
 
-from metaici.kernels.jit import brief, inner, jit
+from metaici.codegen.jit import brief, inner, jit
 
 # Errors beyond this many standard deviations count linearly, so that outliers cannot steer a fit.
 KNEE = 4.0

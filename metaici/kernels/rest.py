@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import few, inner, jit
+from metaici.codegen.jit import few, inner, jit
 from metaici.kernels.residuals import solve_in_place
 from metaici.kernels.state_space import Network
 

@@ -5,8 +5,8 @@ A place is a (row, column) pair. Widths round up to whole lanes, so matrices nee
 
 import numpy as np
 
-from metaici.kernels.jit import few, inner
-from metaici.kernels.lanes import WIDTH, load, store, total, zeros
+from metaici.codegen.jit import few, inner
+from metaici.operators.lanes import WIDTH, load, store, total, zeros
 
 Place = tuple[int, int]
 

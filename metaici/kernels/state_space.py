@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.kernels.jit import few, inner, jit, part
-from metaici.kernels.lanes import WIDTH, load, store, tanh, zeros
+from metaici.codegen.jit import few, inner, jit, part
 from metaici.kernels.rows import combine, dot, padded
+from metaici.operators.lanes import WIDTH, load, store, tanh, zeros
 
 
 class Network(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metaici.kernels.jit import inner
+from metaici.codegen.jit import inner
 
 
 @inner

@@ -7,10 +7,10 @@ import numpy as np
 
 from closedloop_envs.arrays import Array
 from closedloop_envs.system import System
-from metaici.certificate import Claim
 from metaici.data.checks import as_task
 from metaici.data.episode import Episode
 from metaici.operators.contract import Operator, Weights, tensors
+from metaici.systems.certificate import Claim
 
 
 def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *, seed: int = 0) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from closedloop_envs.arrays import Array
 from closedloop_envs.system import System
-from metaici.certificate import Claim
 from metaici.data.episode import Episode
+from metaici.systems.certificate import Claim
 
 Arrays: TypeAlias = dict[str, Array]
 
@@ -57,7 +57,7 @@ class Operator(ABC):
         """Masks of entries that belong to the structure, and that `Context` leaves as they start."""
         return {}
 
-    def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
+    def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
         """Masks of entries that can be held still at no loss, because others can make up for them.
 
         No data limit such a trade, so a posterior must leave it out.
@@ -188,6 +188,6 @@ class Weights:
         return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error else None
 
     @cached_property
-    def pinned(self) -> np.ndarray:
-        """The operator's `pinned`, as a mask over `theta`."""
-        return self.flatten(dict.fromkeys(self.params, False) | self.operator.pinned(self.params, self.constants))
+    def gauge(self) -> np.ndarray:
+        """The operator's `gauge`, as a mask over `theta`."""
+        return self.flatten(dict.fromkeys(self.params, False) | self.operator.gauge(self.params, self.constants))

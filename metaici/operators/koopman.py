@@ -10,11 +10,11 @@ import numpy as np
 from closedloop_envs.arrays import Array, like, namespace
 from closedloop_envs.checks import check_fields, choice, count, finite, positive
 from closedloop_envs.system import System
-from metaici.certificate import REBUILT_PLANT, Claim
+from metaici._util.differences import variation
 from metaici.data.episode import Episode
-from metaici.differences import variation
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import plain_units
+from metaici.systems.certificate import REBUILT_PLANT, Claim
 
 # The first weights. Small activations keep the networks nearly linear, and a small latent state keeps the
 # reconstruction loss from swamping the error of one step.
@@ -113,7 +113,7 @@ class SchurKoopman(Operator):
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
         """See `learning.losses.Compiled`."""
-        from metaici.kernels.autograd import tanh
+        from metaici.operators.autograd import tanh
 
         network = replace(self.build(params, constants), tanh=tanh)
         states, penalty = [y0], 0.0

@@ -9,15 +9,15 @@ import numpy as np
 from closedloop_envs.arrays import Array, join, like, namespace
 from closedloop_envs.checks import check_fields, count, flag, positive
 from closedloop_envs.system import System
-from metaici.certificate import REBUILT_PLANT, Claim
+from metaici._util.differences import jacobian
 from metaici.data.episode import Episode
-from metaici.differences import jacobian
-from metaici.loops import Drive, Trajectory
 from metaici.operators.contract import Arrays, Operator, Weights
 from metaici.operators.scaling import plain_units
+from metaici.systems.certificate import REBUILT_PLANT, Claim
+from metaici.systems.loops import Drive, Trajectory
 
 if TYPE_CHECKING:
-    from metaici.kernels.ren import Rollout
+    from metaici.operators.ren_kernel import Rollout
 
 EPSILON = 1e-3
 
@@ -74,7 +74,7 @@ class REN(Operator):
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
         """See `learning.losses.Compiled`."""
-        from metaici.kernels.autograd import ren_rollout
+        from metaici.operators.autograd import ren_rollout
 
         system = self.build(params, constants)
         return ren_rollout(system.matrix, y0 @ system.g.mT, system.inputs(_one_row_more(r.numpy()))), 0.0
@@ -201,7 +201,7 @@ class _Compiled(_Explicit):
         return join(rollout.y, rollout.following).reshape(*x.shape[:-1], sum(self.g.shape))
 
     def _rollout(self, x0: np.ndarray, r: np.ndarray) -> "Rollout":
-        from metaici.kernels.ren import Rollout
+        from metaici.operators.ren_kernel import Rollout
 
         return Rollout.of(self.matrix[None], x0[None], self.inputs(r)[None])
 

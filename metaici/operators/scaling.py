@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
-from metaici.differences import variation
 from metaici.operators.contract import Arrays
 
 

@@ -10,13 +10,13 @@ from closedloop_envs.arrays import Array, join, like, namespace
 from closedloop_envs.checks import check_fields, choice, count
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
-from metaici.certificate import Claim
 from metaici.data.episode import Episode
 from metaici.kernels.plant import CompiledPlant, dense
 from metaici.kernels.rest import PRIORITY
 from metaici.kernels.state_space import Network
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
+from metaici.systems.certificate import Claim
 
 FEATURES = 16
 # By how much, in scaled time, the linear part may be expected to outgrow the best linear plant.
@@ -139,7 +139,7 @@ class StateSpace(Operator):
         rate, slopes = self.growth(params, constants)
         return max(0.0, rate - float(constants["growth"])) / GROWTH_STD, {"A": slopes / GROWTH_STD}
 
-    def pinned(self, params: Arrays, constants: Arrays) -> Arrays:
+    def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
         """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
 
         The outputs' rows come first, so that a hidden state that is an output's rate stays so.

@@ -5,8 +5,8 @@ import numpy as np
 from metaici.data.checks import stack
 from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import require_law
-from metaici.equilibria import integrates
 from metaici.operators.contract import Operator, Weights
+from metaici.systems.equilibria import integrates
 
 
 def prepared(operator: Operator, task: list[Episode], name: str = "episodes") -> list[Episode]:

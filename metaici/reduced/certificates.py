@@ -8,8 +8,8 @@ keeps |z| if it is a `Rotation`. If it is `RungeKutta` on H, it stays below the 
 import numpy as np
 import scipy.optimize
 
-from metaici.certificate import Claim
 from metaici.reduced.field import Field, Frame
+from metaici.systems.certificate import Claim
 
 NORM = "Here |x| is sqrt(x' lyapunov x) in the reduced coordinates."
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from metaici import archive
+from metaici._util import archive
 from metaici.reduced.basis import POD
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.field import Frame

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from closedloop_envs.checks import choice, count, positive
+from metaici._util.errors import FitWarning
 from metaici.data.arrays import numbers
-from metaici.errors import FitWarning
 from metaici.reduced.basis import POD, pod, require_rank
 from metaici.reduced.field import Frame
 from metaici.reduced.library import Library

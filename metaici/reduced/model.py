@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count, positive
-from metaici.certificate import Certificate, Claim
 from metaici.data.arrays import is_constant, numbers
 from metaici.reduced.basis import POD
 from metaici.reduced.certificates import conserving_claims, local_claims
@@ -17,6 +16,7 @@ from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.field import Field
 from metaici.reduced.frames import lyapunov_frame
 from metaici.reduced.library import Library
+from metaici.systems.certificate import Certificate, Claim
 
 
 @dataclass(frozen=True, eq=False, repr=False)

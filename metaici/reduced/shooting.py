@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from metaici.differences import jacobian
+from metaici._util.differences import jacobian
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import Estimate, inverse

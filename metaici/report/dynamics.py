@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.model import Model
+from metaici.models.model import Model
 
 
 class Mode(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from metaici.evaluation import Run, band
+from metaici.models.evaluation import Run, band
 from metaici.report.dynamics import Dynamics
 from metaici.report.residuals import ResidualTest
 

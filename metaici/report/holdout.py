@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
-from metaici.differences import variation
-from metaici.model import Model
+from metaici.models.model import Model
 
 FEWEST_ROWS = 80
 

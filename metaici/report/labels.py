@@ -1,6 +1,6 @@
 """What to call a model's channels."""
 
-from metaici.model import Model
+from metaici.models.model import Model
 
 
 def labels(model: Model) -> tuple[list[str], list[str]]:

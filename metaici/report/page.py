@@ -12,8 +12,8 @@ import numpy as np
 from metaici import __version__
 from metaici.data.episode import Episode
 from metaici.data.wording import describe, short
-from metaici.evaluation import band, free_runs
-from metaici.model import Model
+from metaici.models.evaluation import band, free_runs
+from metaici.models.model import Model
 from metaici.report import figures
 from metaici.report.labels import labels
 from metaici.report.verdict import Evidence

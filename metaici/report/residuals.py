@@ -10,7 +10,7 @@ import numpy as np
 import scipy.signal
 import scipy.stats
 
-from metaici.evaluation import Run
+from metaici.models.evaluation import Run
 
 LAGS = 40
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.certificate import Certificate
-from metaici.evaluation import Evaluation, free_runs
-from metaici.model import Model
+from metaici.models.evaluation import Evaluation, free_runs
+from metaici.models.model import Model
 from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
 from metaici.report.residuals import ResidualTest, residual_tests
+from metaici.systems.certificate import Certificate
 
 ANSWERS = NO, WITH_CARE, YES = "No", "With care", "Yes"
 # The FITs from which the answer is "with care" and "yes". u carries the sensor's noise, amplified.

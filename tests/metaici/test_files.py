@@ -8,7 +8,7 @@ from plants import PI, FirstOrder, Lag, Proportional, oven_episode, record, whit
 
 import metaici
 from closedloop_envs import ClosedLoop, PlantEnv, Task
-from metaici import archive
+from metaici._util import archive
 from metaici.protocols import lienard_fit
 
 KEPT = Path(__file__).parent / "files"

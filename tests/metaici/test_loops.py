@@ -4,7 +4,7 @@ import pytest
 
 import metaici
 from metaici import PID, Gain, LinearController
-from metaici.loops import Drive, run
+from metaici.systems.loops import Drive, run
 
 
 @pytest.mark.parametrize(

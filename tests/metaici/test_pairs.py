@@ -9,8 +9,8 @@ from plants import family
 
 import metaici
 from metaici import MAML, REN, Context, HybridMAML, SchurKoopman, StateSpace
-from metaici.loops import Drive, run
-from metaici.simulation import plant_of
+from metaici.models.simulation import plant_of
+from metaici.systems.loops import Drive, run
 
 SMALL = MAML(support=3, query=3, task_batch=4, inner_rate=0.01, adapt_rate=0.01)
 HYBRID = HybridMAML(

@@ -8,13 +8,13 @@ import torch
 from plants import family, white
 
 from metaici import MAML, REN, SchurKoopman
-from metaici.kernels.autograd import ren_rollout, tanh
-from metaici.learning.contract import Job
-from metaici.learning.losses import SimulationLoss
-from metaici.learning.problem import Problem
-from metaici.learning.sensitivities import sensitivities
-from metaici.loops import run, unroll
+from metaici.estimation.sensitivities import sensitivities
+from metaici.estimation.shooting import MultipleShooting
+from metaici.learners.contract import Job
+from metaici.learners.gradient.losses import SimulationLoss
+from metaici.operators.autograd import ren_rollout, tanh
 from metaici.operators.contract import Weights
+from metaici.systems.loops import run, unroll
 
 # Episodes of unequal lengths and numbers, and more of them than one block of the kernel holds.
 TASKS = [[e[: 5 + j % 3] for j, e in enumerate(task[: 12 - i])] for i, task in enumerate(family("Pendulum", 2, 12))]
@@ -65,7 +65,7 @@ def test_the_meta_gradient_is_that_of_the_plain_path(operator):
 @pytest.mark.parametrize("operator", [REN(3, 2), REN(2, 3, biases=True)], ids=str)
 def test_runs_and_sensitivities_are_those_of_the_plain_path(operator):
     weights = shaken(operator)
-    batch = Problem.of(weights, TASKS[0], 100).batches[0]
+    batch = MultipleShooting.of(weights, TASKS[0], 100).batches[0]
     y0, plain = batch.logged[:, 0, :2], operator.build(weights.params, weights.constants)
     for fast, slow in zip(
         run(weights.system, plain.init(y0), batch.drive), unroll(plain, plain.init(y0), batch.drive), strict=False

@@ -3,14 +3,14 @@ import pytest
 from plants import family
 
 from metaici import PID, Episode, Gain, StateSpace
-from metaici.estimation import Estimator
+from metaici.codegen.jit import jit
+from metaici.estimation.sensitivities import sensitivities
+from metaici.estimation.shooting import MultipleShooting
 from metaici.kernels.algebra import solve_symmetric
-from metaici.kernels.jit import jit
 from metaici.kernels.tanh import tanh_in_place
-from metaici.learning.problem import Problem
-from metaici.learning.sensitivities import sensitivities
-from metaici.loops import Drive, run
 from metaici.operators.contract import Weights
+from metaici.systems.kalman import Estimator
+from metaici.systems.loops import Drive, run
 
 GAINS = {"kp": [1.0, 0.3], "ki": [2.0, 0.0], "kd": [0.1, 0.0], "dt": 0.05, "limits": (-1, 1)}
 CONTROLLERS = [
@@ -57,7 +57,10 @@ def test_the_streamed_normal_equations_are_those_of_the_stored_rows(operator, co
     task = [Episode(y, **{"r" if controller else "u": v}, dt=0.05, controller=controller) for y, v in signals]
     weights = Weights.first(operator, [task], 0)
     weights = weights.at(weights.theta + 0.1 * rng.normal(size=len(weights.theta)))
-    problem, weighting = Problem.of(weights, task, 8, hold_out=True), np.array([[2.0, 1.0, 3.0], [1.0, np.inf, 0.3]])
+    problem, weighting = (
+        MultipleShooting.of(weights, task, 8, hold_out=True),
+        np.array([[2.0, 1.0, 3.0], [1.0, np.inf, 0.3]]),
+    )
     rows, solved, savings = zip(*problem.linearized(weights, weighting, lambda _, *results: results), strict=True)
     flat = np.vstack([part.reshape(-1, part.shape[2]) for part in rows])
     normal = problem.normal(weights, weighting)

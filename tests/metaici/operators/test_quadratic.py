@@ -13,9 +13,9 @@ import metaici
 from benchmarks.burgers_loop import field_error
 from closedloop_envs import ContinuousPlant, PlantEnv, Task
 from closedloop_envs.arrays import join
-from metaici.learning.sensitivities import sensitivities
-from metaici.loops import Drive, unroll
+from metaici.estimation.sensitivities import sensitivities
 from metaici.operators.contract import Weights
+from metaici.systems.loops import Drive, unroll
 
 QUADRATIC = metaici.Quadratic()
 

@@ -1,0 +1,1 @@
+"""Fitting an operator's weights to episodes, and choosing among structures."""

@@ -1,0 +1,107 @@
+"""The Gaussian posterior of one plant's parameters.
+
+With theta = mean + root z, z ~ N(0, I), and A = I + J'J, the estimate's error has the covariance
+
+    A^-1 (I + J' Sigma J) A^-1,
+
+Sigma being that of the errors e. In a loop they are coloured, and the error in u is a filtered copy of that in
+y, so Sigma is far from the identity for which this would be A^-1.
+"""
+
+import numpy as np
+import scipy.fft
+
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.windows import Windows
+from metaici.operators.contract import Weights
+
+# With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
+MANY_WINDOWS = 12
+# Shorter windows than this have no spectrum to speak of.
+SHORTEST = 12
+# The `effective_memory` to assume for a plant with no relatives.
+USUAL_MEMORY = 8.0
+
+
+def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
+    """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
+    problem, count, memory = fit.problems[0], len(fit.problems[0].starts), fit.residuals.correlation_time
+
+    def of(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> np.ndarray:
+        error, slopes = rows[..., 0], rows[..., 1:] @ root
+        flat = slopes.reshape(-1, root.shape[1])
+        gram, (windows, times, channels) = flat.T @ flat, batch.role.shape
+        if count >= many:
+            gradients = (error[:, None] @ slopes)[:, 0]
+            return np.array([gram, count / (count - 1) * gradients.T @ gradients])
+        if times < SHORTEST:
+            return np.array([gram, gram])
+        error, slopes = (a[:, : times * channels].reshape(windows, times, channels, -1) for a in (error, slopes))
+        reach = min(times // 2, round(max(3 * times**0.5, 6 * memory)))
+        return np.array([gram, _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))])
+
+    gram, scatter = np.sum(problem.linearized(fit.weights[0], fit.weighting, of), axis=0)
+    return gram, scatter
+
+
+def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -> np.ndarray:
+    """J' Sigma J for stationary errors, whose cross-spectrum is smoothed by a triangular window of `reach` lags."""
+    size = scipy.fft.next_fast_len(error.shape[1] + reach, real=True)
+    e, j = (scipy.fft.rfft(a, size, axis=1) for a in (error, slopes))
+    lags = np.minimum(np.arange(size), np.arange(size, 0, -1))
+    covariance = scipy.fft.irfft((e @ e.conj().mT).sum(axis=0) / samples, size, axis=0)
+    spectrum = scipy.fft.rfft(covariance * np.maximum(1 - lags / reach, 0)[:, None, None], axis=0)
+    # Every frequency but the first and the Nyquist one stands for its negative too.
+    spectrum[1 : (size + 1) // 2] *= 2
+    return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
+
+
+def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray]:
+    """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level.
+
+    A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
+    the samples that count as one: see `effective_memory`.
+    """
+    (gram, scatter), errors, problem = information(fit, root), fit.residuals, fit.problems[0]
+    variance = errors.variance
+    if len(problem.table.y) < 2 * SHORTEST:
+        variance = np.maximum(variance, fit.greatest_gain**-2.0 / memory)
+    if len(problem.starts) < 4 * MANY_WINDOWS:
+        least = memory * np.mean((variance * fit.weighting[0] ** 2)[errors.active])
+        scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
+    # Coloured errors may be the model's own misfit, which more data do not average out.
+    # The constants were set by the coverage of bands: see docs/trust.md.
+    identity, allowance = np.eye(len(gram)), min(errors.correlation_time, 3) ** 0.75
+    factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
+    noise = variance * errors.active
+    return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
+
+
+def effective_memory(fit: Fit, root: np.ndarray) -> float:
+    """How many samples tell as much about z as one would if all errors were independent."""
+    return _overconfidence(*information(fit, root, many=3)) * fit.residuals.memory
+
+
+def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:
+    """By what factor J'J overstates the information, on average over the directions that the data determine."""
+    inverse = np.linalg.inv(np.eye(len(gram)) + gram)
+    return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
+
+
+def greatest_gain(earlier: Weights) -> np.ndarray:
+    """A cap on the weight of new data, from the errors on earlier ones. A short record can be fitted far too well."""
+    with np.errstate(divide="ignore"):
+        return (earlier.learned["noise"] * earlier.learned["memory"]) ** -0.5
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """The symmetric square root of a matrix that is positive semidefinite up to rounding."""
+    values, vectors = np.linalg.eigh(covariance)
+    return vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
+
+
+def embedded(block: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    """`block` as those rows of a matrix with `size` rows."""
+    whole = np.zeros((size, block.shape[1]))
+    whole[rows] = block
+    return whole

@@ -1,0 +1,114 @@
+"""Gaussian beliefs about one plant's parameters, as points that Gauss-Newton can move."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from metaici.estimation.levenberg_marquardt import damped_solve
+from metaici.estimation.shooting import Normal
+from metaici.operators.contract import Weights
+
+# The prior width of a weight that the operator has `fixed`.
+FIXED = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianPrior:
+    """theta ~ N(mean, diag(std^2)). A parameter whose `group` is above zero has a learned width."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    group: np.ndarray
+    least: np.ndarray  # the floor under a learned width
+
+    @classmethod
+    def of(cls, weights: Weights) -> "GaussianPrior":
+        """The operator's belief. Each row of a matrix that it centres on zero is a group, as is each `widening` one."""
+        pairs = weights.operator.belief(weights.params, weights.constants)
+        groups, least, count = {}, {}, 0
+        for name, p in weights.params.items():
+            shrinks = p.ndim == 2 and np.ndim(pairs[name][0]) == 0 and pairs[name][0] == 0
+            widens = name in weights.operator.widening
+            groups[name] = count + 1 + np.arange(len(p))[:, None] if shrinks else (count + 1) * widens
+            least[name] = pairs[name][1] if widens else 1e-4
+            count += len(p) if shrinks else widens
+        mean, std = (weights.flatten({name: pair[i] for name, pair in pairs.items()}) for i in (0, 1))
+        std, group = np.where(weights.fixed, FIXED, std), np.where(weights.fixed, 0, weights.flatten(groups))
+        return cls(mean.astype(float), std, group, weights.flatten(least))
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """std, as the rms over each group. Other data may well need a feature that these did without."""
+        shared = np.sqrt(np.bincount(self.group, self.std**2) / np.maximum(np.bincount(self.group), 1))
+        return np.where(self.group > 0, shared[self.group], self.std)
+
+    def reweighted(self, square: np.ndarray, information: np.ndarray) -> "GaussianPrior":
+        """std^2 = square / (the share of it that the data determine), for each parameter (MacKay's rule).
+
+        `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. So a few features do the
+        work, and many cannot cancel within the data only to part beyond them.
+        """
+        if not self.group.any():
+            return self
+        whitened = information * np.outer(self.std, self.std) + np.eye(len(self.std))
+        determined = np.clip(1 - np.diag(np.linalg.inv(whitened)), 0, 1)
+        widths = np.sqrt(square / (determined + 1e-9))
+        # Small moves: a width that fell at once would switch its weights off before they had been fitted.
+        std = np.clip(np.clip(widths, self.std / 3, self.std * 3), self.least, 1e3)
+        return replace(self, std=np.where(self.group > 0, std, self.std))
+
+
+@dataclass(frozen=True, eq=False)
+class Single:
+    """One plant with no relatives: every parameter is free, under the operator's belief."""
+
+    belief: GaussianPrior
+    theta: np.ndarray
+
+    @classmethod
+    def at(cls, weights: Weights) -> "Single":
+        return cls(GaussianPrior.of(weights), weights.theta)
+
+    @property
+    def thetas(self) -> np.ndarray:
+        return self.theta[None]
+
+    @property
+    def penalty(self) -> float:
+        return float(np.sum(((self.theta - self.belief.mean) / self.belief.std) ** 2))
+
+    def moved(self, normals: list[Normal], damping: float) -> "Single":
+        precision = self.belief.std**-2.0
+        gradient = normals[0].gradient + precision * (self.theta - self.belief.mean)
+        step = damped_solve(normals[0].matrix + np.diag(precision), gradient, damping)
+        return replace(self, theta=self.theta - step)
+
+    def reweighted(self, normals: list[Normal]) -> "Single":
+        return replace(self, belief=self.belief.reweighted((self.theta - self.belief.mean) ** 2, normals[0].matrix))
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One plant of a known family: theta = mean + root z, with z ~ N(0, I)."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    z: np.ndarray
+
+    @cached_property
+    def thetas(self) -> np.ndarray:
+        return (self.mean + self.root @ self.z)[None]
+
+    @property
+    def penalty(self) -> float:
+        return float(self.z @ self.z)
+
+    def moved(self, normals: list[Normal], damping: float) -> "Member":
+        if not self.z.size:
+            return self
+        matrix = self.root.T @ normals[0].matrix @ self.root + np.eye(len(self.z))
+        return replace(self, z=self.z - damped_solve(matrix, self.root.T @ normals[0].gradient + self.z, damping))
+
+    def reweighted(self, normals: list[Normal]) -> "Member":
+        return self

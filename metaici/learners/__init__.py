@@ -1,0 +1,1 @@
+"""The ways to find an operator's weights."""

@@ -1,0 +1,82 @@
+"""Keeping a long run's state on disk, so that the same call resumes it."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metaici._util import archive
+from metaici._util.process_group import ProcessGroup
+from metaici.data.episode import Episode
+
+State = tuple[dict[str, Any], dict[str, np.ndarray]]
+
+# Seconds between saves.
+INTERVAL = 20.0
+
+
+@dataclass
+class Checkpoint:
+    """One file, which rank 0 reads and writes. Without a path nothing is kept.
+
+    A state is a JSON description and named arrays. `run` identifies the data and the settings.
+    """
+
+    path: Path | None = None
+    run: str = ""
+    ranks: ProcessGroup = field(default_factory=ProcessGroup)
+    saved: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def of(
+        cls, path: str | os.PathLike[str] | None, settings: str, tasks: list[list[Episode]], ranks: ProcessGroup
+    ) -> "Checkpoint":
+        """The checkpoint of a run on these tasks, which are this rank's share."""
+        if path is None:
+            return cls()
+        if not all(ranks.gather([ranks.rank > 0 or Path(path).resolve().parent.is_dir()])):
+            raise FileNotFoundError(f"Cannot keep the checkpoint {os.fspath(path)}: its folder does not exist.")
+        digests = ranks.gather([_digest(task) for task in tasks])
+        return cls(Path(path), hashlib.sha256(" ".join([settings, *digests]).encode()).hexdigest(), ranks)
+
+    def load(self) -> State | None:
+        """The last state that was saved, if any."""
+        if self.path is None:
+            return None
+        found = self.ranks.gather([archive.read(self.path)] if self.ranks.rank == 0 and self.path.exists() else [])
+        if not found:
+            return None
+        kind, description, arrays = found[0]
+        if kind != "checkpoint" or description["run"] != self.run:
+            raise ValueError(
+                f"{self.path} is not a checkpoint of this run: the data, the seed or a setting differs. "
+                "Name another file, or delete that one to start again."
+            )
+        return description["state"], arrays
+
+    def save(self, state: Callable[[], State], now: bool = False) -> None:
+        """Keep `state()` if `INTERVAL` has passed, or `now`. All ranks call `state`, so it may gather."""
+        if self.path is not None and self.ranks.sum(now or time.monotonic() - self.saved >= INTERVAL):
+            description, arrays = state()
+            if self.ranks.rank == 0:
+                archive.write(self.path, "checkpoint", {"run": self.run, "state": description}, arrays)
+            self.saved = time.monotonic()
+
+
+def _digest(task: list[Episode]) -> str:
+    digest = hashlib.sha256()
+    for episode in task:
+        for array in (episode.y, episode.u, episode.r, episode.setpoint, episode.closed):
+            digest.update(array.tobytes())
+        digest.update(stable_name(episode.controller).encode())
+    return digest.hexdigest()
+
+
+def stable_name(part: object) -> str:
+    """The repr, unless that is the default one, which holds an address that changes from run to run."""
+    return type(part).__qualname__ if type(part).__repr__ is object.__repr__ else repr(part)

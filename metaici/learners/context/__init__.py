@@ -1,0 +1,1 @@
+"""The default learner: related plants differ in a few numbers."""

@@ -1,0 +1,88 @@
+"""`Context`'s meta-training: a draft on excerpts, then rounds on all the data that can be checkpointed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from metaici._util import archive
+from metaici.data.episode import Episode
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.residuals import Residuals
+from metaici.estimation.shooting import MultipleShooting
+from metaici.estimation.staging import followed, require_convergence, restarted
+from metaici.estimation.windows import LONGEST_WINDOW
+from metaici.learners.checkpoint import State
+from metaici.learners.context.draft_state import draft_state, restored_draft
+from metaici.learners.context.drafting import drafted
+from metaici.learners.context.family import Family
+from metaici.learners.context.summary import summarised
+from metaici.learners.contract import Job
+from metaici.operators.contract import Weights
+
+ROUNDS, ROUND_ITERATIONS = 6, 4
+# The least fall of the log rms error that earns another round.
+WORTH_A_ROUND = 5e-4
+
+
+@dataclass(frozen=True)
+class MetaTraining:
+    """One run on this rank's `tasks`. `size` is the context's, or None to choose it."""
+
+    first: Weights
+    tasks: list[list[Episode]]
+    size: int | None
+    job: Job
+
+    def prior(self) -> Weights:
+        progress, ranks = self.job.progress, self.job.ranks
+        if self.size is not None and self.size >= ranks.tasks:
+            raise ValueError(f"A context of size {self.size} needs more than {ranks.tasks} source tasks.")
+        saved = self.job.checkpoint.load()
+        if saved:
+            fit, done = self._restored(saved)
+        else:
+            fit, done = self._on_all_data(drafted(self.first, self.tasks, self.size, self.job)), 0
+        while done < ROUNDS:
+            self.job.checkpoint.save(partial(self._state, fit, done), now=not done)
+            progress.report(0.65 + 0.3 * done / ROUNDS, "all data")
+            require_convergence(fit)
+            before, fit = fit.residuals.size, fit.minimised(ROUND_ITERATIONS, 1e-4)
+            done = done + 1 if before - fit.residuals.size > WORTH_A_ROUND else ROUNDS
+        self.job.checkpoint.save(partial(self._state, fit, done), now=True)
+        progress.report(0.95, "leaving sources out")
+        return summarised(fit, self.size is None)
+
+    def _on_all_data(self, draft: Fit[Family]) -> Fit[Family]:
+        require_convergence(draft)
+        draft = draft.using_all_data().minimised(30, 2e-4)  # Steps cost least while they see only the excerpts.
+        pairs = dict(zip(draft.problems, self.tasks, strict=True))
+
+        def whole(problem: MultipleShooting, weights: Weights) -> MultipleShooting:
+            if problem.table.episodes is pairs[problem]:
+                return problem
+            noise = Residuals.of(problem.moments(weights), problem.table.variation).variance
+            return followed(weights, pairs[problem], False, self.job.device, noise).problems[0]
+
+        fit = replace(draft, problems=draft.each(whole))
+        return restarted(fit) if fit.diverged else fit
+
+    def _state(self, fit: Fit[Family], done: int) -> State:
+        family, ranks = fit.point, self.job.ranks
+        description, arrays = draft_state(fit.form.at(family.mean), family.belief)
+        arrays |= archive.prefixed(
+            family={"adaptable": family.adaptable, "basis": family.basis, "z": np.array(ranks.gather(list(family.z)))},
+            starts={str(i): starts for i, starts in enumerate(ranks.gather([p.starts for p in fit.problems]))},
+        )
+        return description | {"done": done, "damping": fit.damping}, arrays
+
+    def _restored(self, state: State) -> tuple[Fit[Family], int]:
+        (description, arrays), ranks = state, self.job.ranks
+        form, belief = restored_draft(state, self.first)
+        z = arrays["family/z"][ranks.share.start : ranks.share.stop]
+        family = Family(belief, arrays["family/adaptable"], form.theta, arrays["family/basis"], z, ranks)
+        problems = [
+            MultipleShooting.of(form, task, LONGEST_WINDOW, device=self.job.device).starting_at(arrays[f"starts/{i}"])
+            for i, task in zip(ranks.share, self.tasks, strict=True)
+        ]
+        return Fit(form, family, problems, ranks=ranks, damping=description["damping"]), description["done"]

@@ -1,0 +1,45 @@
+"""The contract of a learner."""
+
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from metaici._util.process_group import ProcessGroup
+from metaici._util.progress import SILENT, Progress
+from metaici.data.episode import Episode
+from metaici.learners.checkpoint import Checkpoint
+from metaici.operators.contract import Weights
+
+
+@dataclass(frozen=True)
+class Job:
+    """How one call is to run. Only the seed may change its result.
+
+    warnings: the learner adds a sentence here for each thing that the user should be warned of.
+    """
+
+    seed: int = 0
+    progress: Progress = SILENT
+    device: str = "cpu"
+    ranks: ProcessGroup = field(default_factory=ProcessGroup)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    warnings: list[str] = field(default_factory=list)
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """A way to find an operator's weights. It is configuration only, and is handed checked data."""
+
+    def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        """The weights of one plant, from the operator's `first` ones and with no prior."""
+        ...
+
+    def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        """The prior of a family, the same on every rank. `tasks` are those of `job.ranks.share`.
+
+        What `adapt` needs besides the parameters goes in `learned`.
+        """
+        ...
+
+    def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
+        """The weights of one more plant. A posterior N(theta, L L') goes in `learned["posterior"]` as L."""
+        ...

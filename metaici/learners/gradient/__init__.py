@@ -1,0 +1,1 @@
+"""The learners of the Meta-ICI paper, which follow gradients through torch."""

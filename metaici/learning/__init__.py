@@ -1,1 +1,0 @@
-"""Learners, and the optimisation problem that they solve."""

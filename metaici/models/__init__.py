@@ -1,0 +1,1 @@
+"""Models and priors: making, scoring, saving and exporting them."""

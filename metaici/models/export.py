@@ -1,0 +1,44 @@
+"""A model as python-control systems."""
+
+from typing import Any
+
+import control
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import finite
+from metaici.models.model import Model
+from metaici.models.operating import linear_part, operating_point, scale_of
+
+
+def linearize(model: Model, y: ArrayLike | None, u: ArrayLike | None) -> control.StateSpace:
+    """dx+ = A dx + B du,  dy = C dx, about the point nearest to rest with this y, this u or both."""
+    held = None if u is None else _point("u", u, model.nu)
+    output = model.profile.y_mean if y is None else _point("y", y, model.ny)
+    by_input = y is None and u is not None
+    point = operating_point(model, output, held, [] if by_input else list(range(model.ny)))
+    if by_input and not point.at_rest:
+        raise ValueError(f"The model has no rest point near its data under u = {u!r}. Give the output y as well.")
+    a, b, c = linear_part(model.plant, point.x, point.u, scale_of(model))
+    return control.ss(a, b, c, np.zeros((model.ny, model.nu)), float(model.dt))
+
+
+def to_control(model: Model) -> control.NonlinearIOSystem:
+    """x+ = step(x, u),  y = output(x), in the user's units. `model.plant.init(y0)` gives a first state."""
+    plant = model.plant
+
+    def update(t: float, x: np.ndarray, u: np.ndarray, params: Any) -> np.ndarray:
+        return plant.step(np.asarray(x, dtype=float), np.asarray(u, dtype=float))
+
+    def output(t: float, x: np.ndarray, u: np.ndarray, params: Any) -> np.ndarray:
+        return plant.output(np.asarray(x, dtype=float))
+
+    states = len(model.profile.state_scale)
+    return control.nlsys(update, output, inputs=model.nu, outputs=model.ny, states=states, dt=float(model.dt))
+
+
+def _point(name: str, value: ArrayLike, channels: int) -> np.ndarray:
+    array = np.atleast_1d(finite(name, value))
+    if array.shape != (channels,):
+        raise ValueError(f"{name} must have shape ({channels},), one value for each channel; got {np.shape(value)}.")
+    return array

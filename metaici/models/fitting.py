@@ -1,0 +1,133 @@
+"""The two ways to learn: one plant alone, or the prior of a family."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from closedloop_envs.checks import count
+from metaici._util.devices import require_device
+from metaici._util.process_group import ProcessGroup
+from metaici._util.progress import progress_bar
+from metaici.data.checks import Signature, as_task
+from metaici.data.episode import Episode
+from metaici.data.excerpts import excerpt
+from metaici.data.excitation import require_excitation, shortcomings
+from metaici.learners.checkpoint import Checkpoint, stable_name
+from metaici.learners.contract import Job, Learner
+from metaici.models.acceptance import accept
+from metaici.models.model import Model
+from metaici.models.prior import Prior
+from metaici.models.registry import built_in, is_built_in
+from metaici.operators.contract import Operator, Weights
+from metaici.operators.state_space import StateSpace
+from metaici.operators.suitability import prepared, require_measured_state
+
+Source = Iterable[Episode] | Callable[[], Iterable[Episode]]
+
+# An operator takes its scales from about this many steps of a family, so that every rank can hold them.
+SETUP_ROWS = 60_000
+
+
+def fit(
+    episodes: Episode | Iterable[Episode],
+    *,
+    operator: Operator | None = None,
+    learner: Learner | None = None,
+    order: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Model:
+    """The model of one plant from its episodes, with no prior.
+
+    operator: `StateSpace()` by default.
+    learner: by default the operator's usual one.
+    order: the number of states. None leaves it to the operator; `StateSpace` chooses it on held-out data.
+    device: where torch does the training, such as "cuda".
+    checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.
+
+    Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
+    """
+    task, seed = as_task(episodes), count("seed", seed, least=0)
+    operator, learner = _method(operator, learner, order)
+    task = prepared(operator, task)
+    require_excitation(task)
+    first = Weights.first(operator, [task], seed)
+    require_measured_state(first, [task])
+    kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], ProcessGroup())
+    with progress_bar("fit", progress) as bar:
+        job = Job(seed, bar, require_device(device), checkpoint=kept)
+        weights = learner.fit(first, task, job)
+    return accept(weights, task, shortcomings(task) + job.warnings)
+
+
+def meta_fit(
+    tasks: Iterable[Source],
+    *,
+    operator: Operator | None = None,
+    learner: Learner | None = None,
+    order: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Prior:
+    """The prior of a family, from one list of episodes for each source plant. Settings are as in `fit`.
+
+    Under `torchrun` the ranks share out the tasks, and each returns the same prior. A task may be a function
+    that returns its episodes; only the rank that holds it calls it.
+    """
+    listed, seed = _listed(tasks), count("seed", seed, least=0)
+    operator, learner = _method(operator, learner, order)
+    ranks = ProcessGroup.joined(len(listed))
+    own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
+    own = [prepared(operator, task, f"tasks[{i}]") for i, task in zip(ranks.share, own, strict=True)]
+    overview = ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in own])
+    signature = Signature.of(overview[0][0])
+    for i, task in enumerate(overview):
+        signature.require(task[0], f"tasks[{i}]", "tasks[0]")
+    first = Weights.first(operator, overview, seed)
+    require_measured_state(first, own)
+    kept = Checkpoint.of(checkpoint, _settings("meta_fit", operator, learner, seed), own, ranks)
+    with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
+        weights = learner.meta_fit(first, own, Job(seed, bar, require_device(device), ranks, kept))
+    return Prior(weights, signature, learner)
+
+
+def _listed(tasks: Any) -> list[Any]:
+    found = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    if not found:
+        raise ValueError("tasks is empty. Pass one list of episodes for each source plant.")
+    if any(isinstance(task, Episode) for task in found):
+        raise ValueError(
+            "tasks must be a list of lists, one list of episodes for each source plant; got bare episodes. "
+            "If each is from another plant, pass [[episode] for episode in episodes]."
+        )
+    return found
+
+
+def _settings(call: str, operator: Operator, learner: Learner, seed: int) -> str:
+    return f"{call} {stable_name(operator)} {stable_name(learner)} {seed}"
+
+
+def _method(operator: Any, learner: Any, order: int | None) -> tuple[Operator, Learner]:
+    """The operator and the learner, checked against each other."""
+    operator = StateSpace() if operator is None else operator
+    if not isinstance(operator, Operator):
+        raise ValueError(f"operator must be an Operator, such as StateSpace() or REN(); got {operator!r}.")
+    name = type(operator).__name__
+    if order is not None:
+        if not (is_dataclass(operator) and hasattr(operator, "order")):
+            raise ValueError(f"{name} has no `order` setting. Leave order out.")
+        operator = replace(operator, order=order)  # type: ignore[call-arg]
+    learner = built_in("learner", operator.learners[0])() if learner is None else learner
+    if isinstance(learner, type) or not isinstance(learner, Learner):
+        raise ValueError(f"learner must be a Learner, such as Context() or MAML(); got {learner!r}.")
+    if is_built_in("learner", learner) and type(learner).__name__ not in operator.learners:
+        raise ValueError(
+            f"{type(learner).__name__} cannot train {name}: {getattr(learner, 'needs', 'it is not made for it')}. "
+            f"Use {' or '.join(operator.learners)}."
+        )
+    return operator, learner

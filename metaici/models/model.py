@@ -1,0 +1,221 @@
+"""A learned plant."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import count
+from closedloop_envs.system import Controller, System
+from metaici._util.devices import require_device
+from metaici._util.differences import jacobian
+from metaici.data.arrays import held
+from metaici.data.checks import Signature, as_episodes, require_disturbances
+from metaici.data.episode import Episode, same_controller
+from metaici.learners.context.updating import updated
+from metaici.models import simulation
+from metaici.models.evaluation import DRAWS, Evaluation, band, evaluate
+from metaici.models.simulation import History, LoopResponse, plant_of
+from metaici.operators.contract import Operator, Weights
+from metaici.operators.suitability import prepared, require_measured_state
+from metaici.systems.certificate import Certificate, Claim
+from metaici.systems.equilibria import holding_input
+from metaici.systems.kalman import Estimator
+from metaici.systems.profile import Profile
+from metaici.systems.stability import Loop
+
+if TYPE_CHECKING:
+    import control
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """The open-loop dynamics of one plant, in the units of its data. Made by `fit`, `Prior.adapt` or `load`.
+
+    controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
+    notes: what was assumed, and any reason for doubt.
+    names: of the channels, where the episodes had them.
+    disturbances: how many of the last inputs are measured disturbances, which no controller moves.
+    """
+
+    weights: Weights
+    signature: Signature
+    controller: Controller | None
+    profile: Profile
+    notes: tuple[str, ...] = ()
+    names: dict[str, list[str]] = field(default_factory=dict)
+    disturbances: int = 0
+
+    @property
+    def ny(self) -> int:
+        return self.signature.ny
+
+    @property
+    def nu(self) -> int:
+        return self.signature.nu
+
+    @property
+    def dt(self) -> float:
+        return self.signature.dt
+
+    @property
+    def operator(self) -> Operator:
+        """The operator, with every setting that was left open as it was chosen."""
+        return self.weights.operator
+
+    @cached_property
+    def plant(self) -> System:
+        """The plant as `init`, `output` and `step` on NumPy arrays."""
+        return plant_of(self.weights, self.controller, self.profile.setpoint)
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        """The state estimator behind `history` and `evaluate`."""
+        return self.profile.estimator(self.plant)
+
+    def simulate(
+        self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, device: str = "cpu"
+    ) -> np.ndarray:
+        """The plant without its controller: (T, nu) inputs give (T + 1, ny) outputs.
+
+        y0: the first output. Hidden states start at rest with it. The default is the data's mean.
+        history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it.
+        device: a torch device, such as "cuda", for a large batch. The result is NumPy all the same.
+        A leading batch axis on u or y0, or a list of histories, gives a batch. Nothing is clamped.
+        """
+        return simulation.simulate(self, u, y0, history, require_device(device))
+
+    def simulate_loop(
+        self,
+        *,
+        r: ArrayLike | None = None,
+        setpoint: ArrayLike | None = None,
+        steps: int | None = None,
+        controller: Controller | None = None,
+        y0: ArrayLike | None = None,
+        history: History = None,
+        device: str = "cpu",
+    ) -> LoopResponse:
+        """The plant under its own or another controller; the result has `.y` and `.u`.
+
+        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, or to the
+        data's constant bias, and the setpoint to the history's last or the data's median. An integrator starts at
+        the input that holds y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
+        """
+        return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history, require_device(device))
+
+    def evaluate(self, episodes: Episode | Iterable[Episode], *, warmup: int | None = None) -> Evaluation:
+        """Score free runs, in closed and in open loop, against recorded episodes.
+
+        The state is estimated from the first `warmup` samples, which are not scored. 0 starts at rest with
+        the first y. The default suits the plant's speed, and is at most 100 samples or a fifth of an episode.
+        """
+        records = as_episodes(episodes)
+        self.signature.require(records[0], "episodes[0]", "the model")
+        skipped = None if warmup is None else count("warmup", warmup, least=0)
+        drawn = partial(self.sample, DRAWS) if "posterior" in self.weights.learned else None
+        return replace(evaluate(self.plant, self.profile, records, skipped), drawn=drawn)
+
+    def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
+        """What stability is proved for this model, under its own or another controller, and what is not."""
+        claims = self.operator.certificate(self.weights.params, self.weights.constants)
+        controller = simulation.controller_of(self, controller)
+        if controller is None:
+            return Certificate((*claims, Claim("local", "not proved", "There is no controller, so no loop.")))
+        level = self.profile.setpoint[None] if setpoint is None else held("setpoint", setpoint, 1, self.ny)
+        if level.shape != (1, self.ny):
+            raise ValueError(f"setpoint must be a number, or one for each of {self.ny} outputs; got {setpoint!r}.")
+        loop = Loop(self.plant, controller, level[0], self.profile)
+        return Certificate((loop.local_claim(), *claims, loop.settling_claim()))
+
+    def poles(self, y: ArrayLike | None = None) -> np.ndarray:
+        """The discrete-time poles of the plant at rest with output y (the data's mean by default).
+
+        A pole outside the unit circle is unstable, and log(pole) / dt is its rate.
+        """
+        x, _ = simulation.start(self, y, None)
+        if x.ndim > 1:
+            raise ValueError(f"y must be one point, with a value for each of {self.ny} outputs; got {y!r}.")
+        u = holding_input(self.plant, x[None], self.profile)[0]
+        step = jacobian(lambda x: self.plant.step(x, np.tile(u, (len(x), 1))), x, self.profile.state_scale)
+        return np.linalg.eigvals(step)
+
+    def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
+        """n models drawn from the posterior."""
+        root = self._posterior()
+        draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
+        return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
+
+    def band(
+        self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, level: float = 0.9, seed: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(low, high), shaped like `simulate`: at each step the noise-free output lies between with chance `level`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
+        return band([model.simulate(u, y0=y0, history=history) for model in self.sample(DRAWS, seed=seed)], level)
+
+    def update(self, episodes: Episode | Iterable[Episode], *, forgetting: float = 1.0) -> "Model":
+        """A new model with these data folded in. The cost depends on them alone, and not on earlier data.
+
+        forgetting: in (0, 1], the weight that all earlier data keep. Below 1, the model follows a drifting plant.
+        """
+        from metaici.models.acceptance import accept
+
+        self._posterior()
+        if not 0 < forgetting <= 1:
+            raise ValueError(f"forgetting must lie in (0, 1]; got {forgetting!r}.")
+        task = as_episodes(episodes)
+        self.signature.require(task[0], "episodes[0]", "the model")
+        task = prepared(self.operator, task)
+        require_disturbances(task[0], self.disturbances, "episodes[0]", "the model")
+        if self.operator.kind == "loop" and not (
+            same_controller(task[0].controller, self.controller)
+            and np.array_equal(task[0].setpoint[0], self.profile.setpoint)
+        ):
+            raise ValueError(
+                f"This model holds its controller inside, so it needs data under {self.controller}, at the "
+                f"setpoint {self.profile.setpoint}."
+            )
+        require_measured_state(self.weights, [task])
+        model = accept(updated(self.weights, task, forgetting), task, earlier=self)
+        return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
+
+    def _posterior(self) -> np.ndarray:
+        if "posterior" not in self.weights.learned:
+            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
+        return self.weights.learned["posterior"]
+
+    def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
+        """The discrete python-control system of small deviations about an operating point.
+
+        Give the output y at rest, the input u, or both. The default is the data's mean y.
+        """
+        from metaici.models.export import linearize
+
+        return linearize(self, y, u)
+
+    def to_control(self) -> "control.NonlinearIOSystem":
+        """The whole model as a discrete python-control system."""
+        from metaici.models.export import to_control
+
+        return to_control(self)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write one step of the model, (x, u) -> (next x, next y), as an ONNX file."""
+        from metaici.models.onnx import export_onnx
+
+        export_onnx(self, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically. `metaici.load` reads it."""
+        from metaici.models.files import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        head = f"Model({self.operator}, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, controller={self.controller})"
+        return "\n".join([head, *self.notes])

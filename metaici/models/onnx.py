@@ -1,0 +1,67 @@
+"""One step of a model as an ONNX graph."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from closedloop_envs.controllers import BuiltinController
+from metaici.models.model import Model
+from metaici.operators.contract import tensors
+from metaici.systems.loops import open_loop
+
+
+class _ExplicitSolve(torch.overrides.TorchFunctionMode):
+    """ONNX has no linear solver, and an implicit step needs one: Gauss-Jordan on A'A X = A'B, which needs no pivots."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.linalg.solve or kwargs or args[1].ndim != args[0].ndim:
+            return function(*args, **(kwargs or {}))
+        n = args[0].shape[-1]
+        rows = args[0].mT @ torch.cat(args, dim=-1)
+        for i, unit in enumerate(torch.eye(n, dtype=rows.dtype)):
+            pivot = rows[..., i : i + 1, :]
+            rows = rows - (rows[..., i : i + 1] - unit[:, None]) @ (pivot / pivot[..., i : i + 1])
+        return rows[..., n:]
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.plant = model.operator.build(tensors(model.weights.params), tensors(model.weights.constants))
+        if model.operator.kind == "loop" and model.controller is not None:
+            if not (isinstance(model.controller, BuiltinController) or hasattr(model.controller, "feedback")):
+                raise ValueError(
+                    "A loop operator's plant holds its controller, so that needs a method "
+                    f"feedback(xc, y, setpoint) to be exported; {type(model.controller).__name__} has none."
+                )
+            self.plant = open_loop(self.plant, model.controller, model.profile.setpoint)
+
+    def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        with _ExplicitSolve():
+            x = self.plant.step(x, u)
+        return x, self.plant.output(x).clone()
+
+
+def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
+    """Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")
+    example = tuple(torch.tensor(np.array(rows[:3])) for rows in (model.profile.states, model.profile.inputs))
+    step = _Step(model).eval()
+    step(*example)  # What a system prepares on first use then enters the graph as a constant.
+    torch.onnx.export(
+        step,
+        example,
+        Path(path),
+        input_names=["x", "u"],
+        output_names=["next_x", "next_y"],
+        dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
+        dynamo=True,
+        external_data=False,
+        optimize=False,  # Its rewrites treat constants near 0 or 1 as exact. A runtime optimises the graph anyway.
+        verbose=False,
+    )

@@ -1,0 +1,105 @@
+"""What a family of plants has in common."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import channel_limits, count
+from closedloop_envs.system import Controller
+from metaici._util.progress import progress_bar
+from metaici.data.checks import Signature, as_task
+from metaici.data.episode import Episode, check_controller
+from metaici.data.excitation import require_excitation, shortcomings
+from metaici.learners.context.design import designed, scenarios
+from metaici.learners.contract import Job, Learner
+from metaici.models.acceptance import accept
+from metaici.models.model import Model
+from metaici.operators.contract import Operator, Weights
+from metaici.operators.suitability import prepared, require_measured_state
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prior:
+    """Made by `meta_fit` or `load`. It holds no controller, and adapting leaves it unchanged."""
+
+    weights: Weights
+    signature: Signature
+    learner: Learner
+
+    @property
+    def operator(self) -> Operator:
+        """The operator, with every setting that was left open as it was chosen."""
+        return self.weights.operator
+
+    def adapt(self, episodes: Episode | Iterable[Episode], *, progress: bool = True) -> Model:
+        """The model of one more plant, from its episodes.
+
+        Raises `FitError` if that model diverges. Gives a `FitWarning` if the plant lies outside the family, or
+        the data show too little of it.
+        """
+        task = as_task(episodes)
+        self.signature.require(task[0], "episodes[0]", "the prior")
+        task = prepared(self.operator, task)
+        if all(episode.controller is None for episode in task):
+            require_excitation(task)
+        require_measured_state(self.weights, [task])
+        with progress_bar("adapt", progress) as bar:
+            weights = self.learner.adapt(self.weights, task, job := Job(progress=bar))
+        return accept(weights, task, shortcomings(task) + job.warnings)
+
+    def design_excitation(
+        self,
+        controller: Controller,
+        steps: int,
+        limit: ArrayLike,
+        *,
+        y_limits: ArrayLike | None = None,
+        setpoint: ArrayLike | None = None,
+        y0: ArrayLike | None = None,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """The (steps, nu) excitation r, with |r| <= limit, that teaches most about a new plant under `controller`.
+
+        y_limits: (low, high), each a number or one for each output. The default is the range of the sources'
+            data. They hold in the noise-free simulation of plants from the middle and the edges of the family.
+        setpoint: a constant. The default is 0 if the sources' data reach it, and else their middle.
+        y0: the output at the start. By default the design serves the sources' starts.
+        """
+        learned, (ny, nu, dt) = self.weights.learned, self.signature
+        if "basis" not in learned or self.operator.kind != "plant" or not learned["basis"].size:
+            raise ValueError(
+                "Designing an excitation needs a prior that Context learned with a plant operator, such as the "
+                "default one, from sources that differ."
+            )
+        check_controller(controller, ny, nu, dt)
+        low, high = learned["y_range"]
+        if setpoint is None:
+            setpoint = np.where(low * high <= 0, 0.0, (low + high) / 2)
+        allowed = channel_limits("y_limits", learned["y_range"] if y_limits is None else y_limits, ny)
+        amplitude = _each("limit", limit, nu)
+        if not np.all((amplitude > 0) & np.isfinite(amplitude)):
+            raise ValueError(f"limit must be positive and finite; got {limit!r}.")
+        start = None if y0 is None else _each("y0", y0, ny)
+        cases = scenarios(self.weights, controller, _each("setpoint", setpoint, ny), start)
+        return designed(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, allowed, seed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically. `metaici.load` reads it."""
+        from metaici.models.files import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        ny, nu, dt = self.signature
+        return f"Prior({self.operator}, {self.learner}, ny={ny}, nu={nu}, dt={dt:g})"
+
+
+def _each(name: str, value: Any, channels: int) -> np.ndarray:
+    array = np.asarray(value, dtype=float)
+    if array.shape not in ((), (channels,)) or np.isnan(array).any():
+        raise ValueError(f"{name} must be a number, or one for each of {channels} channels; got {value!r}.")
+    return array * np.ones(channels)

@@ -1,0 +1,160 @@
+"""From what a user passes to `simulate` and `simulate_loop`, to batches that `loops.run` can take."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import count
+from closedloop_envs.system import Controller, System
+from metaici.data.arrays import is_constant, numbers
+from metaici.data.checks import as_episodes
+from metaici.data.disturbances import widened
+from metaici.data.episode import Episode, check_controller, count_inputs, same_controller
+from metaici.operators.contract import Weights, tensors
+from metaici.systems.equilibria import engaged, holding_input
+from metaici.systems.loops import Drive, open_loop, run, unroll
+
+if TYPE_CHECKING:
+    from metaici.models.model import Model
+
+History = Episode | Sequence[Episode] | None
+
+# The estimator has long forgotten anything older than this many samples.
+MEMORY = 2000
+
+
+class LoopResponse(NamedTuple):
+    """A closed-loop run: y has one row more than u."""
+
+    y: np.ndarray
+    u: np.ndarray
+
+
+def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray, device: str = "cpu") -> System:
+    """The plant u -> y: the operator's own system, or the one rebuilt from its loop. Off the CPU it is torch's."""
+    operator, system = weights.operator, weights.system
+    if device != "cpu":
+        system = operator.build(tensors(weights.params, device), tensors(weights.constants, device))
+    return system if operator.kind == "plant" or controller is None else open_loop(system, controller, setpoint)
+
+
+def simulate(model: "Model", u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
+    """See `Model.simulate`."""
+    x, _ = start(model, y0, history)
+    (inputs, x), batched = _aligned(u=(_sequence("u", u, model.nu), 2), start=(x, 1))
+    y = _signals(model, x, Drive.open(inputs, model.ny), device)[..., : model.ny]
+    return y if batched else y[0]
+
+
+def simulate_loop(
+    model: "Model",
+    r: ArrayLike | None,
+    setpoint: ArrayLike | None,
+    steps: int | None,
+    controller: Controller | None,
+    y0: ArrayLike | None,
+    history: History,
+    device: str,
+) -> LoopResponse:
+    """See `Model.simulate_loop`."""
+    controller, profile = controller_of(model, controller), model.profile
+    if controller is None:
+        raise ValueError("The model was fitted on open-loop data. Pass the controller to close its loop with.")
+    x, past = start(model, y0, history)
+    signals = _timed(
+        steps,
+        r=(profile.r_rest if r is None else r, model.nu),
+        setpoint=(profile.setpoint if setpoint is None else setpoint, model.ny),
+    )
+    (excitation, target, x), batched = _aligned(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
+
+    if past and setpoint is None:
+        levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
+        target = np.broadcast_to(levels[:, None], target.shape)
+    y, bias = model.plant.output(x), profile.r_rest if r is None else profile.r_mean
+    if past and all(same_controller(episode.controller, controller) for episode in past):
+        xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
+        xc = np.broadcast_to(xc, (len(x), xc.shape[1]))
+    elif past:
+        u = np.stack([e.u[e.steps - 1] for e in past])  # A log may hold one more, which has yet to act.
+        xc = engaged(controller, y, target[:, 0], u - bias + 0 * excitation[:, 0])
+    else:
+        u = holding_input(model.plant, x, profile)
+        xc = engaged(controller, y, target[:, 0], u - bias)
+    result = _signals(model, x, Drive.under(controller, xc, excitation, target), device)
+    result = result if batched else result[0]
+    return LoopResponse(result[..., : model.ny], result[..., :-1, model.ny :])
+
+
+def controller_of(model: "Model", controller: Controller | None) -> Controller | None:
+    """The given controller, checked and made to leave the measured disturbances alone; or else the model's."""
+    if controller is None or same_controller(controller, model.controller):
+        return model.controller
+    driven = model.nu - model.disturbances
+    if model.disturbances and count_inputs(controller, model.profile.y_mean, (1, driven)) == driven:
+        controller = widened(controller, model.ny, driven, model.disturbances)
+    check_controller(controller, model.ny, model.nu, model.dt)
+    return controller
+
+
+def start(model: "Model", y0: ArrayLike | None, history: History) -> tuple[np.ndarray, list[Episode]]:
+    """The first state, (n,) or (batch, n), and the episodes that led to it."""
+    if history is not None:
+        if y0 is not None:
+            raise ValueError("Pass y0 or history, not both: a history's last y is where the run starts.")
+        past = as_episodes(history, "history")
+        model.signature.require(past[0], "history", "the model")
+        recent = ((e.y[None, -MEMORY - 1 :], e.u[None, : e.steps][:, -MEMORY:]) for e in past)
+        x = np.concatenate([model.estimator.follow(y, u) for y, u in recent])
+        return (x[0] if isinstance(history, Episode) else x), past
+    y = model.profile.y_mean if y0 is None else np.atleast_1d(numbers("y0", y0))
+    y = y[:, None] if y.ndim == 1 and model.ny == 1 < len(y) else y
+    if y.ndim > 2 or y.shape[-1] != model.ny or not y.size:
+        raise ValueError(f"y0 must have shape ({model.ny},) or (batch, {model.ny}); got {y.shape}.")
+    return model.plant.init(y), []
+
+
+def _signals(model: "Model", x: np.ndarray, drive: Drive, device: str) -> np.ndarray:
+    if device == "cpu":
+        return run(model.plant, x, drive).signals
+    import torch
+
+    plant = plant_of(model.weights, model.controller, model.profile.setpoint, device)
+    return unroll(plant, torch.tensor(x, device=device), drive)[0].cpu().numpy()
+
+
+def _sequence(name: str, value: ArrayLike, channels: int) -> np.ndarray:
+    array = numbers(name, value)
+    array = array[:, None] if array.ndim == 1 else array
+    if array.ndim not in (2, 3) or array.shape[-1] != channels or not array.size:
+        raise ValueError(
+            f"{name} must have shape (time, {channels}) or (batch, time, {channels}), with one row or more; "
+            f"got {np.shape(value)}."
+        )
+    return array
+
+
+def _timed(steps: int | None, **signals: tuple[ArrayLike, int]) -> list[np.ndarray]:
+    """The signals at one length, with constants held."""
+    arrays = {name: _sequence(name, *pair) for name, pair in signals.items() if not is_constant(*pair)}
+    lengths = {name: array.shape[-2] for name, array in arrays.items()}
+    lengths |= {} if steps is None else {"steps": count("steps", steps)}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(f"Give the run one length, by steps or by the rows of r or setpoint; got {lengths or 'none'}.")
+    return [
+        arrays[name] if name in arrays else np.full((max(lengths.values()), channels), numbers(name, value))
+        for name, (value, channels) in signals.items()
+    ]
+
+
+def _aligned(**arrays: tuple[np.ndarray, int]) -> tuple[list[np.ndarray], bool]:
+    """Each (array, its axes without a batch) with one common batch axis, and whether any had its own."""
+    sizes = {name: len(array) for name, (array, axes) in arrays.items() if array.ndim > axes}
+    if len(set(sizes.values()) - {1}) > 1:
+        raise ValueError(f"Batches must be of one size; got {sizes}.")
+    batch = max(sizes.values(), default=1)
+    return [
+        np.broadcast_to(array, (batch, *array.shape[array.ndim - axes :])) for array, axes in arrays.values()
+    ], bool(sizes)

@@ -1,0 +1,1 @@
+"""Running, filtering and analysing any `System`, alone or under a controller."""

@@ -1,0 +1,63 @@
+"""Rest points of a plant and of its loop."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.system import Controller, System
+from metaici._util.differences import jacobian
+from metaici.systems.profile import Profile
+
+
+def least_squares(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The points near the (N, n) batch x that minimise |f|, by Gauss-Newton with a step control for each."""
+    with np.errstate(all="ignore"):
+        error, stride = f(x), np.ones((len(x), 1))
+        for _ in range(60):
+            slopes = np.nan_to_num(jacobian(f, x, scale) * scale, posinf=0, neginf=0)
+            move = -stride * (np.linalg.pinv(slopes, rcond=1e-9) @ error[..., None])[..., 0]
+            if not np.any(np.abs(move) > 1e-11):
+                break
+            trial = f(x + move * scale)
+            better = ((trial**2).sum(axis=-1) < (error**2).sum(axis=-1))[:, None]
+            x, error = np.where(better, x + move * scale, x), np.where(better, trial, error)
+            stride = np.where(better, np.minimum(2 * stride, 1), stride / 8)
+    return x
+
+
+def holding_input(plant: System, x: np.ndarray, profile: Profile) -> np.ndarray:
+    """The (N, nu) input under which the states x move least."""
+
+    def motion(u: np.ndarray) -> np.ndarray:
+        return (plant.step(np.broadcast_to(x, (*u.shape[:-1], x.shape[-1])), u) - x) / profile.state_scale
+
+    return least_squares(motion, np.tile(profile.u_mean, (len(x), 1)), np.ptp(profile.u_range, axis=0))
+
+
+def integrates(controller: Controller, ny: int) -> bool:
+    """Whether the controller has a pole on or outside the unit circle, and so does not forget its start."""
+    if isinstance(controller, BuiltinController):
+        a = controller.law(ny).a
+    else:
+        zero = np.zeros(ny)
+        xc = controller.init(zero, zero)
+        r = np.zeros_like(controller.step(xc, zero, zero, np.zeros(1))[1])
+
+        def step(states: np.ndarray) -> np.ndarray:
+            y = np.zeros((len(states), ny))
+            return controller.step(states, y, y, np.tile(r, (len(states), 1)))[0]
+
+        if not len(xc):
+            return False
+        # An integrator that starts at its clamp moves freely one way only, which halves a central difference.
+        a = max((jacobian(step, xc + shift, np.ones(len(xc))) for shift in (0, 1e-3, -1e-3)), key=np.linalg.norm)
+    return bool(np.any(np.abs(np.linalg.eigvals(a)) > 1 - 1e-9))
+
+
+def engaged(controller: Controller, y: np.ndarray, setpoint: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """The state of a controller that meets `setpoint` now, after holding the plant at y with feedback c."""
+    xc = controller.init(y, setpoint)
+    if integrates(controller, y.shape[-1]):
+        xc = xc + controller.init(y, y, c) - controller.init(y, y)
+    return xc

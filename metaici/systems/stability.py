@@ -1,0 +1,125 @@
+"""The stability of a model's closed loop, checked on the discrete step that users run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from closedloop_envs.system import Controller, System
+from metaici._util.differences import jacobian
+from metaici.systems.certificate import Claim
+from metaici.systems.equilibria import engaged, least_squares
+from metaici.systems.loops import Drive, close_loop, run
+from metaici.systems.profile import Profile
+
+# A radius nearer to 1 than this is within the error of a Jacobian from differences.
+MARGIN = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A plant under a controller, with the setpoint held and r at its mean in the data."""
+
+    plant: System
+    controller: Controller
+    setpoint: np.ndarray
+    profile: Profile
+
+    @cached_property
+    def _controller_states(self) -> np.ndarray:
+        y, p = self.plant.output(self.profile.states), self.profile
+        return engaged(
+            self.controller, y, np.tile(self.setpoint, (len(y), 1)), np.tile(p.u_mean - p.r_mean, (len(y), 1))
+        )
+
+    @cached_property
+    def _scale(self) -> np.ndarray:
+        xc = np.abs(self._controller_states).max(axis=0)
+        return np.concatenate(
+            [self.profile.state_scale, np.maximum(xc, np.ptp(self.profile.u_range, axis=0).min() * 1e-3)]
+        )
+
+    @cached_property
+    def _system(self) -> System:
+        return close_loop(self.plant, self.controller, self.setpoint)
+
+    def _step(self, x: np.ndarray) -> np.ndarray:
+        return self._system.step(x, np.broadcast_to(self.profile.r_mean, (*x.shape[:-1], len(self.profile.r_mean))))
+
+    @cached_property
+    def equilibrium(self) -> np.ndarray | None:
+        """The rest point (plant state, then controller state) whose y is nearest the data's mean, if any."""
+        p, y = self.profile, np.stack([self.setpoint, self.profile.y_mean])
+        xc = engaged(self.controller, y, np.tile(self.setpoint, (2, 1)), np.tile(p.u_mean - p.r_mean, (2, 1)))
+        points = least_squares(
+            lambda x: (self._step(x) - x) / self._scale, np.hstack([self.plant.init(y), xc]), self._scale
+        )
+        with np.errstate(all="ignore"):
+            points = points[np.abs((self._step(points) - points) / self._scale).max(axis=1) < 1e-9]
+        distance = np.abs((self._system.output(points) - p.y_mean) / np.ptp(p.y_range, axis=0)).sum(axis=1)
+        return points[distance.argmin()] if len(points) else None
+
+    @cached_property
+    def spectral_radius(self) -> float:
+        """Of the loop's Jacobian at its equilibrium, controller states included; NaN without one."""
+        if self.equilibrium is None:
+            return np.nan
+        return float(np.abs(np.linalg.eigvals(jacobian(self._step, self.equilibrium, self._scale))).max())
+
+    def outputs(self, steps: int, starts: slice = slice(None)) -> np.ndarray:
+        """y of runs from the data's states."""
+        x, xc = self.profile.states[starts], self._controller_states[starts]
+        r, setpoint = (np.tile(value, (len(x), steps, 1)) for value in (self.profile.r_mean, self.setpoint))
+        return run(self.plant, x, Drive.under(self.controller, xc, r, setpoint)).signals[..., : len(self.setpoint)]
+
+    def horizon(self, least: int) -> int:
+        """Enough steps for the slowest mode at the equilibrium to grow or fade by e^10, within reason."""
+        rate = abs(np.log(max(self.spectral_radius, 0.1))) if self.equilibrium is not None else np.inf
+        most = 50_000 if hasattr(self.plant, "compiles") else 2000
+        return int(min(max(least, 10 / max(rate, 1e-9)), most))
+
+    def diverges(self) -> bool:
+        """Whether the loop runs away from most of the data's states."""
+        steps = 200 if self.spectral_radius < 1 else self.horizon(2 * int(self.profile.longest))
+        return bool(self.profile.escaped(self.outputs(steps, slice(4, None, 8))).mean() > 0.5)
+
+    def nears_setpoint(self) -> bool:
+        """Whether the loop is stable and ends no further from its setpoint than the data lay.
+
+        A short record may show so little of the way there that the rest of it looks like running away.
+        """
+        if not self.spectral_radius < 1:
+            return False
+        y = self.outputs(self.horizon(200), slice(4, None, 8))[:, -1]
+        return bool(np.all(np.abs(y - self.setpoint) <= np.abs(self.profile.y_range - self.setpoint).max(axis=0)))
+
+    def local_claim(self) -> Claim:
+        """Lyapunov's indirect method."""
+        if self.equilibrium is None:
+            return Claim("local", "not proved", "No equilibrium of the closed loop was found at this setpoint.")
+        n, y = len(self.profile.state_scale), self._system.output(self.equilibrium)
+        xc, r, nudge = self.equilibrium[n:], self.profile.r_mean, 1e-4 * np.ptp(self.profile.u_range, axis=0)
+        low, u, high = (self.controller.step(xc, y, self.setpoint, r + side * nudge)[1] for side in (-1, 0, 1))
+        constants = {"spectral_radius": self.spectral_radius, "y": y, "u": u, "setpoint": self.setpoint, "r": r}
+        if not np.allclose(high - low, 2 * nudge, rtol=1e-3, atol=0):
+            return Claim("local", "not proved", "An actuator limit is active at the equilibrium.", constants)
+        if not self.spectral_radius < 1 - MARGIN:
+            return Claim("local", "not proved", "The closed loop's equilibrium is unstable or marginal.", constants)
+        statement = (
+            "The closed loop's equilibrium is locally exponentially stable: the Jacobian of its step, controller "
+            "states included, has a spectral radius below 1. The size of the region of attraction is not proved."
+        )
+        return Claim("local", "proved", statement, constants)
+
+    def settling_claim(self) -> Claim:
+        """An experiment, and no proof."""
+        steps = self.horizon(200)
+        with np.errstate(all="ignore"):
+            y = self.outputs(steps)
+            still = np.ptp(y[:, -steps // 10 :], axis=1) < 0.01 * np.ptp(self.profile.y_range, axis=0)
+        share = float(np.mean(still.all(axis=1) & ~self.profile.escaped(y)))
+        statement = (
+            f"In simulation the closed loop came to rest from {share:.0%} of {len(y)} states of the data. "
+            "This proves nothing about other states, setpoints or excitation."
+        )
+        return Claim("settles", "tested", statement, {"share": share, "steps": steps})
