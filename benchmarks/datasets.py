@@ -58,3 +58,18 @@ def go2(folder: Path) -> list[metaici.Episode]:
     with np.load(folder / "go2_air.npz") as data:
         joints = zip(data["dof_pos"].T, data["des_dof_pos"].T, strict=True)
         return [metaici.Episode(y, setpoint=setpoint, dt=0.005, controller=pd_law) for y, setpoint in joints]
+
+
+def servos(folder: Path) -> list[dict[int, list[metaici.Episode]]]:
+    """For each of the eight loads, its runs by their kp. The duty was not logged, so it comes from the P law."""
+    with np.load(folder / "sts3215.npz") as data:
+        y, goals, gains, masses, lengths = (data[name] for name in ("y", "setpoint", "kp", "mass", "length"))
+    # The firmware moves its setpoint towards the goal at up to 5 rad/s.
+    setpoints, last = np.empty(goals.shape), np.median(y[:, :5], axis=1)
+    for k, goal in enumerate(goals.T):
+        setpoints[:, k] = last = np.clip(goal, last - 0.05, last + 0.05)
+    loads: dict[tuple[float, float], dict[int, list[metaici.Episode]]] = {}
+    for i, kp in enumerate(gains):
+        run = metaici.Episode(y[i], setpoint=setpoints[i], dt=0.01, controller=metaici.Gain(0.165 * kp, limits=(-1, 1)))
+        loads.setdefault((masses[i], lengths[i]), {}).setdefault(int(kp), []).append(run)
+    return [loads[load] for load in sorted(loads)]

@@ -4,6 +4,7 @@ FOLDER holds peltier_pid, emps, qube_pendulum and go2_joints, as docs/accuracy.m
 """
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -54,10 +55,10 @@ def qube28(folder: Path, seed: int) -> dict[str, float]:
     return qube(folder, seed, 28)
 
 
-def go2(folder: Path, seed: int) -> dict[str, float]:
+def go2(folder: Path, seed: int, legs: Iterable[int] = range(4)) -> dict[str, float]:
     """Each leg is left out in turn. A refused model scores minus infinity."""
     joints, scores = datasets.go2(folder / "go2_joints"), {"adapted": [], "from scratch": [], "another leg": []}
-    for leg in range(4):
+    for leg in legs:
         others = [[joint[:3200]] for i, joint in enumerate(joints) if i // 3 != leg]
         prior = metaici.meta_fit(others, seed=seed, progress=False)
         for i in range(3 * leg, 3 * leg + 3):

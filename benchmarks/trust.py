@@ -33,14 +33,22 @@ def noted(call: Callable[[], metaici.Model]) -> metaici.Model | None:
         return None
 
 
-def _coverage(name: str, models: list[tuple[metaici.Model, dict[str, float]]]) -> None:
-    """The test input and y0 are those of a fresh noise-free episode, applied in open loop."""
+def coverage(name: str, models: list[tuple[metaici.Model, dict[str, float]]]) -> tuple[np.ndarray, np.ndarray]:
+    """For each model, the share of true outputs inside its band, and the band's width over their spread.
+
+    The test input and y0 are those of a fresh noise-free episode, applied in open loop.
+    """
     covered, widths = [], []
     for i, (model, member) in enumerate(models):
         (test,) = target(name, 1, 50_000 + i, noise=0.0, **member)
         low, high = model.band(test.u, y0=test.y[0], seed=i)
         covered.append(((low <= test.y) & (test.y <= high))[1:].mean())
         widths.append(np.mean((high - low) / test.y.std(axis=0)))
+    return np.array(covered), np.array(widths)
+
+
+def _report(name: str, models: list[tuple[metaici.Model, dict[str, float]]]) -> None:
+    covered, widths = coverage(name, models)
     print(
         f"{name}: 90% bands cover {100 * np.mean(covered):.1f}% over {len(covered)} targets; "
         f"median width {100 * np.median(widths):.1f}% of the output's standard deviation",
@@ -56,14 +64,14 @@ def bands(args: Any) -> None:
             family = prior(name, seed, args.priors)
             for i, member in enumerate(members(name, 100 // args.seeds, seed), start=100 * seed):
                 models.append((family.adapt(target(name, 1, i, **member), progress=False), member))
-        _coverage(name, models)
+        _report(name, models)
 
 
 def fit_bands(args: Any) -> None:
     """As `bands`, for models fitted alone on 10 episodes."""
     for name in ("Lienard", "Pendulum"):
         plants = enumerate(members(name, args.targets, args.range[0]))
-        _coverage(name, [(metaici.fit(target(name, 10, i, **member), progress=False), member) for i, member in plants])
+        _report(name, [(metaici.fit(target(name, 10, i, **member), progress=False), member) for i, member in plants])
 
 
 def altered(name: str, member: dict[str, float], kind: str | None, **settings: Any) -> gym.Env:

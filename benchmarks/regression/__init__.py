@@ -1,0 +1,1 @@
+"""The regression set: the defaults on many plants, against stored figures."""

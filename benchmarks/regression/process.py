@@ -1,0 +1,69 @@
+"""Sections on simulated process loops. Errors are those of the frequency response, in percent."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+
+import metaici
+from benchmarks.loops import Loop, draw, draw_member, draw_pair, response_of
+from benchmarks.regression.figures import Figure, Figures, Trial, count, error
+
+SOURCES, TARGETS = 8, 5
+fit = partial(metaici.fit, progress=False)
+
+
+def score(trial: Trial, loops: Iterable[tuple[object, Loop]], learn: Callable[..., metaici.Model] = fit) -> Figures:
+    """Of the models that `learn` makes of named loops. A refusal is an infinite error, with a warning."""
+    rows = []
+    for name, loop in loops:
+        start = time.process_time()
+        try:
+            model = learn(loop.episode)
+        except (ValueError, metaici.FitError) as refusal:
+            seconds, miss, found, notes = time.process_time() - start, np.inf, "refused", [str(refusal)]
+        else:
+            seconds, found, notes = time.process_time() - start, model.operator, model.notes
+            miss = 100 * loop.error(response_of(model, loop.angles))
+        rows.append((miss, bool(notes), seconds))
+        trial.say(f"{name:>3} {miss:6.1f}% {seconds:4.1f} s  {loop.label}, {len(loop.episode)} rows -> {found}", *notes)
+    errors, warned, times = np.transpose(rows)
+    return {
+        "good (within 25%)": count(errors <= 25, "higher"),
+        "over 50% off, no warning": count((errors > 50) & (warned == 0), "lower"),
+        "within 10%, yet warned": count((errors <= 10) & (warned == 1), "lower"),
+        "median error, %": error(errors, 1.0),
+        "median CPU seconds": Figure(float(np.median(times))),
+    }
+
+
+def loops(trial: Trial) -> Figures:
+    """One loop for each seed, with its controller."""
+    return score(trial, ((seed, draw(seed)) for seed in trial.seeds))
+
+
+def no_controller(trial: Trial) -> Figures:
+    """The same loops, with their controller withheld."""
+
+    def learn(log: metaici.Episode) -> metaici.Model:
+        return fit(metaici.Episode(log.y, log.u, setpoint=log.setpoint, dt=log.dt))
+
+    return score(trial, ((seed, draw(seed)) for seed in trial.seeds), learn)
+
+
+def pairs(trial: Trial) -> Figures:
+    """Two inputs and two outputs."""
+    return score(trial, ((seed, draw_pair(seed)) for seed in trial.seeds))
+
+
+def fleets(trial: Trial) -> Figures:
+    """One fleet for each seed. Further members are adapted, and fitted alone, from one change of the setpoint."""
+    targets, prior_of = [], {}
+    for fleet in trial.seeds:
+        prior = metaici.meta_fit([[draw_member(fleet, i).episode] for i in range(SOURCES)], progress=False)
+        for i in range(SOURCES, SOURCES + TARGETS):
+            targets.append((f"{fleet}.{i}", loop := draw_member(fleet, i, short=True)))
+            prior_of[id(loop.episode)] = prior
+    ways = {"adapt": lambda log: prior_of[id(log)].adapt(log, progress=False), "fit": fit}
+    return {f"{way}: {name}": f for way, learn in ways.items() for name, f in score(trial, targets, learn).items()}
