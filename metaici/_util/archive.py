@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +10,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from metaici._util.writing import write_file
+
 FORMAT_VERSION = 2
 _KEY = "metaici"
 
 
 def write(path: str | os.PathLike[str], kind: str, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    """Replace the file at `path` in one step, so that a failed save leaves the old one whole."""
+    """Write a new file, or replace an earlier one of this `kind` in one step."""
     # safetensors would silently scramble any other memory order.
     arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
     header = {"version": FORMAT_VERSION, "kind": kind, "description": description}
     data = safetensors.numpy.save(arrays, {_KEY: json.dumps(header | {"sha256": _digest(header, arrays)})})
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {target.name}: there is no folder {target.parent}.")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_file(path, kind, data)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:

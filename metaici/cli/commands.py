@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import metaici
+from metaici._util.writing import require_replaceable, write_file
 from metaici.cli import BELOW_MINIMUM, Output
 from metaici.cli.simulation import simulated
 from metaici.cli.sources import Source, read_all
@@ -45,7 +46,7 @@ def meta_fit(options: Namespace, out: Output) -> None:
     if len(plants) < 2 or not all(plants):
         raise ValueError("A prior needs two plants or more. Give one log, or one folder of logs, for each.")
     paths = [path for plant in plants for path in plant]
-    _require_writable([options.out], [*paths, *(options.controller or [])])
+    _require_writable(paths, prior=options.out)
     sources = iter(read_all(options, paths, out))
     tasks = [_episodes(next(sources) for _ in plant) for plant in plants]
     prior = metaici.meta_fit(tasks, order=options.order, seed=options.seed, progress=not options.quiet)
@@ -56,7 +57,7 @@ def meta_fit(options: Namespace, out: Output) -> None:
 
 def evaluate(options: Namespace, out: Output) -> int | None:
     model = _load(options.saved, metaici.Model)
-    _require_writable(filter(None, [options.report]), [*options.logs, options.saved, *(options.controller or [])])
+    _require_writable(options.logs, report=options.report)
     sources = read_all(options, options.logs, out, model)
     scores = model.evaluate(_episodes(sources), warmup=options.warmup)
     out.data |= {name: getattr(scores, name) for name in ("fit_y", "fit_u", "fit_open_loop")}
@@ -69,16 +70,16 @@ def evaluate(options: Namespace, out: Output) -> int | None:
 
 
 def simulate(options: Namespace, out: Output) -> None:
-    inputs = [options.saved, *filter(None, [options.logs]), *(options.controller or [])]
-    _require_writable(filter(None, [options.out]), inputs)
+    _require_writable([options.logs] if options.logs else [], simulation=options.out)
     frame, signals = simulated(_load(options.saved, metaici.Model), options, out)
+    text = frame.to_csv(index=False, lineterminator="\n", float_format="%.10g")
     if options.out:
-        frame.to_csv(options.out, index=False, encoding="utf-8-sig", float_format="%.10g")
+        write_file(options.out, "simulation", text.encode("utf-8-sig"))
         out.data["out"] = str(options.out)
         out.say(f"Wrote {len(frame)} rows to {options.out}.")
     else:
         out.data |= signals
-        out.say(frame.to_csv(index=False, lineterminator="\n", float_format="%.10g").rstrip())
+        out.say(text.rstrip())
 
 
 def _learn(options: Namespace, out: Output, learn: Callable[[list[Episode]], Any], prior: Any = None) -> None:
@@ -86,7 +87,7 @@ def _learn(options: Namespace, out: Output, learn: Callable[[list[Episode]], Any
 
     paths, report = [*options.logs, *(options.validate or [])], options.report
     report = report or options.out.with_name(f"{options.out.stem}.report.html")
-    _require_writable([options.out, report], [*paths, *(options.controller or []), *([options.saved] if prior else [])])
+    _require_writable(paths, model=options.out, report=report)
     sources = read_all(options, paths, out, prior)
     training, unseen = sources[: len(options.logs)], sources[len(options.logs) :]
 
@@ -134,14 +135,13 @@ def _load(path: Path, kind: type) -> Any:
     return saved
 
 
-def _require_writable(outputs: Iterable[Path], inputs: list[Path]) -> None:
-    """Before any long work: each output has a folder, and would replace no input and no other output."""
-    taken = [path.resolve() for path in inputs]
-    for path in outputs:
-        if path.resolve() in taken or (
-            path.exists() and any(other.exists() and path.samefile(other) for other in taken)
-        ):
+def _require_writable(logs: list[Path], **outputs: Path | None) -> None:
+    """Before any long work: no output, given by its kind, replaces a log, another output or another kind of file."""
+    taken = [path.resolve() for path in logs]
+    for kind, path in outputs.items():
+        if path is None:
+            continue
+        if path.resolve() in taken:
             raise ValueError(f"Writing {path} would replace a file that this command needs. Choose another name.")
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise ValueError(f"Cannot write {path}: it must be a file in a folder that exists.")
+        require_replaceable(path, kind)
         taken.append(path.resolve())

@@ -2,13 +2,13 @@
 
 import importlib.util
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from closedloop_envs.controllers import BuiltinController
+from metaici._util.writing import require_replaceable, write_file
 from metaici.models.model import Model
 from metaici.operators.contract import tensors
 from metaici.systems.loops import open_loop
@@ -50,18 +50,19 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     """Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units."""
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")
+    require_replaceable(path, "ONNX graph")
     example = tuple(torch.tensor(np.array(rows[:3])) for rows in (model.profile.states, model.profile.inputs))
     step = _Step(model).eval()
     step(*example)  # What a system prepares on first use then enters the graph as a constant.
-    torch.onnx.export(
+    program = torch.onnx.export(
         step,
         example,
-        Path(path),
         input_names=["x", "u"],
         output_names=["next_x", "next_y"],
         dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
         dynamo=True,
-        external_data=False,
         optimize=False,  # Its rewrites treat constants near 0 or 1 as exact. A runtime optimises the graph anyway.
         verbose=False,
     )
+    assert program is not None
+    write_file(path, "ONNX graph", program.model_proto.SerializeToString())

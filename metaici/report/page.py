@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 
 from metaici import __version__
+from metaici._util.writing import require_replaceable, write_file
 from metaici.data.episode import Episode
 from metaici.data.wording import describe, short
 from metaici.models.evaluation import band, free_runs
@@ -29,6 +30,7 @@ def write_report(
 
     unseen: whether they were kept out of the fit. If not, the verdict is never a plain yes.
     """
+    require_replaceable(path, "report")
     write_page(Evidence(model, model.evaluate(episodes), unseen), Path(path), {})
 
 
@@ -56,7 +58,7 @@ def write_page(evidence: Evidence, path: Path, logs: Mapping[str, Sequence[str]]
         logs=logs,
         version=__version__,
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    write_file(path, "report", page.encode(errors="replace"))
 
 
 def _number(value: float | None) -> str:

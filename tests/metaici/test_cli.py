@@ -64,8 +64,9 @@ def test_one_command_gives_the_controller_a_model_and_a_report(run):
     # The model remembers its columns and its controller.
     result = run("evaluate", "oven.model", "tuesday.csv")
     assert (result["logs"][0]["law"], result["fit_u"][0] > 90) == ("model", True)
-    result = run("evaluate", "oven.model", "monday.csv", "--min-fit", 99.9, "--report", "again.html", code=1)
+    result = run("evaluate", "oven.model", "monday.csv", "--min-fit", 99.9, "--report", "oven.report.html", code=1)
     assert "only on the data that it was fitted to" in result["doubts"][0]
+    run("simulate", "oven.model", "--u", 40, "--steps", 1, "--out", "step.csv")
     run("simulate", "oven.model", "--u", 51, "--steps", 200, "--y0", 300, "--out", "step.csv")
     step = pd.read_csv("step.csv")
     assert list(step) == ["time", f"'{NAME}", "pwm"]
@@ -162,6 +163,12 @@ def test_simulate_takes_a_disturbance_of_zero_as_zero(run):
     ("arguments", "message"),
     [
         (["fit", "monday.csv", *COLUMNS, "--out", "monday.csv"], "would replace"),
+        (["fit", *COLUMNS, "--out", "monday.csv", "tuesday.csv"], "not an earlier model"),
+        (["fit", "monday.csv", *COLUMNS, "--out", "m", "--report", "tuesday.csv"], "not an earlier report"),
+        (["fit", "monday.csv", *COLUMNS, "--out", "m", "--report", "m"], "would replace"),
+        (["meta-fit", "monday.csv", "tuesday.csv", *COLUMNS, "--out", "oven.safetensors"], "not an earlier prior"),
+        (["evaluate", "oven.safetensors", "monday.csv", "--report", "oven.safetensors"], "not an earlier report"),
+        (["simulate", "oven.safetensors", "--u", 1, "--steps", 5, "--out", "monday.csv"], "not an earlier simulation"),
         (["fit", "monday.csv", *COLUMNS, "--out", "nowhere/m"], "folder that exists"),
         (["fit", "sunday.csv", *COLUMNS, "--out", "m"], "sunday.csv: No such file"),
         (["fit", "monday.csv", "--out", "m"], "Name the columns"),

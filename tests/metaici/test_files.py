@@ -68,11 +68,11 @@ def test_a_failed_save_keeps_the_old_file(oven, tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("no space")
 
-    (tmp_path / "oven").write_bytes(b"old")
+    replace(oven, notes=("old",)).save(tmp_path / "oven")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="no space"):
         oven.save(tmp_path / "oven")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+    assert [metaici.load(path).notes for path in tmp_path.iterdir()] == [("old",)]
 
 
 def test_a_model_of_format_version_1_opens():
