@@ -4,31 +4,54 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def numbers(name: str, value: ArrayLike) -> np.ndarray:
-    """A finite float64 copy."""
+def numbers(name: str, value: ArrayLike, gaps: bool = False) -> np.ndarray:
+    """A finite float64 copy. With `gaps` it may hold NaN, which is also what a masked cell becomes."""
     try:
         if np.iscomplexobj(value):
             raise TypeError("complex values")
         array: np.ndarray = np.array(np.ma.filled(np.ma.asarray(value, dtype=float), np.nan), order="C")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers ({error}).") from error
-    bad = np.argwhere(~np.isfinite(np.atleast_1d(array)))
+    bad = np.argwhere(np.atleast_1d(np.isinf(array) if gaps else ~np.isfinite(array)))
     if len(bad):
         raise ValueError(
-            f"{name} must be finite, but has {len(bad)} NaN or infinite values, the first at index "
-            f"{bad[0].tolist()}. Fill them in, or split the record there into separate episodes."
+            f"{name} must be finite, but has {len(bad)} {'' if gaps else 'NaN or '}infinite values, the first at index "
+            f"{bad[0].tolist()}. {'Write NaN for a missing sample' if gaps else 'Fill them in'}."
         )
     return array
 
 
-def signal(name: str, value: ArrayLike) -> np.ndarray:
-    """A (time, channel) copy; 1-D is one channel."""
-    array = numbers(name, value)
+def signal(name: str, value: ArrayLike, gaps: bool = False) -> np.ndarray:
+    """A (time, channel) copy; 1-D is one channel. With `gaps`, some cells of each channel may be NaN."""
+    array = numbers(name, value, gaps)
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(
             f"{name} must have shape (time,) or (time, channel); got {array.shape}. Make one Episode for each record."
         )
-    return array.reshape(len(array), -1)
+    array = array.reshape(len(array), -1)
+    if gaps and (empty := np.isnan(array).all(axis=0)).any():
+        raise ValueError(f"{name}[:, {empty.argmax()}] is NaN in every row. Leave out that channel, or that record.")
+    return array
+
+
+def bridge_gaps(rows: np.ndarray) -> np.ndarray:
+    """A (time, channel) signal with straight lines across its NaN, and level ones at its ends."""
+    missing = np.isnan(rows)
+    if not missing.any():
+        return rows
+    filled, time = rows.copy(), np.arange(len(rows))
+    for column, gaps in zip(filled.T, missing.T, strict=True):
+        column[gaps] = 0.0 if gaps.all() else np.interp(time[gaps], time[~gaps], column[~gaps])
+    return filled
+
+
+def hold_gaps(rows: np.ndarray) -> np.ndarray:
+    """A (time, channel) signal with each NaN replaced by the value before it, or else by the first value."""
+    missing = np.isnan(rows)
+    if not missing.any():
+        return rows
+    source = np.where(missing, missing.argmin(axis=0), np.arange(len(rows))[:, None])
+    return np.take_along_axis(rows, np.maximum.accumulate(source), axis=0)
 
 
 def is_constant(value: ArrayLike, channels: int) -> bool:

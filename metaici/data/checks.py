@@ -66,7 +66,7 @@ def require_disturbances(episode: Episode, disturbances: int, name: str, source:
 def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:
     """`as_episodes`, for data to learn from: every channel must move."""
     task = as_episodes(episodes, name)
-    for symbol, rows in (("y", stack(task, "y")), ("u", stack(task, "u"))):
+    for symbol, rows in (("y", stack(task, "y_filled")), ("u", stack(task, "u"))):
         frozen = np.flatnonzero(np.ptp(rows, axis=0) <= 1e-12 * np.abs(rows).max(axis=0))
         if len(frozen):
             raise ValueError(

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from closedloop_envs.checks import positive
 from closedloop_envs.controllers import BuiltinController
 from closedloop_envs.system import Controller
-from metaici.data.arrays import held, is_constant, signal
+from metaici.data.arrays import bridge_gaps, held, hold_gaps, is_constant, signal
 from metaici.data.disturbances import widened
 from metaici.data.replay import Replay, anchored_replay, replay
 
@@ -28,6 +28,9 @@ class Episode:
     - with neither, the setpoint is 0 and r = u - C(y). Rows with u at a limit then count as open loop;
     - a missing u is computed from the law, and `u_assumed` says so.
 
+    NaN in y is a missing sample. NaN in u is filled from the law, where that can be replayed; there and in the other
+    inputs it is otherwise replaced by the value before it.
+
     disturbance: measured signals that act on the plant. They become the last `disturbances` channels of u and
         of r, and `controller` gains as many idle outputs; `own_controller` is the one that was passed.
     names: of the channels, such as {"y": ["temp"], "u": ["pwm"]}.
@@ -36,6 +39,7 @@ class Episode:
     """
 
     y: np.ndarray
+    y_filled: np.ndarray  # y with straight lines across its missing samples
     u: np.ndarray
     r: np.ndarray
     setpoint: np.ndarray
@@ -62,45 +66,51 @@ class Episode:
         disturbance: ArrayLike | None = None,
         names: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        outputs, dt = signal("y", y), positive("dt", dt)
-        ny = outputs.shape[1]
+        outputs, dt = signal("y", y, gaps=True), positive("dt", dt)
+        filled, ny = bridge_gaps(outputs), outputs.shape[1]
         if len(outputs) < 2:
             raise ValueError(f"y needs two rows or more; got {outputs.shape}. Arrays are (time, channel).")
         if u is None and (controller is None or (r is None and setpoint is None)):
             raise ValueError("u is missing. Pass u, or a controller with the r or setpoint that drove it.")
-        given = {} if u is None else {"u": signal("u", u)}
+        given = {} if u is None else {"u": signal("u", u, gaps=True)}
         _check_rows(outputs, given)
-        nu = given["u"].shape[1] if given else count_inputs(controller, outputs[0], np.shape(r))  # type: ignore[arg-type]
+        nu = given["u"].shape[1] if given else count_inputs(controller, filled[0], np.shape(r))  # type: ignore[arg-type]
         optional = {"r": (r, nu), "setpoint": (setpoint, ny)}
         for name, (value, channels) in optional.items():
             if value is not None and not is_constant(value, channels):
-                given[name] = signal(name, value)
+                given[name] = hold_gaps(signal(name, value, gaps=True))
         rows = _check_rows(outputs, given)
         for name, (value, channels) in optional.items():
-            given[name] = held(name, 0.0 if value is None else value, rows, channels)[:rows]
+            given[name] = held(name, given.get(name, 0.0 if value is None else value), rows, channels)[:rows]
             if given[name].shape != (rows, channels):
                 raise ValueError(f"{name} must have shape {(rows, channels)}; got {np.shape(value)}.")  # type: ignore[arg-type]
 
         referenced = r is not None or setpoint is not None
         derived = controller is not None and not referenced
         closed = np.full(rows, controller is not None)
-        if controller is not None:
+        if controller is None:
+            given["u"] = hold_gaps(given["u"])
+        else:
             check_controller(controller, ny, nu, dt)
-            xc0 = controller.init(outputs[0], given["setpoint"][0])
+            xc0 = controller.init(filled[0], given["setpoint"][0])
             if u is None:
-                given["u"] = signal("u", replay(controller, xc0, outputs, given["setpoint"], given["r"]).u)
+                given["u"] = signal("u", replay(controller, xc0, filled, given["setpoint"], given["r"]).u)
             elif derived:
-                given["r"] = replay(controller, xc0, outputs, given["setpoint"], given["u"], True).r
+                given["u"] = hold_gaps(given["u"])
+                given["r"] = replay(controller, xc0, filled, given["setpoint"], given["u"], True).r
                 closed = ~saturated(controller, given["u"], ny)
+            elif np.isnan(given["u"]).any():
+                lawful = anchored_replay(controller, outputs, given["setpoint"], given["r"], given["u"]).u
+                given["u"] = signal("u", _fill_from(lawful, given["u"]))
         extra, whole = 0, controller
         if disturbance is not None:
-            measured = signal("disturbance", disturbance)
+            measured = hold_gaps(signal("disturbance", disturbance, gaps=True))
             if len(measured) not in (rows, len(outputs)):
                 raise ValueError(f"disturbance must have the {rows} rows of u; got {np.shape(disturbance)}.")  # type: ignore[arg-type]
             given |= {name: np.hstack([given[name], measured[:rows]]) for name in ("u", "r")}
             extra = measured.shape[1]
             whole = None if controller is None else widened(controller, ny, nu, extra)
-        self._set(y=outputs, closed=closed, **given)
+        self._set(y=outputs, y_filled=filled, closed=closed, **given)
         self.__dict__.update(
             dt=dt,
             controller=whole,
@@ -135,10 +145,14 @@ class Episode:
 
     @cached_property
     def replayed(self) -> Replay:
-        """The controller's states, and the u that its law gives, along the logged signals."""
+        """The controller's states, and the u that its law gives, along the logged signals.
+
+        Where y is missing the law cannot be followed: u is the logged one, and the state is found afresh afterwards.
+        """
         if self.controller is None:
             return Replay(np.zeros((len(self) + 1, 0)), self.r, self.u)
-        return anchored_replay(self.controller, self.y, self.setpoint, self.r, self.u)
+        y = self.y_filled if self.u_assumed or self.r_derived else self.y
+        return anchored_replay(self.controller, y, self.setpoint, self.r, self.u)
 
     def __len__(self) -> int:
         return len(self.u)
@@ -151,19 +165,26 @@ class Episode:
             raise ValueError(f"A slice must keep one or more consecutive rows of {len(self)}; got {rows}.")
         whole, part = self.replayed, copy.copy(self)
         inputs = {name: getattr(self, name)[start:stop] for name in ("u", "r", "setpoint", "closed")}
-        part._set(y=self.y[start : stop + len(self.y) - len(self)], **inputs)
+        outputs = slice(start, stop + len(self.y) - len(self))
+        part._set(y=self.y[outputs], y_filled=self.y_filled[outputs], **inputs)
         part.__dict__["replayed"] = Replay(whole.xc[start : stop + 1], part.r, whole.u[start:stop])
         return part
 
     def transition(self, k: int) -> "Episode":
         """The one-step episode from y[k] to y[k + 1]."""
         part = self[k : k + 1]
-        part._set(y=self.y[k : k + 2])
+        part._set(y=self.y[k : k + 2], y_filled=self.y_filled[k : k + 2])
         return part
 
     def under(self, controller: Controller | None, *, bias: ArrayLike = 0.0) -> "Episode":
         """The same signals under another controller, with `bias` added to r. A manual stretch stays open loop."""
-        return self if self.manual else self._remade(0, len(self), controller, bias)
+        return self if self.manual else self._remake(0, len(self), controller, bias)
+
+    def with_signals(self, **signals: ArrayLike) -> "Episode":
+        """The same record with another `y`, `u`, `r`, `setpoint` or `disturbance`."""
+        episode = self._remake(0, len(self), self.own_controller, **signals)
+        episode.__dict__["manual"] = self.manual
+        return episode
 
     def split(self, manual: ArrayLike) -> list["Episode"]:
         """One episode for each stretch of one mode. `manual` marks the rows in which u was set by hand.
@@ -176,22 +197,24 @@ class Episode:
             raise ValueError(f"manual must be True or False for each of {len(self)} rows; got shape {mode.shape}.")
         mode, parts = mode[: self.steps].astype(bool), []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(mode)) + 1), len(self)]):
-            parts.append(self._remade(start, stop, None if mode[start] else self.own_controller))
+            if np.isnan(self.y[start : stop + 1]).all(axis=0).any():  # Nothing was measured in this stretch.
+                continue
+            parts.append(self._remake(start, stop, None if mode[start] else self.own_controller))
             parts[-1].__dict__["manual"] = bool(mode[start])
         return parts
 
-    def _remade(self, start: int, stop: int, controller: Controller | None, bias: ArrayLike = 0.0) -> "Episode":
+    def _remake(
+        self, start: int, stop: int, controller: Controller | None, bias: ArrayLike = 0.0, **changes: Any
+    ) -> "Episode":
         nu, rows = self.nu - self.disturbances, slice(start, stop)
-        return Episode(
-            self.y[start : stop + 1],
-            None if self.u_assumed else self.u[rows, :nu],
-            r=self.r[rows, :nu] + bias if self.referenced else None,
-            setpoint=self.setpoint[rows] if self.referenced else None,
-            dt=self.dt,
-            controller=controller,
-            disturbance=self.u[rows, nu:] if self.disturbances else None,
-            names=self.names,
-        )
+        signals: dict[str, Any] = {
+            "y": self.y[start : stop + 1],
+            "u": None if self.u_assumed else self.u[rows, :nu],
+            "r": self.r[rows, :nu] + bias if self.referenced else None,
+            "setpoint": self.setpoint[rows] if self.referenced else None,
+            "disturbance": self.u[rows, nu:] if self.disturbances else None,
+        }
+        return Episode(**signals | changes, dt=self.dt, controller=controller, names=self.names)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"An Episode is immutable; make a new one to change {name}.")
@@ -200,6 +223,11 @@ class Episode:
         return (
             f"Episode({self.steps} steps, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, controller={self.controller!r})"
         )
+
+
+def _fill_from(lawful: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """u with its gaps filled from the law. What that misses u by is carried across, so a rough law leaves no notch."""
+    return np.where(np.isnan(u), lawful + bridge_gaps(u - lawful), u)
 
 
 def _check_rows(y: np.ndarray, inputs: dict[str, np.ndarray]) -> int:

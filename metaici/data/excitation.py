@@ -20,7 +20,8 @@ def require_excitation(task: list[Episode]) -> None:
     if any(episode.controller is not None for episode in task):
         u = stack(task, "u")
         y = np.concatenate([episode.y[: len(episode)] for episode in task])
-        copied = _unexplained(u, y) < 1e-4
+        seen = ~np.isnan(y).any(axis=1)
+        copied = _unexplained(u[seen], y[seen]) < 1e-4
     else:
         copied = _follows_y(max(task, key=len)[:LONGEST])
     if copied.any():
@@ -82,7 +83,7 @@ def _one_sine(episodes: list[Episode]) -> bool:
 def _one_way(episodes: list[Episode]) -> bool:
     travel = []
     for episode in episodes:
-        width, total = 1 + episode.steps // 50, np.cumsum(episode.y - episode.y[0], axis=0)
+        width, total = 1 + episode.steps // 50, np.cumsum(episode.y_filled - episode.y_filled[0], axis=0)
         y = (total[width:] - total[:-width]) / width
         travel.append([(y - np.minimum.accumulate(y)).max(axis=0), (np.maximum.accumulate(y) - y).max(axis=0)])
     up, down = np.max(travel, axis=0)
@@ -91,15 +92,18 @@ def _one_way(episodes: list[Episode]) -> bool:
 
 def _follows_y(episode: Episode) -> np.ndarray:
     """For each input, whether a PID-like filter of y gives both its slow course and its every jump."""
-    rows = len(episode) - LAGS
-    if rows < 4 * (LAGS + 2) * (episode.ny + episode.nu):
+    rows, fewest = len(episode) - LAGS, 4 * (LAGS + 2) * (episode.ny + episode.nu)
+    if rows < fewest:
         return np.zeros(episode.nu, dtype=bool)
-    y, u = episode.y[: len(episode)], episode.u
+    y, u = episode.y_filled[: len(episode)], episode.u
+    whole = ~sliding_window_view(np.isnan(episode.y[: len(episode)]).any(axis=1), LAGS + 1).any(axis=1)
+    if whole.sum() < fewest:
+        return np.zeros(episode.nu, dtype=bool)
     recent_y, recent_u = (sliding_window_view(a, LAGS + 1, axis=0) for a in (y, u))
     outputs, past, now = recent_y.reshape(rows, -1), recent_u[..., :-1].reshape(rows, -1), u[LAGS:]
-    course = _unexplained(
-        now, np.column_stack([outputs, np.cumsum(y - y.mean(axis=0), axis=0)[LAGS:], np.arange(rows)])
-    )
+    slow = np.column_stack([np.cumsum(y - y.mean(axis=0), axis=0)[LAGS:], np.arange(rows)])
+    outputs, past, now, slow = (a[whole] for a in (outputs, past, now, slow))
+    course = _unexplained(now, np.hstack([outputs, slow]))
     jumps = _unexplained(now, past)
     return (course < 0.05) & (jumps > 1e-4) & (_unexplained(now, np.hstack([past, outputs])) < 0.1 * jumps)
 

@@ -83,6 +83,7 @@ def _check(task: list[Episode]) -> LawCheck:
     u, lawful = np.concatenate([task[i].u for i in index]), np.concatenate([task[i].replayed.u for i in index])
     sizes = np.array([len(task[i]) for i in index])
     first = np.cumsum(sizes) - sizes
+    seen = ~np.isnan(np.concatenate([task[i].y[: len(task[i])] for i in index])).any(axis=1)
     with np.errstate(all="ignore"):
         centred = u - u.mean(axis=0)
         mean, power, miss = (
@@ -90,6 +91,7 @@ def _check(task: list[Episode]) -> LawCheck:
         )
         # A quiet episode is judged against the others' spread, or its rounding would look like a wrong law.
         scale = np.maximum(np.sqrt(np.abs(power - mean**2)), variation(u) / 2)
+        miss *= (sizes / np.maximum(np.add.reduceat(seen, first), 1))[:, None]
         residuals = np.nan_to_num(np.sqrt(miss) / scale, nan=np.inf, posinf=np.inf).max(axis=1)
     verdicts = [LawCheck(float(residuals.max()), episode=index[residuals.argmax()])]
 
@@ -147,6 +149,7 @@ def _rescaled(given: Trial) -> Trial:
     u, r = (np.concatenate([getattr(record, name) for record in given.records]) for name in "ur")
     lawful = u - given.but(controller=unlimited).errors * given.scale
     free = (u > u.min(axis=0)) & (u < u.max(axis=0))
+    free &= ~np.isnan(np.concatenate([record.y for record in given.records])).any(axis=1, keepdims=True)
     logged, computed = (np.diff((a - r) / given.scale, axis=0)[free[1:] & free[:-1]] for a in (u, lawful))
     moving = np.abs(computed) > 0
     if not moving.any() or not np.isfinite(computed).all():

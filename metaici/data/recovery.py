@@ -14,6 +14,7 @@ import scipy.optimize
 from closedloop_envs.controllers import PID
 from metaici._util.differences import variation
 from metaici._util.errors import FitError, FitWarning
+from metaici.data.arrays import bridge_gaps
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 from metaici.data.replay import ANCHOR_ROWS, replay
@@ -122,15 +123,18 @@ def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) ->
     records, derivative = trial.aligned, PID(0, 0, 1, dt=dt, **options)
     if sum(len(record.u) for record in records) < FEWEST_ROWS:
         return _Regression(np.inf, np.zeros(0), trial.shift, options)
-    terms, age = [], np.concatenate([np.arange(len(record.u)) for record in records])
-    for y, setpoint, _, _ in records:
+    terms, ages = [], []
+    for logged, setpoint, _, _ in records:
+        y, time = bridge_gaps(logged), np.arange(len(logged))
+        ages.append(time - np.maximum.accumulate(np.isnan(logged).any(axis=1) * time))
         slope = replay(derivative, derivative.init(y[0], setpoint[0]), y, setpoint, np.zeros_like(y)).u
         terms.append(np.hstack([setpoint - y, dt * np.cumsum(setpoint - y, axis=0), slope]))
     x, r, u = np.concatenate(terms), *(np.concatenate([getattr(one, name) for one in records]) for name in "ru")
-    gauge = np.repeat([False, integral, False], x.shape[1] // 3)
+    age = np.concatenate(ages)
+    pinned = np.repeat([False, integral, False], x.shape[1] // 3)
     gains, cost = np.zeros((u.shape[1], x.shape[1])), 0.0
     for i, column in enumerate(u.T):
-        # The derivative's state is unknown at the start of a record, and fades with its filter.
+        # The derivative's state is unknown at the start of a record and after a gap, and fades with its filter.
         free = (column > column.min()) & (column < column.max())
         free &= age > min(1 + 8 * derivative.derivative_filter / dt, age.max() / 4)
         stretch = np.cumsum(~free | (age % ANCHOR_ROWS == 0))[free]
@@ -139,15 +143,15 @@ def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) ->
             return _Regression(np.inf, gains, trial.shift, options)
         rows = np.column_stack([x, (column - r[:, i])])[free]
         rows -= np.repeat(np.add.reduceat(rows, first) / size[:, None], size, axis=0)
-        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), gauge)
+        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), pinned)
         cost += own
     extras = bool(trial.shift) / 2 + 2 * bool(derivative.derivative_filter) + (derivative.derivative_on != "error") / 4
     by_term = gains.reshape(len(gains), 3, -1).swapaxes(0, 1)
     return _Regression(cost + PRICE * extras, by_term, trial.shift, options if by_term[2].any() else {})
 
 
-def _sparse_fit(rows: np.ndarray, gauge: np.ndarray) -> tuple[np.ndarray, float]:
-    """The last column from the others, dropping idle ones that are not `gauge`: the coefficients and their cost."""
+def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float]:
+    """The last column from the others, dropping idle ones that are not `pinned`: the coefficients and their cost."""
     size = np.maximum(np.linalg.norm(rows[:, :-1], axis=0), 1e-300)
 
     def solve(kept: np.ndarray) -> tuple[np.ndarray, float]:
@@ -157,8 +161,8 @@ def _sparse_fit(rows: np.ndarray, gauge: np.ndarray) -> tuple[np.ndarray, float]
 
     kept = np.ones(len(size), dtype=bool)
     best = solve(kept)
-    while (kept & ~gauge).any():
-        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~gauge)]
+    while (kept & ~pinned).any():
+        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~pinned)]
         kept, found = min(((mask, solve(mask)) for mask in fewer), key=lambda pair: pair[1][1])
         if found[1] > best[1]:
             break

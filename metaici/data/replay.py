@@ -1,11 +1,13 @@
 """Running a controller along recorded signals, and finding the state that it was in."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController, feedback
 from closedloop_envs.system import Controller
+from metaici.data.arrays import bridge_gaps
 from metaici.kernels.law import replay_law
 from metaici.kernels.plant import dense
 
@@ -45,13 +47,17 @@ def replay(
 def best_replay(
     controller: Controller, guess: np.ndarray, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
 ) -> Replay:
-    """The replay from the first state that explains the logged u best, by Gauss-Newton from `guess`."""
+    """The replay from the first state that explains the logged u best, by Gauss-Newton from `guess`.
+
+    Cells of u that are NaN do not count.
+    """
+    known, u = ~np.isnan(u), np.nan_to_num(u)
 
     def attempt(xc0: np.ndarray) -> Replay:
         return replay(controller, xc0, y, setpoint, r)
 
     def error(result: Replay) -> float:
-        return float(np.sum((result.u - u) ** 2))
+        return float(np.sum((result.u - u) ** 2, where=known))
 
     best, exact = attempt(guess), 1e-20 * np.sum(u**2)
     if not guess.size or error(best) <= exact:
@@ -66,11 +72,11 @@ def best_replay(
     for _ in range(8):
         xc0 = best.xc[0]
         steps = 1e-6 * (np.abs(best.xc).max(axis=0) + np.abs(u).max() * 1e-3 + 1e-30)
-        slopes = np.stack([(attempt(xc0 + shift).u - best.u).ravel() for shift in np.diag(steps)], axis=1)
+        slopes = np.stack([(attempt(xc0 + shift).u - best.u)[known] for shift in np.diag(steps)], axis=1)
         if not np.isfinite(slopes).all():
             break
         size = np.maximum(np.linalg.norm(slopes, axis=0), 1e-12 * np.abs(u).max() + 1e-300)
-        move = steps / size * np.linalg.lstsq(slopes / size, (u - best.u).ravel(), rcond=1e-5)[0]
+        move = steps / size * np.linalg.lstsq(slopes / size, (u - best.u)[known], rcond=1e-5)[0]
         previous, best = error(best), min(best, attempt(xc0 + move), attempt(xc0 + move / 4), key=error)
         if error(best) <= exact or error(best) > 0.99 * previous:
             break
@@ -80,11 +86,18 @@ def best_replay(
 def anchored_replay(
     controller: Controller, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
 ) -> Replay:
-    """The law's states and u along a log that may start mid-run."""
+    """The law's states and u along a log that may start mid-run, and may have NaN in y and u.
+
+    Nobody knows what the controller saw where y is missing. So the logged u stands there, and the state is found
+    afresh after each gap.
+    """
+    blind, y = np.isnan(y[: len(u)]).any(axis=1, keepdims=True), bridge_gaps(y)
+    target = np.where(blind, np.nan, u)
+    anchors = np.union1d(np.arange(0, len(u), ANCHOR_ROWS), np.flatnonzero(blind[:-1, 0] > blind[1:, 0]) + 1)
     xc, parts = controller.init(y[0], setpoint[0]), []
-    for start in range(0, len(u), ANCHOR_ROWS):
-        rows = slice(start, start + ANCHOR_ROWS)
-        parts.append(best_replay(controller, xc, y[rows], setpoint[rows], r[rows], u[rows]))
+    for start, stop in pairwise([*anchors, len(u)]):
+        rows = slice(start, stop)
+        parts.append(best_replay(controller, xc, y[rows], setpoint[rows], r[rows], target[rows]))
         xc = parts[-1].xc[-1]
     states = np.concatenate([*(part.xc[:-1] for part in parts), xc[None]])
-    return Replay(states, r, np.concatenate([part.u for part in parts]))
+    return Replay(states, r, np.where(blind & ~np.isnan(u), u, np.concatenate([part.u for part in parts])))

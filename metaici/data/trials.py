@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metaici.data.arrays import bridge_gaps
 from metaici.data.episode import Episode
 from metaici.data.replay import anchored_replay, replay
 
@@ -14,7 +15,7 @@ STRETCHES, STRETCH_ROWS = 6, 1000
 
 
 class Record(NamedTuple):
-    """What a controller saw and did. All four have the same rows."""
+    """What a controller saw and did. All four have the same rows, and y may have NaN."""
 
     y: np.ndarray
     setpoint: np.ndarray
@@ -84,9 +85,10 @@ class Trial:
     def rounding(self) -> float:
         """The residual that this law would leave if it were right, but had seen more digits than the log has."""
         rng, parts = np.random.default_rng(0), []
-        for y, setpoint, r, u in self.aligned:
+        for logged, setpoint, r, u in self.aligned:
+            y = bridge_gaps(logged)
             xc0 = self.controller.init(y[0], setpoint[0], u[0] - r[0])
-            finer = y + _last_digit(y) * rng.uniform(-0.5, 0.5, y.shape)
+            finer = y + _last_digit(logged) * rng.uniform(-0.5, 0.5, y.shape)
             moved = replay(self.controller, xc0, finer, setpoint, r).u - replay(self.controller, xc0, y, setpoint, r).u
             parts.append(np.hypot(moved, _last_digit(u) / np.sqrt(12)))
         return _worst_rms(np.concatenate(parts) / self.scale)
@@ -104,5 +106,5 @@ def _worst_rms(errors: np.ndarray) -> float:
 
 def _last_digit(signal: np.ndarray) -> np.ndarray:
     """The smallest step of each channel. Fewer than five levels are steps of the signal, and not of its digits."""
-    steps = [np.diff(np.unique(column)) for column in signal.T]
+    steps = [np.diff(np.unique(column[~np.isnan(column)])) for column in signal.T]
     return np.array([step.min() if len(step) > 3 else 0.0 for step in steps])

@@ -16,7 +16,8 @@ def test_y_has_as_many_rows_as_u_or_one_more(rows):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"y": np.where(np.arange(11) == 3, np.nan, Y)}, r"y must be finite.*\[3\]"),
+        ({"y": np.where(np.arange(11) == 3, np.inf, Y)}, r"y must be finite.*\[3\]"),
+        ({"y": Y * np.nan}, "NaN in every row"),
         ({"u": np.full(10, np.inf)}, "u must be finite"),
         ({"u": U[:8]}, r"y \(11, 1\) and u \(8, 1\)"),
         ({"y": Y[None]}, r"\(1, 11\)"),
