@@ -31,6 +31,8 @@ from metaici.systems.stability import Loop
 if TYPE_CHECKING:
     import control
 
+    from metaici.models.process import ProcessModel
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -197,6 +199,16 @@ class Model:
         from metaici.models.export import linearize
 
         return linearize(self, y, u)
+
+    def process_model(self, y: ArrayLike | None = None, *, output: int = 0, input: int = 0) -> "ProcessModel":
+        """The nearest gain, one or two lags, zero and dead time from one input to one output, with 90% intervals.
+
+        y is the operating point, and the data's mean by default. The form is the simplest whose frequency response
+        is within 5% of the model's, from the slowest motion that the data could show up to 180 degrees of lag.
+        """
+        from metaici.models.process import process_model
+
+        return process_model(self, y, output, input)
 
     def to_control(self) -> "control.NonlinearIOSystem":
         """The whole model as a discrete python-control system."""

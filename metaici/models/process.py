@@ -1,0 +1,232 @@
+"""A model's frequency response, and the gain, lags and dead time that come nearest to it."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from closedloop_envs.checks import count, finite
+from closedloop_envs.system import System
+from metaici.models.evaluation import DRAWS, band
+from metaici.models.model import Model
+from metaici.models.operating import linear_part, scale_of
+from metaici.systems.equilibria import holding_input
+
+# The relative error of the frequency response at which a simpler form is good enough.
+TOLERANCE = 0.05
+# The number of lags, and whether there is a zero. The simplest comes first.
+FORMS = ((1, False), (2, False), (2, True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ProcessModel:
+    """G(s) = gain (lead s + 1) exp(-dead_time s) / prod (time_constant s + 1), and over s too if `integrating`.
+
+    Times are in seconds, and the gain is in units of y per unit of u, and per second if `integrating`.
+
+    time_constants: slowest first. An unstable pole has a negative one.
+    dead_time: without the half sample that the hold adds.
+    lead: 0 if there is no zero, and negative for an inverse response.
+    damping: 1, unless the plant swings. Both time constants are then T in T^2 s^2 + 2 damping T s + 1.
+    mismatch: the largest relative error against the full model's frequency response, over the band of the fit.
+    intervals: "gain", "time_constants" and "dead_time" -> (low, high), each shaped like the figure, with a chance of
+        90%. An infinite bound says that the plant may never settle. Empty if the model has no posterior.
+    """
+
+    gain: float
+    time_constants: np.ndarray
+    dead_time: float
+    integrating: bool
+    lead: float
+    damping: float
+    mismatch: float
+    intervals: dict[str, tuple] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        def row(label: str, name: str, unit: str, i: int = 0) -> str:
+            value, *bounds = (np.ravel(v)[i] for v in (getattr(self, name), *self.intervals.get(name, ())))
+            interval = f"(90%: {bounds[0]:.4g} to {bounds[1]:.4g})" if bounds else ""
+            return f"  {label:<15}{f'{value:.4g}{unit}':<20}{interval}".rstrip()
+
+        lags = len(self.time_constants)
+        parts = ["an integrator"] * self.integrating + [[], ["one lag"], ["two lags"]][lags]
+        parts = ["a swinging pair of poles"] if self.damping < 1 else parts
+        lines = [
+            f"Process model: {', '.join(parts + ['a zero'] * bool(self.lead))} and dead time",
+            row("gain", "gain", " per s" * self.integrating),
+            *(row("time constant", "time_constants", " s", i) for i in range(1 if self.damping < 1 else lags)),
+            *[row("damping", "damping", "")] * (self.damping < 1),
+            *[row("lead", "lead", " s")] * bool(self.lead),
+            row("dead time", "dead_time", " s"),
+        ]
+        if self.damping < 0 or (self.time_constants < 0).any():
+            lines.append("The model is unstable without its controller.")
+        if self.mismatch > TOLERANCE:
+            lines.append(f"This form is up to {self.mismatch:.0%} off the full model's frequency response.")
+        return "\n".join(lines)
+
+
+class _Linear(NamedTuple):
+    """dx+ = a dx + b du[k - dead_times],  dy = c dx."""
+
+    a: np.ndarray
+    b: np.ndarray
+    c: np.ndarray
+    dead_times: np.ndarray
+
+    def response(self, angles: np.ndarray) -> np.ndarray:
+        z = np.exp(1j * angles)[:, None, None]
+        states = np.linalg.solve(z * np.eye(len(self.a)) - self.a, self.b[None])
+        return self.c @ states * np.exp(-1j * angles[:, None, None] * self.dead_times)
+
+
+class _Fit(NamedTuple):
+    """(1 + lead s) exp(-dead_time s) / (c0 + c1 s + c2 s^2), in samples, for each of N responses."""
+
+    denominator: np.ndarray  # (3, N)
+    lead: np.ndarray
+    dead_time: np.ndarray
+    mismatch: np.ndarray
+
+
+def frequency_response(model: Model, angles: ArrayLike, y: ArrayLike | None = None) -> np.ndarray:
+    """G(z) = C (z - A)^-1 B z^-dead_times at z = exp(j angles), as (len(angles), ny, nu).
+
+    The angles are in radians per sample. The plant is at rest with output y, which is the data's mean by default.
+    """
+    return _linearize(model, y).response(np.ravel(finite("angles", angles)))
+
+
+def process_model(model: Model, y: ArrayLike | None, output: int, input: int) -> ProcessModel:
+    """See `Model.process_model`."""
+    for name, index, channels in (("output", output, model.ny), ("input", input, model.nu)):
+        if count(name, index, least=0) >= channels:
+            raise ValueError(f"{name} must be below {channels}, the model's number of {name}s; got {index}.")
+    try:
+        draws = model.sample(DRAWS)
+    except ValueError:  # It has no posterior.
+        draws = []
+    # From here on, the model itself is entry 0 of each array, and its draws follow.
+    plants = [_linearize(each, y) for each in (model, *draws)]
+    plants = [_Linear(a, b[:, [input]], c[[output]], late[[input]]) for a, b, c, late in plants]
+    rows = int(model.profile.longest)
+    angles = _band(plants[0], rows)
+    responses = np.array([plant.response(angles)[:, 0, 0] for plant in plants])
+    if not np.all(abs(responses[0]) > 0):
+        raise ValueError(f"In this model, input {input} does not move output {output} at that operating point.")
+    delays = np.concatenate([plant.dead_times for plant in plants])
+    stable = bool(abs(np.linalg.eigvals(plants[0].a)).max() < 1 + angles[0])
+
+    misses = np.concatenate([_fit(responses[:1], angles, delays[:1], *form, stable).mismatch for form in FORMS])
+    lags, zero = FORMS[np.argmax(misses <= max(TOLERANCE, 1.25 * misses.min()))]
+    fit = _fit(responses, angles, delays, lags, zero, stable)
+    gain, times, damping, integrating = _factors(fit.denominator, angles[0], rows)
+    figures = {
+        "gain": gain / model.dt if integrating else gain,
+        "time_constants": times[:, int(integrating) : lags] * model.dt,
+        "dead_time": fit.dead_time * model.dt,
+    }
+    intervals = {name: _interval(values) for name, values in figures.items() if draws}
+    if draws:  # The draws' dead times are whole samples, and the plant's need not be.
+        low, high = intervals["dead_time"]
+        intervals["dead_time"] = max(low - model.dt / 2, 0.0), high + model.dt / 2
+    gain, times, dead_time = (values[0] for values in figures.values())
+    lead, mismatch = float(fit.lead[0] * model.dt), float(fit.mismatch[0])
+    return ProcessModel(float(gain), times, float(dead_time), integrating, lead, damping, mismatch, intervals)
+
+
+def _core(model: Model) -> tuple[System, np.ndarray]:
+    """The plant without its queue of past inputs, and the dead time of each input in samples."""
+    operator, weights = model.operator, model.weights
+    dead_times = np.full(model.nu, operator.dead_time())
+    if not dead_times.any():
+        return model.plant, dead_times
+    return replace(operator, delay=0).compile(weights.params, weights.constants), dead_times  # type: ignore[type-var]
+
+
+def _linearize(model: Model, y: ArrayLike | None) -> _Linear:
+    point = model.profile.y_mean if y is None else np.atleast_1d(finite("y", y))
+    if point.shape != (model.ny,):
+        raise ValueError(f"y must be one point, with a value for each of {model.ny} outputs; got {y!r}.")
+    core, dead_times = _core(model)
+    x = core.init(point)
+    profile = replace(model.profile, state_scale=np.resize(model.profile.state_scale, len(x)))
+    u = holding_input(core, x[None], profile)[0]
+    a, b, c = linear_part(core, x, u, scale_of(replace(model, profile=profile)))
+    return _Linear(a, b, c, dead_times)
+
+
+def _band(plant: _Linear, rows: int) -> np.ndarray:
+    """The angles from half a cycle in the longest record, up to 180 degrees of lag, beyond which no loop acts."""
+    lowest = min(np.pi / rows, 0.01, 0.1 / (1 + plant.dead_times[0]))
+    angles = np.geomspace(lowest, 1, 200)
+    phase = np.unwrap(np.angle(plant.response(angles)[:, 0, 0]))
+    # Whatever the gain's sign, a lag then starts near 0 degrees and an integrator near -90.
+    phase -= np.pi * np.ceil(phase[0] / np.pi - 0.25)
+    highest = angles[phase < -np.pi].min(initial=1.0)
+    return np.geomspace(min(lowest, highest / 10), highest, 24)
+
+
+def _fit(responses: np.ndarray, angles: np.ndarray, delays: np.ndarray, lags: int, zero: bool, stable: bool) -> _Fit:
+    """Levy's method: minimise |G exp(j angles dead_time) (c0 + c1 s + c2 s^2) - (1 + lead s)| over the angles.
+
+    That is linear in all but the dead time, which is sought on ever finer grids around each model's own `delays`.
+    With s = 2j tan(angle / 2), and the hold taken out of G, a sampled lag is matched exactly.
+    """
+    s, each = 2j * np.tan(angles / 2), np.arange(len(responses))
+    unheld = responses * (1 + np.exp(1j * angles)) / 2
+    terms = unheld[:, None, :] * s ** np.arange(lags + 1)[:, None]  # (N, lags + 1, angles)
+    # A factor of modulus 1 leaves the products among these terms as they are.
+    normal = np.zeros((len(each), 17, lags + 1 + zero, lags + 1 + zero))
+    normal[..., : lags + 1, : lags + 1] = (terms @ terms.conj().swapaxes(1, 2)).real[:, None]
+    dead_time, reach = delays.astype(float), np.pi / angles[-1]
+    for _ in range(6):
+        grid = np.maximum(dead_time[:, None] + reach * np.linspace(-1, 1, 17), 0)
+        advance = np.exp(1j * grid[..., None] * angles)
+        right = (advance @ terms.swapaxes(1, 2)).real
+        if zero:
+            normal[..., -1, :-1] = normal[..., :-1, -1] = (advance * s @ terms.swapaxes(1, 2)).real
+            normal[..., -1, -1] = np.sum(abs(s) ** 2)
+            right = np.dstack([right, 0 * grid])
+        solutions = np.linalg.solve(normal, right[..., None])[..., 0]
+        explained = np.sum(solutions * right, axis=-1)
+        if stable and lags == 2:  # A fast unstable pole would pass for less dead time.
+            explained -= len(angles) * (solutions[..., 1] * solutions[..., 2] < 0)
+        best = each, explained.argmax(axis=1)
+        dead_time, reach = grid[best], reach / 8
+    c, lead = solutions[best][:, : lags + 1], solutions[best][:, -1] if zero else 0 * dead_time
+    ratio = (1 + lead[:, None] * s) / (advance[best] * np.einsum("nk,nkw->nw", c, terms))
+    return _Fit(np.pad(c.T, ((0, 2 - lags), (0, 0))), lead, dead_time, abs(ratio - 1).max(axis=1))
+
+
+def _factors(denominator: np.ndarray, lowest: float, rows: int) -> tuple[np.ndarray, np.ndarray, float, bool]:
+    """The (N,) gains and (N, 2) time constants in samples; the model's own damping, and whether it integrates.
+
+    It does if its slower pole lies far below the band, or if a record is too short to show that it settles and the
+    draws leave that open.
+    """
+    c0, c1, c2 = denominator
+    # c0 + c1 s + c2 s^2 = (c0 + q s) (1 + c2 / q s)
+    q = (c1 + np.copysign(1, c1) * np.emath.sqrt(c1**2 - 4 * c0 * c2)) / 2 + 0j
+    rate = c0 / q
+    low, high = _interval(rate.real) if len(rate) > 1 else (-np.inf, np.inf)
+    integrating = bool(abs(rate[0]) < TOLERANCE * lowest or (abs(rate[0]) < 1 / rows and low < 0 < high))
+    with np.errstate(all="ignore"):
+        # Undo the warping of s. A lag under half a sample stands for a pole at or left of z = 0.
+        rates = np.column_stack([rate, q / c2])
+        lags = np.where(abs(rates) < 2, 0.5 / np.arctanh(rates / 2), 0)
+        gain = 1 / (q.real if integrating else c0)
+    swings = lags.imag != 0
+    times = np.where(swings, abs(lags), lags.real)
+    if not integrating:  # A draw whose pole has crossed 0 lies beyond every finite gain and lag.
+        crossed = (rate.real * rate[0].real < 0) & ~swings[:, 0]
+        gain[crossed], times[crossed, 0] = np.inf * gain[0], np.inf * times[0, 0]
+    return gain, times, float(np.cos(np.angle(lags[0, 0]))) if swings[0, 0] and not integrating else 1.0, integrating
+
+
+def _interval(values: np.ndarray) -> tuple:
+    """Where 90% of the draws lie, widened if need be to hold the model's own value."""
+    low, high = (np.where(abs(v) > 1e200, np.copysign(np.inf, v), v) for v in band(list(values[1:]), 0.9))
+    low, high = np.minimum(low, values[0]), np.maximum(high, values[0])
+    return (low, high) if low.ndim else (float(low), float(high))
