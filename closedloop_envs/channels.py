@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from closedloop_envs.tracing import Untraceable, unroll
+from closedloop_envs.tracing import Untraceable
+from closedloop_envs.unrolling import unroll
 
 Channels: TypeAlias = Any
 """A list of floats, a list of columns, or an (n, batch) array."""

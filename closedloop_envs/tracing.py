@@ -1,51 +1,32 @@
-"""Unrolling a function of small arrays into straight-line Python, so that its equation is written once.
+"""Running a function of small arrays once on symbols, to get the graph of its scalar operations.
 
-A NumPy call costs as much as twenty operations on floats, and broadcasts slowly over a short last axis. So the
-function runs once on symbols, and what it did is replayed on plain floats, or on whole columns of a batch.
+The function may be written for NumPy or for torch. Indexing, broadcasting and reshaping are done by NumPy on
+arrays of symbols, so the graph holds arithmetic alone. An equation is thus written once: `unrolling` replays its
+graph as plain Python, and metaici compiles it.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# Beyond this many operations the function itself is faster.
-MOST_OPERATIONS = 1000
-
-# The expression for each ufunc, on floats and on columns alike.
-_OPERATORS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "square": "{0} * {0}",
-    "absolute": "abs({0})",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "bitwise_and": "{0} & {1}",
-    "logical_and": "{0} & {1}",
+# The ufuncs that a graph may hold, by their NumPy names, and `where`. A truth value is a number, 0 or 1.
+# fmt: off
+OPERATIONS = frozenset({
+    "add", "subtract", "multiply", "divide", "negative", "square", "absolute", "sign", "floor", "maximum", "minimum",
+    "greater", "greater_equal", "less", "less_equal", "equal", "not_equal", "logical_and", "logical_or", "logical_not",
+    "isfinite", "where", "power", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh",
+    "arcsin", "arccos", "arctan", "arctan2",
+})
+_SYNONYMS = {
+    "bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not", "fabs": "absolute",
+    # torch's names
+    "cat": "concatenate", "clamp": "clip", "unsqueeze": "expand_dims", "mul": "multiply", "sub": "subtract",
+    "div": "divide", "neg": "negative", "gt": "greater", "ge": "greater_equal", "lt": "less",
+    "le": "less_equal", "mm": "matmul", "mv": "matmul",
 }
-_FUNCTIONS = ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "isfinite")
-_ON_FLOATS = {
-    **_OPERATORS,
-    **{name: name + "({0})" for name in _FUNCTIONS},
-    "power": "pow({0}, {1})",
-    "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",  # Unlike `max`, this keeps NaN.
-    "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
-    "where": "{1} if {0} else {2}",
-    "full_like": "{1}",
-}
-_ON_COLUMNS = {
-    **_OPERATORS,
-    **{name: name + "({0})" for name in _FUNCTIONS},
-    **{name: name + "({0}, {1})" for name in ("power", "maximum", "minimum", "full_like")},
-    "where": "where({0}, {1}, {2})",
-}
+# fmt: on
 # x op neutral = x.
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}
 
@@ -54,11 +35,14 @@ class Untraceable(Exception):
     """The function does something that has no straight-line form here."""
 
 
-class _Symbol:
-    """An argument, or the result of an operation. Any use of it but through `_Symbols` raises."""
+class Symbol:
+    """An argument, or the result of an operation. Any use of it but through `Symbols` raises."""
 
-    def __init__(self, name: str, operation: str = "", arguments: Sequence[Any] = ()) -> None:
-        self.name, self.operation, self.arguments = name, operation, arguments
+    __slots__ = ("arguments", "operation")
+    __hash__ = object.__hash__
+
+    def __init__(self, operation: str = "", arguments: Sequence[Any] = ()) -> None:
+        self.operation, self.arguments = operation, arguments
 
     def __bool__(self) -> bool:
         raise Untraceable("a branch on a value")
@@ -67,60 +51,63 @@ class _Symbol:
         raise Untraceable("a comparison of values")
 
 
-class _Tape:
-    """The operations so far, in order, each recorded once."""
+class Tape:
+    """At most `limit` operations, in order, each recorded once."""
 
-    def __init__(self) -> None:
-        self.symbols: dict[tuple[str, ...], _Symbol] = {}
-        self.constants: dict[str, tuple[str, Any]] = {}
+    def __init__(self, limit: float = np.inf) -> None:
+        self.limit = limit
+        self.symbols: dict[tuple[Any, ...], Symbol] = {}
 
     def record(self, operation: str, *arguments: Any) -> Any:
         """The result: a constant, an earlier symbol, or a new one."""
-        if not any(isinstance(a, _Symbol) for a in arguments):
-            return getattr(np, operation)(*arguments).item()
-        if (simpler := self._simplified(operation, *arguments)) is not None:
-            return simpler
-        if operation not in _ON_FLOATS or len(self.symbols) > MOST_OPERATIONS:
-            raise Untraceable(operation)
-        key = (operation, *map(self.name, arguments))
-        return self.symbols.setdefault(key, _Symbol(f"t{len(self.symbols)}", operation, arguments))
+        kinds = [type(a) is Symbol for a in arguments]
+        if operation == "sqrt" and kinds[0] and _is_scaled(root := arguments[0]) and root.arguments[1] > 0:
+            return self.record("multiply", self.record("sqrt", root.arguments[0]), root.arguments[1] ** 0.5)
+        if not all(kinds):
+            if not any(kinds):
+                return getattr(np, operation)(*arguments).item()
+            if (simpler := self._simplify(operation, *arguments)) is not None:
+                return simpler
+        key = (operation, *[id(a) if kind else float(a).hex() for a, kind in zip(arguments, kinds, strict=True)])
+        if (symbol := self.symbols.get(key)) is None:
+            if operation not in OPERATIONS or len(self.symbols) >= self.limit:
+                raise Untraceable(f"{operation} is unknown, or there are too many operations")
+            symbol = self.symbols[key] = Symbol(operation, arguments)
+        return symbol
 
-    def name(self, entry: Any) -> str:
-        """What a symbol or a constant is called in the code."""
-        if isinstance(entry, _Symbol):
-            return entry.name
-        value = bool(entry) if isinstance(entry, bool | np.bool_) else float(entry)
-        return self.constants.setdefault(repr(value), (f"c{len(self.constants)}", value))[0]
-
-    def _simplified(self, operation: str, a: Any, b: Any = None, c: Any = None) -> Any:
-        """The same result to rounding in fewer operations, or None."""
-        if not isinstance(a, _Symbol):
+    def _simplify(self, operation: str, a: Any, b: Any, c: Any = None) -> Any:
+        """The same result to rounding in fewer operations, or None. A product with 0 drops any NaN too."""
+        if type(a) is not Symbol:
             if operation == "where":
                 return b if a else c
             return self.record(operation, b, a) if operation in ("add", "multiply") else None
-        scaled = a.operation == "multiply" and not isinstance(a.arguments[1], _Symbol)
-        if operation == "sqrt" and scaled and a.arguments[1] > 0:
-            return self.record("multiply", self.record("sqrt", a.arguments[0]), a.arguments[1] ** 0.5)
-        if b is None or isinstance(b, _Symbol):
+        if type(b) is Symbol or operation == "where":
             return None
         if b == _NEUTRAL.get(operation):
             return a
         if operation == "divide" and b:
             return self.record("multiply", a, 1 / b)
-        if operation == "multiply" and (scaled or not b):
+        if operation == "multiply" and (_is_scaled(a) or not b):
             return self.record("multiply", a.arguments[0], a.arguments[1] * b) if b else 0.0
         if operation == "power" and b in (2, 0.5):
             return self.record("square" if b == 2 else "sqrt", a)
+        if operation == "power" and b in (3, 4):
+            return self.record("multiply", self.record("power", a, b - 1), a)
         return None
 
 
-class _Symbols(np.ndarray):
-    """An array of symbols and constants. NumPy does its indexing and broadcasting, and the tape its arithmetic."""
+def _is_scaled(symbol: Symbol) -> bool:
+    return symbol.operation == "multiply" and type(symbol.arguments[1]) is not Symbol
+
+
+class Symbols(np.ndarray):
+    """An array of symbols and constants, which passes for a NumPy array and for a torch tensor."""
 
     tape: Any
 
     @classmethod
-    def of(cls, entries: Any, tape: _Tape) -> "_Symbols":
+    def of(cls, entries: Any, tape: Tape) -> "Symbols":
+        """`entries` as an array whose arithmetic is recorded on `tape`."""
         array = np.asarray(entries, dtype=object).view(cls)
         array.tape = tape
         return array
@@ -128,66 +115,125 @@ class _Symbols(np.ndarray):
     def __array_finalize__(self, source: Any) -> None:
         self.tape = getattr(source, "tape", None)
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return found if isinstance(found, np.ndarray) else self.of(found, self.tape)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value.item() if isinstance(value, Symbols) and not value.ndim else value)
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul and not options and np.ndim(inputs[1]) <= 2:
-            a, b = inputs
-            return (a * b).sum(-1, initial=0.0) if b.ndim == 1 else (a[..., None] * b).sum(-2, initial=0.0)
+        if ufunc is np.matmul and not options:
+            a, b = (self.of(part, self.tape) for part in inputs)
+            if b.ndim == 1:
+                return (a * b).sum(-1, initial=0.0)
+            return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2, initial=0.0)
         if ufunc.__name__ == "clip" and not options:
             return np.minimum(np.maximum(inputs[0], inputs[1]), inputs[2])
-        if "out" in options or method not in ("__call__", "reduce"):
+        if method not in ("__call__", "reduce"):
             raise Untraceable(f"{ufunc.__name__}.{method}")
         options.pop("dtype", None)
-        return self._each(ufunc.__name__, ufunc.nin, method, inputs, options)
+        (target,) = options.pop("out", (None,))
+        result = self._map(_SYNONYMS.get(ufunc.__name__, ufunc.__name__), ufunc.nin, method, inputs, options)
+        if target is None:
+            return result
+        target[...] = result
+        return target
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function is np.where:
-            return self._each("where", 3, "__call__", arguments, options)
+            return self._map("where", 3, "__call__", arguments, options)
         result = super().__array_function__(function, types, arguments, options)
         return self.of(result, self.tape) if isinstance(result, np.ndarray) and result.dtype == object else result
 
-    def _each(self, operation: str, arity: int, method: str, inputs: Any, options: Any) -> "_Symbols":
+    def _map(self, operation: str, arity: int, method: str, inputs: Any, options: Any) -> "Symbols":
         each = getattr(np.frompyfunc(partial(self.tape.record, operation), arity, 1), method)
         return self.of(each(*(np.asarray(a, dtype=object) for a in inputs), **options), self.tape)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        return _torch_call(function.__name__.strip("_"), *arguments, **options or {})
 
-def unroll(function: Callable[..., Any], widths: Sequence[int], *, floats: bool) -> Callable[..., Any]:
-    """`function` as one that takes and returns channels: sequences of floats, or else of (batch,) columns.
+    def __getattr__(self, name: str) -> Any:
+        """A tensor's method, such as x.sin()."""
+        if name.startswith("_") or not (name in _torch_forms() or hasattr(np, _SYNONYMS.get(name, name))):
+            raise AttributeError(name)
+        return partial(_torch_call, name, self)
 
-    It must be pure, take (batch, width) arrays, and return a tuple of (batch, m) or (batch,) arrays; the latter
-    become one bare channel. A product with a constant zero is dropped, and with it any NaN that it would carry.
+    def sum(self, *arguments: Any, **options: Any) -> Any:
+        """With torch's keywords too."""
+        return super().sum(*arguments, **_numpy_keywords(options))
+
+
+@cache
+def _torch_forms() -> dict[str, Callable[..., Any]]:
+    """The functions of torch that NumPy lacks, or means otherwise. Others go by their name."""
+    return {
+        "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+        "silu": lambda x, inplace=False: x * x.sigmoid(),
+        "relu": lambda x, inplace=False: np.maximum(x, 0.0),
+        "softplus": lambda x: np.maximum(x, 0.0) + np.log1p(np.exp(-abs(x))),
+        "linear": lambda x, weight, bias=0.0: x @ weight.T + (0.0 if bias is None else bias),
+        "clamp": lambda x, min=None, max=None: x.clip(min, max),
+        "truediv": np.divide,
+        "unbind": lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)),
+        "new_tensor": lambda x, values: x.of(values, x.tape),
+        "new_zeros": lambda x, *shape: x.of(np.zeros(np.hstack(shape)), x.tape),
+        "expand_as": lambda x, other: np.broadcast_to(x, other.shape),
+        "clone": lambda x: x.copy(),
+    }
+
+
+# Besides ufuncs, these mean the same in both libraries.
+_SHARED = {"concatenate", "concat", "stack", "expand_dims", "where", "clip", "sum", "zeros_like", "ones_like"}
+
+
+def _torch_call(name: str, *arguments: Any, **options: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(plain, value))
+        return value.numpy() if type(value).__module__ == "torch" and hasattr(value, "numpy") else value
+
+    function = _torch_forms().get(name)
+    if function is None:
+        function = getattr(np, name := _SYNONYMS.get(name, name), None)
+        if not (name in _SHARED or isinstance(function, np.ufunc)):
+            raise Untraceable(f"torch's {name}")
+    return function(*plain(arguments), **_numpy_keywords(options))  # type: ignore[misc]
+
+
+def _numpy_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    return {{"dim": "axis", "keepdim": "keepdims"}.get(name, name): value for name, value in options.items()}
+
+
+class Trace(NamedTuple):
+    """What a function did: its arguments' symbols, the operations that its results need, and those results."""
+
+    inputs: list[list[Symbol]]
+    operations: list[Symbol]
+    outputs: list[np.ndarray]  # of symbols and constants
+
+
+def trace(function: Callable[..., Sequence[Any]], widths: Sequence[int], limit: float) -> Trace:
+    """The graph of a pure function that takes (batch, width) arrays and returns a tuple of arrays.
+
+    Raises `Untraceable` if it branches on a value, calls something unknown, or takes over `limit` operations.
     """
-    tape = _Tape()
-    inputs = [[_Symbol(f"a{i}_{j}") for j in range(width)] for i, width in enumerate(widths)]
+    tape, inputs = Tape(limit), [[Symbol() for _ in range(width)] for width in widths]
     try:
-        results = function(*(_Symbols.of([row], tape) for row in inputs))
-        outputs = [np.asarray(result, dtype=object) for result in results]
+        with np.errstate(all="ignore"):
+            outputs = [np.asarray(r, dtype=object) for r in function(*(Symbols.of([row], tape) for row in inputs))]
+        for entry in (entry for output in outputs for entry in output.flat if type(entry) is not Symbol):
+            float(entry)
     except Exception as error:  # Whatever the function raises on symbols, it still runs on arrays.
         raise Untraceable(str(error)) from error
-    first = next(symbol for row in inputs for symbol in row)
-    for output in outputs:  # A constant result must still fill its column.
-        output.flat[:] = [e if isinstance(e, _Symbol) else tape.record("full_like", first, e) for e in output.flat]
-    source = _source(tape, inputs, outputs, _ON_FLOATS if floats else _ON_COLUMNS)
-    # NumPy takes an array faster than a float, which it converts at every call.
-    constants = {name: value if floats else np.array(value) for name, value in tape.constants.values()}
-    scope: dict[str, Any] = vars(math if floats else np) | constants
-    exec(source, scope)
-    return scope["unrolled"]
+    return Trace(inputs, needed(tape, [entry for output in outputs for entry in output.flat]), outputs)
 
 
-def _source(tape: _Tape, inputs: list[list[_Symbol]], outputs: list[np.ndarray], forms: dict[str, str]) -> str:
-    """A result that is used once is written in place, which frees its column early. Unused ones are left out."""
-    uses = dict.fromkeys((entry.name for output in outputs for entry in output.flat), 2)
+def needed(tape: Tape, results: Sequence[Any]) -> list[Symbol]:
+    """The operations on which these symbols depend, in order."""
+    wanted = set(map(id, results))
     for symbol in reversed(tape.symbols.values()):
-        for i, argument in enumerate(symbol.arguments if uses.get(symbol.name) else ()):
-            uses[tape.name(argument)] = uses.get(tape.name(argument), 0) + forms[symbol.operation].count(f"{{{i}}}")
-    lines = [f"[{', '.join(map(tape.name, row))}] = a{i}" for i, row in enumerate(inputs)]
-    inline: dict[str, str] = {}
-    for symbol in tape.symbols.values():
-        expression = forms[symbol.operation].format(*(inline.get(t, t) for t in map(tape.name, symbol.arguments)))
-        if uses.get(symbol.name) == 1 and expression.count("(") < 50:  # Python's parser limits nesting.
-            inline[symbol.name] = f"({expression})"
-        elif uses.get(symbol.name):
-            lines.append(f"{symbol.name} = {expression}")
-    returned = (tape.name(o[0]) if o.ndim == 1 else f"[{', '.join(map(tape.name, o[0]))}]" for o in outputs)
-    head = f"def unrolled({', '.join(f'a{i}' for i in range(len(inputs)))}):"
-    return "\n    ".join([head, *lines, f"return {', '.join(returned)},"])
+        if id(symbol) in wanted:
+            wanted.update(map(id, symbol.arguments))
+    return [symbol for symbol in tape.symbols.values() if id(symbol) in wanted]

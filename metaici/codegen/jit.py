@@ -1,11 +1,15 @@
-"""The compiler settings of every kernel."""
+"""The settings of the few loops that numba compiles around generated code."""
 
+import hashlib
+import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
-from numba import extending, types
-from numba.extending import register_jitable
+import numpy as np
+from numba import extending
 
 # These flags let loops vectorise and, unlike `fastmath=True`, keep NaN and infinity visible.
 # Kernels are serial and release the GIL: numba's own thread pools do not survive a fork.
@@ -17,37 +21,41 @@ intrinsic: Any = extending.intrinsic
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, and keep the result on disk if any cache folder is writable."""
-    settings: dict[str, Any] = _OPTIONS | options
+    settings: dict[str, Any] = _OPTIONS | {"no_cfunc_wrapper": True} | options
+    # Numba names a cache after the function, and notices a change of that function's own file only.
+    function.__qualname__ += "_" + _digest(function.__module__, set())[:8]
     try:
         return numba.njit(cache=True, **settings)(function)
     except RuntimeError:
         return numba.njit(**settings)(function)
 
 
+def _digest(module: str, seen: set[str]) -> str:
+    """Of a module's source, and of that of our modules from which it takes functions."""
+    seen.add(module)
+    digest = hashlib.sha256(Path(inspect.getfile(sys.modules[module])).read_bytes())
+    for value in list(vars(sys.modules[module]).values()):
+        other = getattr(value, "__module__", None) if callable(value) and not isinstance(value, type) else None
+        if isinstance(other, str) and other.startswith("metaici.") and other not in seen:
+            digest.update(_digest(other, seen).encode())
+    return digest.hexdigest()
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """Compiled into the kernels that call it. It must allocate nothing, as it skips reference counting."""
-    return register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function)
+    return extending.register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function)
 
 
 def part(function: Callable[..., Any]) -> Any:
     """As `inner`, for code that allocates."""
-    return register_jitable(**_OPTIONS)(function)
+    return extending.register_jitable(**_OPTIONS)(function)
 
 
-def brief(function: Callable[..., Any]) -> Any:
-    """`jit` for work so short that handing the interpreter's lock over would cost more."""
-    return jit(function, nogil=False)
+def dense(array: np.ndarray) -> np.ndarray:
+    """The one memory layout that kernels are compiled for."""
+    flags = array.flags
+    ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
+    return array if ready else np.array(array, dtype=np.float64, order="C")
 
-
-@intrinsic
-def few(_: Any, count: Any) -> Any:
-    """The count itself, as a hint that this function's loops take few turns.
-
-    The compiler then neither unrolls nor vectorises them, which would double its time and gain nothing.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.function.attributes.add("optsize")
-        return values[0]
-
-    return types.intp(types.intp), emit
+brief=jit
+few=inner(lambda c: c)

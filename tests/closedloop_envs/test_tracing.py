@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 
 from closedloop_envs import PID, ContinuousPlant, Gain, LinearController, PlantEnv, Task
 from closedloop_envs.channels import on_channels, split, stack
-from closedloop_envs.tracing import Untraceable, unroll
+from closedloop_envs.tracing import Untraceable
+from closedloop_envs.unrolling import unroll
 
 CONTROLLERS = [
     Gain([[1, 2], [0, 3]], feedback_limit=2, limits=(-1, None)),

@@ -1,0 +1,131 @@
+"""A function on arrays as machine code for its value and its Jacobian, and the loops that call that code."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from metaici.codegen.cache import machine_code
+from metaici.codegen.graph import Graph, traced_graph
+from metaici.codegen.jit import dense, inner, intrinsic, jit
+from metaici.codegen.llvm import LANES
+
+# A program's `layout`: its entry points, the number of slots, and then where each group of slots starts.
+PREPARE, FORWARD, REVERSE, REVERSE_WEIGHTS, SLOTS, WEIGHTS, OUTPUTS, SEEDS, GRADIENT, WEIGHT_GRADIENT = range(10)
+_NO_WEIGHTS = np.zeros(0)
+
+
+class Program:
+    """outputs = f(inputs, weights), for any number of rows of inputs."""
+
+    def __init__(self, graph: Graph, constants: np.ndarray) -> None:
+        self.graph, self.constants = graph, constants
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], widths: Sequence[int], variables: int) -> "Program":
+        """See `traced_graph`. Nothing is compiled before it is first run."""
+        return cls(*traced_graph(function, widths, variables))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.graph, self.constants)  # Addresses mean nothing in another process.
+
+    @cached_property
+    def layout(self) -> np.ndarray:
+        """What a kernel must know to call the code."""
+        graph, size = self.graph, len(self.graph.outputs)
+        starts = graph.leaves + np.cumsum([0, size, size, graph.variables])
+        return np.array([*machine_code(graph), graph.inputs, *starts])
+
+    @cached_property
+    def has_weights(self) -> bool:
+        """Whether the outputs depend on any weight."""
+        used = {*self.graph.outputs, *(i for _, arguments in self.graph.operations for i in arguments)}
+        return not used.isdisjoint(range(self.graph.inputs, self.graph.inputs + self.graph.weights))
+
+    def given(self, weights: np.ndarray = _NO_WEIGHTS) -> np.ndarray:
+        """The weights and then the constants, as a row for a kernel."""
+        return np.concatenate([weights, self.constants])[None]
+
+    def __call__(self, given: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+        """The (..., outputs) values. `given` has one row, or one for each row of the inputs."""
+        rows, shape = self._rows(inputs)
+        if len(given) not in (1, len(rows)):
+            raise ValueError(f"Expected inputs for {len(given)} systems; got {len(rows)}.")
+        values = np.empty((len(rows), len(self.graph.outputs)))
+        evaluate(self.layout, given, rows, values, _NO_JACOBIAN)
+        return values.reshape(*shape, len(self.graph.outputs))
+
+    def jacobian(self, given: np.ndarray, *inputs: np.ndarray, of_weights: bool = False) -> np.ndarray:
+        """d outputs / d variables, (..., outputs, variables); with `of_weights`, the weights' columns follow."""
+        (rows, shape), graph = self._rows(inputs), self.graph
+        slopes = np.empty((len(rows), len(graph.outputs), graph.variables + of_weights * graph.weights))
+        evaluate(self.layout, given, rows, _NO_VALUES, slopes)
+        return slopes.reshape(*shape, *slopes.shape[1:])
+
+    def _rows(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:
+        joined = np.concatenate(inputs, axis=-1, dtype=float)
+        if joined.shape[-1] != self.graph.inputs:  # Compiled code checks no bounds.
+            raise ValueError(f"Expected {self.graph.inputs} channels in all; got shapes {[a.shape for a in inputs]}.")
+        return dense(joined.reshape(-1, self.graph.inputs)), joined.shape[:-1]
+
+
+_NO_VALUES, _NO_JACOBIAN = np.empty((0, 0)), np.empty((0, 0, 0))
+
+
+@intrinsic
+def call(_: Any, address: Any, slots: Any) -> Any:
+    """Run the entry point at `address` on the (slots, LANES) array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(slots)(context, builder, values[1]).data
+        builder.call(builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [data.type]).as_pointer()), [data])
+
+    return types.none(address, slots), emit
+
+
+@inner
+def prepare(layout: np.ndarray, slots: np.ndarray, given: np.ndarray, first: int) -> None:
+    """Put the rows of `given` from `first` on into the lanes. Its last row serves any lanes that are left."""
+    for i in range(given.shape[1]):
+        for lane in range(LANES):
+            slots[layout[WEIGHTS] + i, lane] = given[min(first + lane, len(given) - 1), i]
+    call(layout[PREPARE], slots)
+
+
+@inner
+def differentiate(layout: np.ndarray, slots: np.ndarray, output: int, of_weights: bool) -> None:
+    """Fill the gradient's slots for one output, after the outputs have been computed."""
+    for i in range(layout[GRADIENT] - layout[SEEDS]):
+        for lane in range(LANES):
+            slots[layout[SEEDS] + i, lane] = i == output
+    call(layout[REVERSE], slots)
+    if of_weights:
+        call(layout[REVERSE_WEIGHTS], slots)
+
+
+@jit
+def evaluate(layout: np.ndarray, given: np.ndarray, rows: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> None:
+    """Fill the (rows, outputs) values, and the (rows, outputs, columns) slopes, whichever is not empty."""
+    slots = np.empty((layout[SLOTS], LANES))
+    outputs, gradient = slots[layout[OUTPUTS] :], slots[layout[GRADIENT] :]
+    for first in range(0, len(rows), LANES):
+        if not first or len(given) > 1:
+            prepare(layout, slots, given, first)
+        for lane in range(LANES):
+            row = min(first + lane, len(rows) - 1)
+            for i in range(rows.shape[1]):
+                slots[i, lane] = rows[row, i]
+        call(layout[FORWARD], slots)
+        live = min(LANES, len(rows) - first)
+        for lane in range(live):
+            for i in range(values.shape[1]):
+                values[first + lane, i] = outputs[i, lane]
+        for i in range(slopes.shape[1]):
+            differentiate(layout, slots, i, slopes.shape[2] > layout[WEIGHT_GRADIENT] - layout[GRADIENT])
+            for lane in range(live):
+                target = slopes[first + lane, i]
+                for j in range(len(target)):
+                    target[j] = gradient[j, lane]
