@@ -62,6 +62,9 @@ def _compiler() -> tuple[Any, Any, bytes]:
     target = llvm.Target.from_default_triple()
     machines = [target.create_target_machine(cpu, features, opt=1, jit=True) for _ in range(2)]
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machines[1])  # It takes its machine over.
-    sources = [Path(tracing.__file__), *(Path(__file__).with_name(f"{n}.py") for n in ("graph", "llvm", "tanh", "cache"))]
+    sources = [
+        Path(tracing.__file__),
+        *(Path(__file__).with_name(f"{n}.py") for n in ("graph", "llvm", "tanh", "cache")),
+    ]
     host = f"{llvm.llvm_version_info} {machines[0].triple} {cpu} {features}"
     return machines[0], engine, host.encode() + b"".join(path.read_bytes() for path in sources)

@@ -57,5 +57,6 @@ def dense(array: np.ndarray) -> np.ndarray:
     ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
     return array if ready else np.array(array, dtype=np.float64, order="C")
 
-brief=jit
-few=inner(lambda c: c)
+
+brief = jit
+few = inner(lambda c: c)

@@ -65,6 +65,14 @@ class Program:
         evaluate(self.layout, given, rows, _NO_VALUES, slopes)
         return slopes.reshape(*shape, *slopes.shape[1:])
 
+    def scan(self, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """The (N, T, outputs) values of (x+, ...) = f(x, input), from (N, n) states along (N, T, channels) inputs."""
+        if x0.shape[1] + inputs.shape[2] != self.graph.inputs or len(x0) != len(inputs):
+            raise ValueError(f"Expected {self.graph.inputs} channels in all; got shapes {x0.shape}, {inputs.shape}.")
+        values = np.empty((*inputs.shape[:2], len(self.graph.outputs)))
+        iterate(self.layout, given, dense(x0), dense(inputs), values)
+        return values
+
     def _rows(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:
         joined = np.concatenate(inputs, axis=-1, dtype=float)
         if joined.shape[-1] != self.graph.inputs:  # Compiled code checks no bounds.
@@ -129,3 +137,23 @@ def evaluate(layout: np.ndarray, given: np.ndarray, rows: np.ndarray, values: np
                 target = slopes[first + lane, i]
                 for j in range(len(target)):
                     target[j] = gradient[j, lane]
+
+
+@jit
+def iterate(layout: np.ndarray, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray, values: np.ndarray) -> None:
+    """values[w, t] = f(x, inputs[w, t]), where x is x0[w] at first, and then the first entries of the last values."""
+    slots, n = np.zeros((layout[SLOTS], LANES)), x0.shape[1]
+    outputs = slots[layout[OUTPUTS] :]
+    prepare(layout, slots, given, 0)
+    for first in range(0, len(x0), LANES):
+        live = min(LANES, len(x0) - first)
+        for t in range(inputs.shape[1]):
+            for lane in range(live):
+                for i in range(n):
+                    slots[i, lane] = values[first + lane, t - 1, i] if t else x0[first + lane, i]
+                for i in range(inputs.shape[2]):
+                    slots[n + i, lane] = inputs[first + lane, t, i]
+            call(layout[FORWARD], slots)
+            for lane in range(live):
+                for i in range(values.shape[2]):
+                    values[first + lane, t, i] = outputs[i, lane]

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from closedloop_envs.controllers import BuiltinController, feedback
+from closedloop_envs.controllers import feedback
 from closedloop_envs.system import Controller
+from metaici.codegen.controllers import controller_program
 from metaici.data.arrays import bridge_gaps
-from metaici.kernels.law import replay_law
-from metaici.kernels.plant import dense
 
 # Rounding in a log makes a replayed integrator drift, so the state is found afresh after this many rows.
 ANCHOR_ROWS = 250
@@ -32,9 +31,12 @@ def replay(
     given_is_u: bool = False,
 ) -> Replay:
     """Feed the recorded y to the law. `given` is r or, with `given_is_u`, the u from which r = u - C(y)."""
-    if isinstance(controller, BuiltinController):
-        law = controller.law(y.shape[1])
-        return Replay(*replay_law(law, *map(dense, (xc0, y, setpoint, given)), given_is_u))
+    (steps, nu), nc = given.shape, len(xc0)
+    if program := controller_program(controller, nc, y.shape[1], nu, given_is_u):
+        signals = np.concatenate([y[:steps], setpoint[:steps], given], axis=1)
+        values = program.scan(program.given(), xc0[None], signals[None])[0]
+        r = values[:, nc + nu :] if given_is_u else given
+        return Replay(np.concatenate([xc0[None], values[:, :nc]]), r, values[:, nc : nc + nu])
     states, r, u = [xc0], given.copy(), np.empty_like(given)
     for k in range(len(given)):
         if given_is_u:
