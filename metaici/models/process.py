@@ -15,8 +15,6 @@ from metaici.systems.equilibria import holding_input
 
 # The relative error of the frequency response at which a simpler form is good enough.
 TOLERANCE = 0.05
-# The number of lags, and whether there is a zero. The simplest comes first.
-FORMS = ((1, False), (2, False), (2, True))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,9 +116,8 @@ def process_model(model: Model, y: ArrayLike | None, output: int, input: int) ->
     delays = np.concatenate([plant.dead_times for plant in plants])
     stable = bool(abs(np.linalg.eigvals(plants[0].a)).max() < 1 + angles[0])
 
-    misses = np.concatenate([_fit(responses[:1], angles, delays[:1], *form, stable).mismatch for form in FORMS])
-    lags, zero = FORMS[np.argmax(misses <= max(TOLERANCE, 1.25 * misses.min()))]
-    fit = _fit(responses, angles, delays, lags, zero, stable)
+    lags, start = _simplest(responses[0], angles, delays[0], stable)
+    fit = _fit(responses, angles, delays, lags, start, stable)
     gain, times, damping, integrating = _factors(fit.denominator, angles[0], rows)
     figures = {
         "gain": gain / model.dt if integrating else gain,
@@ -168,36 +165,58 @@ def _band(plant: _Linear, rows: int) -> np.ndarray:
     return np.geomspace(min(lowest, highest / 10), highest, 24)
 
 
-def _fit(responses: np.ndarray, angles: np.ndarray, delays: np.ndarray, lags: int, zero: bool, stable: bool) -> _Fit:
-    """Levy's method: minimise |G exp(j angles dead_time) (c0 + c1 s + c2 s^2) - (1 + lead s)| over the angles.
+def _simplest(response: np.ndarray, angles: np.ndarray, delay: int, stable: bool) -> tuple[int, float | None]:
+    """The number of lags, and the lead if a zero is needed. A form must be clearly better to replace a simpler one."""
+    forms, misses = [], []
+    # A zero is found only from a start near it.
+    for lags, leads in (1, None), (2, None), (2, np.outer([1, -1], 1 / angles[::3]).ravel()):
+        starts = 1 if leads is None else len(leads)
+        fit = _fit(np.tile(response, (starts, 1)), angles, np.full(starts, delay), lags, leads, stable)
+        # A zero far below the band is one at the origin, which leaves no gain to report.
+        mismatch = np.where(abs(fit.lead) * angles[0] < 1 / TOLERANCE, fit.mismatch, np.inf)
+        forms.append((lags, None if leads is None else fit.lead[mismatch.argmin()]))
+        misses.append(mismatch.min())
+    return forms[np.argmax(np.array(misses) <= max(TOLERANCE, 1.25 * min(misses)))]
 
-    That is linear in all but the dead time, which is sought on ever finer grids around each model's own `delays`.
-    With s = 2j tan(angle / 2), and the hold taken out of G, a sampled lag is matched exactly.
+
+def _fit(
+    responses: np.ndarray, angles: np.ndarray, delays: np.ndarray, lags: int, start: ArrayLike | None, stable: bool
+) -> _Fit:
+    """For each of the (N, angles) responses G, minimise over the angles
+
+        |G exp(j angles dead_time) (c0 + c1 s + c2 s^2) / (1 + lead s) - 1|.
+
+    That is linear in c. The dead time is sought on ever finer grids around each model's own `delays`, and at each the
+    lead takes a Gauss-Newton step from `start`, which is None for no zero. With s = 2j tan(angle / 2), and the hold
+    taken out of G, a sampled lag is matched exactly.
     """
-    s, each = 2j * np.tan(angles / 2), np.arange(len(responses))
+    s, each, n = 2j * np.tan(angles / 2), np.arange(len(responses)), lags + 1
     unheld = responses * (1 + np.exp(1j * angles)) / 2
-    terms = unheld[:, None, :] * s ** np.arange(lags + 1)[:, None]  # (N, lags + 1, angles)
-    # A factor of modulus 1 leaves the products among these terms as they are.
-    normal = np.zeros((len(each), 17, lags + 1 + zero, lags + 1 + zero))
-    normal[..., : lags + 1, : lags + 1] = (terms @ terms.conj().swapaxes(1, 2)).real[:, None]
+    lead, ratio = np.full(len(each), 0.0 if start is None else start), np.ones_like(responses)
     dead_time, reach = delays.astype(float), np.pi / angles[-1]
-    for _ in range(6):
-        grid = np.maximum(dead_time[:, None] + reach * np.linspace(-1, 1, 17), 0)
-        advance = np.exp(1j * grid[..., None] * angles)
-        right = (advance @ terms.swapaxes(1, 2)).real
-        if zero:
-            normal[..., -1, :-1] = normal[..., :-1, -1] = (advance * s @ terms.swapaxes(1, 2)).real
-            normal[..., -1, -1] = np.sum(abs(s) ** 2)
-            right = np.dstack([right, 0 * grid])
-        solutions = np.linalg.solve(normal, right[..., None])[..., 0]
+    for i, points in enumerate((17, 9, 9, *[5] * 11)):
+        grid = np.maximum(dead_time[:, None] + reach * np.linspace(-1, 1, points), 0)
+        advance, numerator = np.exp(1j * grid[..., None] * angles), 1 + lead[:, None] * s
+        terms = (unheld / numerator)[..., None] * s[:, None] ** np.arange(n)  # (N, angles, n)
+        size = n + (start is not None and i > 0)
+        normal, right = np.zeros((*grid.shape, size, size)), np.zeros((*grid.shape, size))
+        # The advance has modulus 1, so it drops out of the products among these terms.
+        normal[..., :n, :n] = (terms.conj().swapaxes(1, 2) @ terms).real[:, None]
+        right[..., :n] = (advance @ terms).real
+        if size > n:
+            slope = (-s * ratio / numerator).conj()[:, None]
+            normal[..., n, :n] = normal[..., :n, n] = (advance * slope @ terms).real
+            normal[..., n, n], right[..., n] = np.sum(abs(slope) ** 2, axis=-1), slope.real.sum(axis=-1)
+        # The ridge is for a response of lower order than the form, in which a pole and a zero may cancel anywhere.
+        solutions = np.linalg.solve(normal * (1 + 1e-12 * np.eye(size)), right[..., None])[..., 0]
         explained = np.sum(solutions * right, axis=-1)
         if stable and lags == 2:  # A fast unstable pole would pass for less dead time.
             explained -= len(angles) * (solutions[..., 1] * solutions[..., 2] < 0)
         best = each, explained.argmax(axis=1)
-        dead_time, reach = grid[best], reach / 8
-    c, lead = solutions[best][:, : lags + 1], solutions[best][:, -1] if zero else 0 * dead_time
-    ratio = (1 + lead[:, None] * s) / (advance[best] * np.einsum("nk,nkw->nw", c, terms))
-    return _Fit(np.pad(c.T, ((0, 2 - lags), (0, 0))), lead, dead_time, abs(ratio - 1).max(axis=1))
+        c, lead = solutions[best][:, :n], lead + solutions[best][:, n:].sum(axis=1)
+        ratio = advance[best] * np.einsum("nwk,nk->nw", terms, c) * numerator / (1 + lead[:, None] * s)
+        dead_time, reach = grid[best], reach / 2
+    return _Fit(np.pad(c.T, ((0, 2 - lags), (0, 0))), lead, dead_time, abs(1 / ratio - 1).max(axis=1))
 
 
 def _factors(denominator: np.ndarray, lowest: float, rows: int) -> tuple[np.ndarray, np.ndarray, float, bool]:

@@ -95,6 +95,12 @@ def test_a_small_lag_becomes_dead_time(lag):
     assert [*process.time_constants, process.dead_time] == pytest.approx([100 * DT, 32 * DT], rel=0.01)
 
 
+def test_a_slow_zero_is_found_beside_a_third_lag(lag):
+    process = exact(lag, Path(4.0, (900.0, 30.0, 3.0), 160.0), 6).process_model()
+    found = [process.gain, *process.time_constants, process.lead, process.dead_time]
+    assert found == pytest.approx([4, 900 * DT, 30 * DT, 160 * DT, 9 * DT], rel=0.15)
+
+
 def test_a_plant_that_no_form_matches_says_so(lag):
     pole = 10 * np.exp(1j * np.arccos(0.1))
     process = exact(lag, Path(1.0, (100.0, pole, pole.conjugate())), 0).process_model()
