@@ -28,6 +28,7 @@ SIMULATED: Sections = {
     "no_controller": (process.no_controller, 30),
     "pairs": (process.pairs, 5),
     "fleets": (process.fleets, 1),
+    "intervals": (process.intervals, 30),
     "bias": (families.bias, 3),
     "lienard": (families.lienard, 1),
     "pendulum": (families.pendulum, 1),

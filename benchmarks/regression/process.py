@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 import metaici
 from benchmarks.loops import Loop, draw, draw_member, draw_pair, response_of
-from benchmarks.regression.figures import Figure, Figures, Trial, count, error
+from benchmarks.regression.figures import Figure, Figures, Trial, count, coverage, error
 
 SOURCES, TARGETS = 8, 5
 fit = partial(metaici.fit, progress=False)
@@ -67,3 +68,25 @@ def fleets(trial: Trial) -> Figures:
             prior_of[id(loop.episode)] = prior
     ways = {"adapt": lambda log: prior_of[id(log)].adapt(log, progress=False), "fit": fit}
     return {f"{way}: {name}": f for way, learn in ways.items() for name, f in score(trial, targets, learn).items()}
+
+
+def intervals(trial: Trial) -> Figures:
+    """The 90% intervals of `process_model` on loops with one lag. A refusal or an integrator misses all three."""
+    names, held, widths = ("gain", "time_constants", "dead_time"), [], []
+    for seed in trial.seeds:
+        loop = draw(seed, kinds=("lag",))
+        path, dt = loop.plant.paths[0][0], loop.episode.dt
+        true = np.array([path.gain, path.lags[0] * dt, loop.plant.dead_times[0] * dt])
+        low, high = np.full((2, 3), np.nan)
+        with suppress(ValueError, metaici.FitError):
+            if not (process := fit(loop.episode).process_model()).integrating:
+                low, high = np.transpose([[np.ravel(bound)[0] for bound in process.intervals[n]] for n in names])
+        held.append((low <= true) & (true <= high))
+        # A dead time counts as at least 20 samples, so that a width of 10% is one of 2 samples or more.
+        widths.append(100 * (high - low) / np.maximum(abs(true), [0, 0, 20 * dt]))
+        found = zip(true, low, high, held[-1], strict=True)
+        trial.say(f"{seed:>3}", *(f"{t:.4g} {'in' if h else 'OUTSIDE'} [{a:.4g}, {b:.4g}];" for t, a, b, h in found))
+    figures = {}
+    for name, hits, width in zip(names, np.transpose(held), np.transpose(widths), strict=True):
+        figures |= {f"{name}: coverage, %": coverage(hits), f"{name}: width, %": error(width, 1.0)}
+    return figures
