@@ -87,6 +87,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         """Step 0 of a batch of episodes, under the options of `reset`."""
         options = dict(options or {})
         state = options.pop("state", None)
+        options.pop("minari_autoseed", None)  # Minari's DataCollector passes its own option on.
         if options:
             raise ValueError(
                 f"The options of reset are 'state' and, for a family, 'parameters'; got {sorted(options)}."

@@ -12,7 +12,9 @@ from metaici.cli.options import parser
 
 BELOW_MINIMUM, BAD_INPUT, WRONG_LAW, NO_MODEL, INTERRUPTED = 1, 2, 3, 4, 130
 
-_KEYWORD = re.compile(r"\b(u_shift|time_unit|resample|decimal)='?(-?[\w.,]*\w|[.,])'?|`(time_unit|time|dt|sheet)`")
+_KEYWORD = re.compile(
+    r"\b(u_shift|time_unit|resample|decimal|period)='?(-?[\w.,]*\w|[.,])'?|`(time_unit|time|dt|sheet|period|encoding)`"
+)
 _MODE = re.compile(r"\b(manual|auto)=\('(.*)', VALUE\)")
 
 

@@ -47,8 +47,8 @@ def meta_fit(options: Namespace, out: Output) -> None:
         raise ValueError("A prior needs two plants or more. Give one log, or one folder of logs, for each.")
     paths = [path for plant in plants for path in plant]
     _require_writable(paths, prior=options.out)
-    sources = iter(read_all(options, paths, out))
-    tasks = [_episodes(next(sources) for _ in plant) for plant in plants]
+    sources = read_all(options, paths, out, groups=[i for i, plant in enumerate(plants) for _ in plant])
+    tasks = [_episodes(source for source in sources if source.group == i) for i in range(len(plants))]
     prior = metaici.meta_fit(tasks, order=options.order, seed=options.seed, progress=not options.quiet)
     prior.save(options.out)
     out.data |= {"prior": str(options.out), "plants": len(tasks)}
@@ -88,8 +88,8 @@ def _learn(options: Namespace, out: Output, learn: Callable[[list[Episode]], Any
     paths, report = [*options.logs, *(options.validate or [])], options.report
     report = report or options.out.with_name(f"{options.out.stem}.report.html")
     _require_writable(paths, model=options.out, report=report)
-    sources = read_all(options, paths, out, prior)
-    training, unseen = sources[: len(options.logs)], sources[len(options.logs) :]
+    sources = read_all(options, paths, out, prior, [int(i >= len(options.logs)) for i in range(len(paths))])
+    training, unseen = ([source for source in sources if source.group == group] for group in (0, 1))
 
     model = learn(_episodes(training))
     if any(source.law == "unknown" for source in training):

@@ -49,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
         )
         for kind in saved:
             own.add_argument("saved", type=Path, metavar=kind.upper(), help=f"a saved {kind}")
-        own.add_argument("logs", type=Path, nargs=logs, metavar="LOG", help="CSV, TSV, TXT, XLSX, MAT, Parquet or NPZ")
+        own.add_argument("logs", type=Path, nargs=logs, metavar="LOG", help="text, XLSX, MAT, Parquet, NPZ or ULog")
         own.add_argument("--json", action="store_true", help="print one JSON object in place of text")
         _columns(own, recorded=name != "simulate")
         _controller(own)
@@ -95,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _columns(own: argparse.ArgumentParser, recorded: bool) -> None:
     add = own.add_argument_group(
-        "columns", "COL is a name or a position from 0. Several give several channels."
+        "columns", "COL is a name, a position from 0, or a sum such as 'P + I + D'. Several give several channels."
     ).add_argument
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COL"}
     if recorded:
@@ -116,6 +116,7 @@ def _columns(own: argparse.ArgumentParser, recorded: bool) -> None:
     add("--time-unit", choices=["s", "ms", "us", "ns", "min", "h", "d"], help="where the log does not say")
     add("--resample", type=float, metavar="SECONDS", help="change the sample time")
     if recorded:
+        add("--period", type=float, nargs="+", metavar="X", help="where y and the setpoint wrap, such as 360")
         add("--u-shift", type=int, default=0, metavar="ROWS", help="how many rows late u is logged")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, where it is ambiguous")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")

@@ -10,6 +10,7 @@ import pandas as pd
 from closedloop_envs.checks import count
 from metaici.cli import Output
 from metaici.cli.controllers import stated
+from metaici.data.arrays import hold_gaps
 from metaici.logs.selection import about, select
 
 
@@ -57,9 +58,11 @@ def _constants(given: dict[str, list[Any]], steps: int | None) -> dict[str, np.n
 
 def _columns(given: dict[str, list[Any]], dt: float, options: Namespace, out: Output) -> dict[str, np.ndarray]:
     with about(options.logs):
-        reading = {name: getattr(options, name) for name in ("decimal", "sheet", "encoding")}
-        rows = select(options.logs, given | {"time": options.time}, **reading)
-        rows.set_clock(options.time_unit, options.dt or (None if options.resample else dt), None)
+        reading = {name: getattr(options, name) for name in ("time_unit", "decimal", "sheet", "encoding")}
+        step = options.dt or (None if options.resample else dt)
+        rows = select(options.logs, given | {"time": options.time}, dt=step, **reading)
+        rows.set_clock(step, None)
+        rows.cut_at_missing()
         pieces, period = rows.pieces(options.resample, 0)
         if len(pieces) > 1 or abs(period / dt - 1) > 1e-3:
             notes = " ".join(note for note, _ in rows.notes)
@@ -67,4 +70,4 @@ def _columns(given: dict[str, list[Any]], dt: float, options: Namespace, out: Ou
     for note, serious in rows.notes:
         if serious:
             out.warn(note)
-    return {role: values[: options.steps] for role, values in pieces[0].items()}
+    return {role: hold_gaps(values)[: options.steps] for role, values in pieces[0].items()}

@@ -13,10 +13,11 @@ from metaici.data.episode import Episode
 from metaici.data.laws import LawError, check_law
 from metaici.data.recovery import recover
 from metaici.data.wording import describe, short
+from metaici.logs.names import MissingColumn
 from metaici.logs.reading import Log, LogWarning, read_log
 
 COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
-READING = ("manual", "auto", "dt", "time_unit", "resample", "u_shift", "decimal", "sheet", "encoding")
+READING = ("manual", "auto", "dt", "time_unit", "resample", "period", "u_shift", "decimal", "sheet", "encoding")
 
 
 class Source(NamedTuple):
@@ -27,6 +28,7 @@ class Source(NamedTuple):
     law: str  # "given", "model", "recovered", "assumed", "unknown" or "none"
     notes: list[str]
     residual: float | None = None
+    group: int = 0  # which of the groups of logs it is from
 
     def summary(self) -> dict[str, Any]:
         controller = next((e.own_controller for e in self.episodes if e.controller is not None), None)
@@ -43,8 +45,14 @@ class Source(NamedTuple):
         }
 
 
-def read_all(options: Namespace, paths: list[Path], out: Output, saved: Any = None) -> list[Source]:
-    """`saved` is a model or a prior: it supplies the sample time and, if it can, columns and a controller."""
+def read_all(
+    options: Namespace, paths: list[Path], out: Output, saved: Any = None, groups: list[int] | None = None
+) -> list[Source]:
+    """One source for each log; or one for a whole group of them, where each file holds only some of the signals.
+
+    saved: a model or a prior. It supplies the sample time and, if it can, columns and a controller.
+    groups: the group of each log, such as its plant. By default they are one group.
+    """
     keywords = {name: getattr(options, name) for name in (*COLUMNS, *READING)}
     if keywords["y"] is None:
         remembered = getattr(saved, "names", {})
@@ -61,10 +69,22 @@ def read_all(options: Namespace, paths: list[Path], out: Output, saved: Any = No
         from metaici.control.measured import narrowed
 
         known = narrowed(known, saved)
-    for path, controller in zip(paths, stated(options, paths), strict=True):
+    groups, joined = groups or [0] * len(paths), set()
+    for path, controller, group in zip(paths, stated(options, paths), groups, strict=True):
+        if group in joined:
+            continue
         if options.dt is None and options.resample is None:
             keywords["dt"] = dt
-        sources.append(source := _read(path, keywords, controller, known, options))
+        members = [member for member, own in zip(paths, groups, strict=True) if own == group]
+        try:
+            source = _read([path], keywords, controller, known, options)
+        except MissingColumn:
+            if path != members[0] or len(members) == 1:
+                raise
+            source = _read(members, keywords, controller, known, options)
+            source.notes.insert(0, f"Read as one run with {', '.join(map(str, members[1:]))}.")
+            joined.add(group)
+        sources.append(source._replace(group=group))
         dt = dt or source.episodes[0].dt
         about = source.summary()
         out.data.setdefault("logs", []).append(about)
@@ -73,13 +93,14 @@ def read_all(options: Namespace, paths: list[Path], out: Output, saved: Any = No
     return sources
 
 
-def _quietly(path: Path, **keywords: Any) -> Log:
+def _read_quietly(paths: list[Path], **keywords: Any) -> Log:
     with warnings.catch_warnings(action="ignore", category=LogWarning):  # Its notes are printed with the log.
-        return read_log(path, **keywords)
+        return read_log(paths, **keywords)
 
 
-def _read(path: Path, keywords: dict[str, Any], given: Any, known: Any, options: Namespace) -> Source:
-    log = _quietly(path, **keywords, controller=given or (known if keywords["u"] is None else None))
+def _read(paths: list[Path], keywords: dict[str, Any], given: Any, known: Any, options: Namespace) -> Source:
+    path = paths[0]
+    log = _read_quietly(paths, **keywords, controller=given or (known if keywords["u"] is None else None))
     notes, auto = list(log.notes), [episode for episode in log if not episode.manual]
     if len(auto) < len(log):
         notes.append(f"{sum(len(e) for e in log if e.manual)} rows are in manual, and count as open loop.")
@@ -104,7 +125,7 @@ def _read(path: Path, keywords: dict[str, Any], given: Any, known: Any, options:
     except FitError as error:
         return Source(path, log, "unknown", [*notes, f"{error} The data are used directly, as open loop."])
     if found.shift:
-        log = _quietly(path, **keywords | {"u_shift": keywords["u_shift"] + found.shift})
+        log = _read_quietly(paths, **keywords | {"u_shift": keywords["u_shift"] + found.shift})
         notes.append(f"u is logged {found.shift} row{'s' * (found.shift > 1)} late, and was moved back.")
     episodes = [episode.under(found.controller, bias=found.bias) for episode in log]
     bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""

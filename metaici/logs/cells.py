@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metaici.logs.table import Table, listing
+from metaici.logs.names import listing
+from metaici.logs.table import Table
 
 # A number under each decimal mark, with or without thousands marks.
 _SPELLINGS = {
@@ -89,8 +90,8 @@ def _undecided(table: Table, i: int, valid: pd.Series) -> str:
     doubtful = valid[valid.str.contains(",")]
     if len(doubtful) and table.decimal is None:
         raise ValueError(
-            f"{doubtful.iloc[0]!r} in {table.names[i]!r}, {table.place(doubtful.index[0])}, may have a decimal comma "
-            "or a thousands comma. Give decimal=',' or decimal='.'."
+            f"{doubtful.iloc[0]!r} in {table.names[i]!r}, {table.row_word} {doubtful.index[0]}, may have a decimal "
+            "comma or a thousands comma. Give decimal=',' or decimal='.'."
         )
     return "," if len(doubtful) else "."
 
@@ -101,8 +102,8 @@ def _require_legible(table: Table, i: int, garbled: np.ndarray, valid: np.ndarra
     if among.sum() > max(0.05 * valid.sum(), 10 * valid.any()):
         row = int(among.argmax() if valid.any() else np.flatnonzero(among)[-1])
         raise ValueError(
-            f"{among.sum()} cells of {table.names[i]!r} are not plain numbers, such as {table.cells[i][row]!r} in "
-            f"{table.place(row)}. Write them with one decimal mark and one unit."
+            f"{among.sum()} cells of {table.names[i]!r} are not plain numbers, such as {table.quote(i, row)}. "
+            "Write them with one decimal mark and one unit."
         )
 
 

@@ -3,6 +3,8 @@
 import datetime
 import re
 import warnings
+import zoneinfo
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,21 +31,23 @@ _STAMP = (
 
 
 class Clock(NamedTuple):
-    """Times from an arbitrary origin, NaN where a row has none."""
+    """Times, NaN where a row has none. Dates count from 1970, so that the clocks of several files can be compared."""
 
     values: np.ndarray
     unit: str | None  # None where the log does not say
+    stamped: bool = False  # whether it was written as dates or clock times
 
 
 def is_stamped(column: pd.Series) -> bool:
     """Whether a column holds dates or clock times, and not numbers."""
     if column.dtype.kind in "mMbiuf":
         return column.dtype.kind in "mM"
-    sample = as_text(column.dropna().iloc[:: len(column) // 200 + 1])
+    # A tag that has few values may fill only the first rows.
+    sample = as_text(pd.concat([column.iloc[:5], column.iloc[:: len(column) // 200 + 1]]))
     return 2 * sample.str.contains(rf"\d:\d\d|{_DATE}").sum() > (sample != "").sum()
 
 
-def counted(table: Table, i: int, values: np.ndarray) -> Clock:
+def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
     """Numbers, in the unit that the column's name, its cells, the row below the name or their size shows."""
     if np.isnan(values).all():
         return Clock(values, None)
@@ -61,9 +65,12 @@ def counted(table: Table, i: int, values: np.ndarray) -> Clock:
     for unit in ("s", "ms", "us", "ns"):
         if 6e8 < middle * UNITS[unit] < 4e9 and (unit != "s" or step < 100):  # Unix time, from 1989 to 2096.
             return Clock(values, unit)
-    # A spreadsheet's serial date counts days from 1900, so its steps are round in seconds and not as they stand.
-    if 30_000 < middle < 80_000 and _is_round(86400 * step) and not _is_round(step):
-        return Clock(values, "d")
+    # A serial date counts days, so its steps are round in seconds, or far too fine for so large a number.
+    in_days = _is_round(86400 * step) and not _is_round(step)
+    if 30_000 < middle < 80_000 and in_days:  # A spreadsheet's, from 1900.
+        return Clock(values - 25_569, "d")
+    if 722_000 < middle < 767_000 and (in_days or (0 < step < 1e-3 and not _is_round(step))):  # MATLAB's, from year 0.
+        return Clock(values - 719_529, "d")
     return Clock(values, None)
 
 
@@ -76,52 +83,79 @@ def _is_round(value: float) -> bool:
     return abs(float(f"{value:.2g}") - value) < 2e-4 * value
 
 
-def stamped(table: Table, columns: list[int]) -> Clock:
+def read_stamps(columns: Sequence[pd.Series]) -> Clock:
     """Dates and clock times, from one column or from a date column and a time column."""
-    first = table.cells[columns[0]]
-    if len(columns) == 1 and first.dtype.kind in "mM":
-        return Clock(_seconds(first), "s")
-    parts = [
-        as_text(table.cells[i].map(_spelled) if table.cells[i].dtype == object else table.cells[i]) for i in columns
-    ]
+    if len(columns) == 1 and columns[0].dtype.kind in "mM":
+        return Clock(_seconds(columns[0]), "s", True)
+    parts = [as_text(_spell_durations(column) if column.dtype == object else column) for column in columns]
     text = parts[0] if len(parts) == 1 else parts[0].str.removesuffix(" 00:00:00") + " " + parts[1]
+    # A historian repeats each stamp for every tag.
+    codes, distinct = pd.factorize(text)
+    values, unit = _parse(pd.Series(distinct, dtype=text.dtype), codes)
+    return Clock(values, unit, True)
+
+
+def _parse(text: pd.Series, codes: np.ndarray) -> tuple[np.ndarray, str | None]:
+    """The time of each row, whose stamp is text[code], and its unit."""
     if text.str.match(r"\d+ days?,? ").any():
-        return Clock(_seconds(pd.to_timedelta(text, errors="coerce")), "s")
-    if 2 * text.str.match(r"\d{4}-\d\d-\d\d").sum() > (text != "").sum():
+        return _seconds(pd.to_timedelta(text, errors="coerce"))[codes], "s"
+    if (dated := text.str.match(r"\d{4}-\d\d-\d\d").sum()) > 0.9 * text.str.contains(_DATE).sum():
         iso = pd.to_datetime(text.str.replace(",", "."), format="ISO8601", utc=True, errors="coerce")
-        if 2 * iso.notna().sum() > (text != "").sum():
-            return Clock(_seconds(iso), "s")
+        if iso.notna().sum() > 0.9 * dated > 0.45 * (text != "").sum():
+            return _seconds(iso)[codes], "s"
 
     found = text.str.extract(_STAMP)
     h, m, s = (found[name].astype(float).to_numpy() for name in "hms")
     fraction = ("0." + found["f"].fillna("0")).astype(float).to_numpy()
-    dates = (found["date"].str.strip(" ,[") + " 00:00:00 " + found["zone"].str.strip(" ]")).str.strip()
+    zones = found["zone"].str.strip(" ]()")
+    named = zones.str.fullmatch(r"[A-Z]{3,5}|[A-Za-z]+/[\w/]+").to_numpy(dtype=bool, na_value=False)
+    dates = (found["date"].str.strip(" ,[") + " 00:00:00 " + zones.mask(named, "")).str.strip()
     dated, half = (dates.dropna() != "00:00:00").mean() > 0.5, found["half"].str.lower()
     if np.isnan(h).all():
-        return Clock(_days(text), "s")
+        return _days(text)[codes], "s"
     if dated:  # Midnight may be written as the date alone.
         bare = np.isnan(h) & text.str.contains(_DATE).to_numpy(dtype=bool)
         dates, h, m = dates.mask(bare, text), np.where(bare, 0, h), np.where(bare, 0, m)
     if not dated and np.isnan(s).all() and half.isna().all():
         # 12:34.5 is minutes and seconds, but 12:34 may as well be hours and minutes.
-        return Clock(
-            _unwrapped(60 * h + m + fraction, 3600 if np.nanmax(h) > 23 else 1440), "s" if fraction.any() else None
-        )
+        values = _run_on((60 * h + m + fraction)[codes], 3600 if np.nanmax(h) > 23 else 1440)
+        return values, "s" if fraction.any() else None
     h = np.where(half.notna(), h % 12 + 12 * (half == "pm").to_numpy(dtype=bool, na_value=False), h)
     seconds = 3600 * h + 60 * m + np.nan_to_num(s) + fraction
-    return Clock(seconds + _days(dates), "s") if dated else Clock(_unwrapped(seconds, 86400), "s")
+    if len(names := set(zones[named])) > 1:
+        seconds -= zones.map(_offsets(names)).astype(float).fillna(0).to_numpy()
+    return (seconds + _days(dates))[codes] if dated else _run_on(seconds[codes], 86400), "s"
 
 
-def _spelled(cell: object) -> object:
-    """A spreadsheet's duration as a clock time."""
-    if not isinstance(cell, datetime.timedelta):
-        return cell
-    minutes, seconds = divmod(cell.total_seconds(), 60)
-    return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+def _offsets(names: set[str]) -> dict[str, float]:
+    """Seconds ahead of UTC for names such as CET and CEST, in the time zone that uses most of them."""
+    days = [datetime.datetime(2020, month, 1) for month in (1, 7)]
+    english = {name: re.sub(r"^ME(S?)Z$", r"CE\1T", name) for name in names}
+    zones = [
+        {zone.tzname(day): (zone.utcoffset(day) or datetime.timedelta()).total_seconds() for day in days}
+        for zone in map(zoneinfo.ZoneInfo, sorted(zoneinfo.available_timezones()))
+    ]
+    best = max(zones, key=lambda zone: len(set(english.values()) & set(zone)), default={})
+    return {name: best[known] for name, known in english.items() if known in best}
+
+
+def _spell_durations(column: pd.Series) -> pd.Series:
+    """With durations as clock times. Past 24 hours, a spreadsheet may give one as a date in 1900."""
+
+    def spell(cell: object) -> object:
+        if isinstance(cell, datetime.datetime) and cell.year == 1900:
+            cell = cell - datetime.datetime(1899, 12, 31)
+        if not isinstance(cell, datetime.timedelta):
+            return str(cell) if isinstance(cell, datetime.date) else cell
+        minutes, seconds = divmod(cell.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+
+    return pd.Series([spell(cell) for cell in column], column.index, dtype=object)
 
 
 def _seconds(stamps: pd.Series) -> np.ndarray:
-    return (stamps - stamps.min()).dt.total_seconds().to_numpy(dtype=float, na_value=np.nan)
+    elapsed = stamps - pd.Timestamp(0, tz=stamps.dt.tz) if stamps.dtype.kind == "M" else stamps
+    return (elapsed / pd.Timedelta(seconds=1)).to_numpy(dtype=float, na_value=np.nan)
 
 
 def _days(dates: pd.Series) -> np.ndarray:
@@ -135,7 +169,7 @@ def _days(dates: pd.Series) -> np.ndarray:
     return min(readings, key=lambda days: np.nansum(np.abs(np.diff(days[np.isfinite(days)]))))[codes]
 
 
-def _unwrapped(values: np.ndarray, period: float) -> np.ndarray:
+def _run_on(values: np.ndarray, period: float) -> np.ndarray:
     """A clock that starts again at midnight, made to run on. Other jumps stay."""
     known = np.isfinite(values)
     steps = np.diff(values[known], prepend=values[known][0])

@@ -4,15 +4,16 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from bs4 import UnicodeDammit
 
-from metaici.logs.table import HEAD_ROWS, Column, Table, listing, matches, plain, require_size, wanted_positions
+from metaici.logs.names import Wanted, columns_to_read, letters, listing, matches
+from metaici.logs.places import Places, count_rows
+from metaici.logs.table import HEAD_ROWS, Table, require_size
 
 # In order of preference: a comma may be a decimal mark, and a space part of a date.
 SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -29,18 +30,21 @@ class Layout(NamedTuple):
     width: int  # how many cells such a row has
 
 
-def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
+def layout(grid: list[list[str]], wanted: Wanted) -> Layout:
     """The header is the row that holds the wanted names. With none, it is a full row of words just above the data."""
     rows = [row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)] for row in grid]
     shapes = [(sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row), len(row)) for row in rows]
     values, width = (Counter(shape for shape in shapes if shape[0]).most_common(1) or [((0, 0), 0)])[0][0]
     data = shapes.index((values, width)) if values else len(rows)
+    while data and shapes[data - 1][0] > values > 0:  # The first rows are fuller where each tag has its own length.
+        data -= 1
 
-    asked, header, named = {column for column in wanted if isinstance(column, str)}, None, 0
+    asked, header, named = {name: letters(name) for name in wanted.names}, None, 0
     for i, row in enumerate(rows):
-        text = plain("".join(row))
-        found = sum(plain(name) in text and bool(matches(row, name)) for name in asked)
-        if found > named:
+        text = letters("".join(row))
+        found = sum(key in text and bool(matches(row, name)) for name, key in asked.items())
+        # Among the data, one name alone is a tag in its column.
+        if found > named and (i < data or found >= min(2, len(asked)) or not shapes[i][0]):
             header, named = i, found
     if header is None:
         near = [i for i in range(data) if rows[i]][-4:]
@@ -51,21 +55,31 @@ def layout(grid: list[list[str]], wanted: Sequence[Column]) -> Layout:
         return Layout([f"column {i}" for i in range(width)], start, 0, values, width)
     names = [cell.strip() for cell in grid[header][: max(len(rows[header]), width)]]
     names[0] = re.sub(r"^[#%]+\s*", "", names[0]) or names[0]
+    below = [cell.strip() for cell in rows[header + 1]] if header + 1 < len(rows) else []
+    if times := [i for time in wanted.time if not matches(names, time) for i in matches(below, time)]:
+        names, header = _under_tags(names, below, times), header + 1
     return Layout([name or f"column {i}" for i, name in enumerate(names)], header + 1, named, values, width)
 
 
-def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Table:
-    """A table of text cells, split at whichever separator brings out the wanted names and the numbers."""
-    known = [encoding] if encoding else []
-    text = UnicodeDammit(path.read_bytes(), known, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    if text.count("\0", 0, 2000) > 4:
-        raise ValueError("It is not text, XLSX, MAT, Parquet or NPZ. If it is text, give its encoding.")
-    require_size(max(text.count("\n"), text.count("\r")), "rows")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+def _under_tags(tags: list[str], below: list[str], times: list[int]) -> list[str]:
+    """The names from two header rows, of which the lower names the time."""
+    names, tag = [], ""
+    for i, (above, name) in enumerate(zip_longest(tags, below, fillvalue="")):
+        # A tag above a time heads the columns up to the next one, as in PV over Time, Value.
+        tag = above if i in times else tag
+        names.append(f"{tag}.{name}" if tag and name else name if i in times else above or name)
+    return names
+
+
+def text_layout(text: str, wanted: Wanted) -> tuple[str, Layout]:
+    """The separator that best brings out the wanted names and the numbers, and the layout under it."""
     head = [line[:20_000] for line in text.split("\n", HEAD_ROWS)[:HEAD_ROWS]]
     options = {sep: layout([_split(line, sep) for line in head], wanted) for sep in SEPARATORS}
-    sep = max(options, key=lambda sep: _merit(options[sep]))
-    found = options[sep]
+    return max(options.items(), key=lambda option: _merit(option[1]))
+
+
+def read_delimited(text: str, wanted: Wanted, sep: str, found: Layout) -> Table:
+    """A table of text cells, split at `sep`."""
     if not found.values:
         raise ValueError(f"It has no row of numbers in its first {HEAD_ROWS} lines.")
     if found.width > len(found.names):
@@ -76,7 +90,7 @@ def read_text(path: Path, wanted: Sequence[Column], encoding: str | None) -> Tab
     names = found.names
 
     # One cell more than the header has shows the rows that ran together; the first shows which are not blank.
-    used = sorted({0, *wanted_positions(names, wanted), len(names)})
+    used = sorted({0, *columns_to_read(names, wanted), len(names)})
     text = sep.join(map(str, range(len(names) + 1))) + "\n" + "".join(text.split("\n", found.start)[found.start :])
     frame = pd.read_csv(
         io.BytesIO(text.encode(errors="replace")),
@@ -108,7 +122,7 @@ def _merit(found: Layout) -> tuple[int, bool, bool, bool]:
     return found.named, 0 < found.width <= len(found.names), found.values > 1, found.values > 0
 
 
-def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Table:
+def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Table:
     """A table from the sheet that holds the wanted names. A formula counts as the value saved with it."""
     with path.open("rb") as file, pd.ExcelFile(file, engine="openpyxl") as book:
 
@@ -124,15 +138,29 @@ def read_workbook(path: Path, wanted: Sequence[Column], sheet: str | None) -> Ta
         found = options[fitting[0]]
         if not found.values:
             raise ValueError("It has no row of numbers. If they are formulas, open and save it in a spreadsheet first.")
-        wanted_positions(found.names, wanted)
-        if len(fitting) > 1:
+        if len(fitting) > 1 and (found.named or not wanted.names):
             raise ValueError(f"The sheets {listing(fitting)} all fit. Choose one with `sheet`.")
         frame = cells(fitting[0]).iloc[found.start :].reset_index(drop=True)
     require_size(len(frame), "rows")
-    used = {0, *wanted_positions(found.names, wanted)}
+    used = {0, *columns_to_read(found.names, wanted)}
     return _table(found.names, {i: frame[i].fillna("#N/A") for i in used}, found, "row", None)
 
 
 def _table(names: list[str], cells: dict[int, pd.Series], found: Layout, word: str, decimal: str | None) -> Table:
-    blank = np.all([(column == "").to_numpy() for column in cells.values()], axis=0)
-    return Table(names, cells, found.start + 1, word, blank, decimal)
+    """Without the blank rows, and the messages that stand between the rows."""
+    others = np.all([(column == "").to_numpy() for i, column in cells.items() if i], axis=0) | np.zeros(
+        len(cells[0]), bool
+    )
+    first = cells[0][others].astype(str)
+    keep, message = np.ones(len(others), dtype=bool), np.zeros(len(others), dtype=bool)
+    message[others] = first.str.contains(r"[^\W\d]{2}:? [^\W\d]{2}").to_numpy(dtype=bool)
+    keep[others] = (first != "").to_numpy() & ~message[others]
+    numbers, notes = np.arange(len(keep)) + found.start + 1, []
+    if message.any():
+        where = Places([word], []).describe(numbers[message])
+        notes.append((f"Skipped {count_rows(message.sum())} of text: {where}.", False))
+    rows = slice(None) if keep.all() else keep
+    index = pd.Index(numbers[rows])
+    return Table(
+        names, {i: column[rows].set_axis(index) for i, column in cells.items()}, word, decimal, notes=tuple(notes)
+    )

@@ -11,8 +11,9 @@ import numpy as np
 from closedloop_envs import registry
 from closedloop_envs.system import Controller
 from metaici.data.episode import Episode
-from metaici.logs.formats import optional
-from metaici.logs.table import listing, require_size
+from metaici.logs.extras import optional
+from metaici.logs.names import listing
+from metaici.logs.table import require_size
 
 
 def read_minari(
@@ -29,7 +30,10 @@ def read_minari(
 
     Signals are named by their path in an episode, such as "actions", "observations/angle" or "infos/u". u is
     "infos/u" where that was recorded. Otherwise it is the actions or, under a controller, what its law gives. Actions
-    that are not u are r. A dataset of a `closedloop_envs` env gives its own dt, controller and setpoint.
+    that are not u are r. They are clipped to the action space, as an env clips them.
+
+    A dataset of a `closedloop_envs` env gives its own dt, controller and setpoint, and the parameters that were set
+    at a reset. If it has no infos, they are recovered by running the env again from each episode's seed.
     """
     places = [Path(path), Path(path, "main_data.hdf5"), Path(path, "data", "main_data.hdf5")]
     file = next((place for place in places if place.is_file()), None)
@@ -38,10 +42,9 @@ def read_minari(
             f"{os.fspath(path)} holds no main_data.hdf5. Give the folder of a dataset in Minari's HDF5 format, such "
             "as ~/.minari/datasets/pendulum/test-v0."
         )
-    env = _own_env(file.with_name("metadata.json"))
-    if env is not None:
-        dt, controller = dt or env.dt, controller or env.controller
-    dt = dt or getattr(controller, "dt", None)
+    metadata = _metadata(file.with_name("metadata.json"))
+    env = _own_env(metadata.get("env_spec", {}))
+    dt = dt or (env and env.dt) or getattr(controller, "dt", None)
     if dt is None:
         raise ValueError("The dataset does not record its sample time. Give dt.")
     try:
@@ -53,7 +56,8 @@ def read_minari(
         groups = [store[f"episode_{i}"] for i in sorted(int(key[8:]) for key in store if key.startswith("episode_"))]
         if not groups:
             raise ValueError(f"{file} holds no episodes.")
-        u = u or ("infos/u" if "infos/u" in groups[0] else "actions" if controller is None else None)
+        closed = controller is not None or (env is not None and env.controller is not None)
+        u = u or ("infos/u" if "infos/u" in groups[0] else None if closed else "actions")
         r = r or (None if u == "actions" else "actions")
         named = {"y": y, "u": u, "r": r, "setpoint": setpoint}
         if env is not None and env.controller is not None and setpoint is None and "infos/setpoint" in groups[0]:
@@ -61,17 +65,51 @@ def read_minari(
         keys = {role: key for role, key in named.items() if key is not None}
         require_size(sum(len(_dataset(group, y)) for group in groups), "rows")
         require_size(sum(8 * _dataset(group, key).size for group in groups for key in keys.values()), "bytes")
-        found: list[Any] = [{role: np.asarray(_dataset(group, key)) for role, key in keys.items()} for group in groups]
 
-    for signals in found:
-        rows = len(signals["y"])
-        # Row 0 of an info comes from reset, and row k + 1 says what step k applied.
-        for role in {"u", "r"} & set(signals):
-            signals[role] = signals[role][1 - rows :]
-        if env is not None and env.task.observe_setpoint and y == "observations":
-            signals["y"], observed = np.split(signals["y"], 2, axis=1)
-            signals.setdefault("setpoint", observed)
-    return [Episode(**signals, dt=dt, controller=controller) for signals in found]
+        space, episodes = metadata.get("action_space", {}), []
+        limits = env.task.action_limits if env else (space.get("low", -np.inf), space.get("high", np.inf))
+        for group in groups:
+            signals: dict[str, Any] = {role: np.asarray(_dataset(group, key)) for role, key in keys.items()}
+            # Row 0 of an info comes from reset, and row k + 1 says what step k applied.
+            for role in {"u", "r"} & set(signals):
+                own = signals[role][1 - len(signals["y"]) :]
+                signals[role] = np.clip(own, *limits) if keys[role] == "actions" else own
+            if env is not None:
+                env.set_parameters(**_options(group, "options/parameters/"))
+                if env.controller is not None and "setpoint" not in signals:
+                    signals = _run_again(env, group) | signals
+                if env.task.observe_setpoint and y == "observations":
+                    signals["y"], observed = np.split(signals["y"], 2, axis=1)
+                    signals.setdefault("setpoint", observed)
+            episodes.append(Episode(**signals, dt=dt, controller=controller or (env and env.controller)))
+    return episodes
+
+
+def _options(group: Any, prefix: str) -> dict[str, Any]:
+    """Those options of an episode's reset whose flattened names start with `prefix`."""
+    return {key.removeprefix(prefix): value for key, value in group.attrs.items() if key.startswith(prefix)}
+
+
+def _run_again(env: Any, group: Any) -> dict[str, np.ndarray]:
+    """The setpoint and u of an episode that was recorded without its infos."""
+    start = {"state": group.attrs["options/state"]} if "options/state" in group.attrs else None
+
+    def run(seed: int | None) -> list[np.ndarray]:
+        steps = [env.reset(seed=seed, options=start), *map(env.step, np.asarray(group["actions"]))]
+        return [
+            np.array(column) for column in zip(*((s[0], s[-1]["setpoint"], s[-1]["u"]) for s in steps), strict=True)
+        ]
+
+    # Without a seed of its own, an episode goes on with the generator of the one before.
+    y, setpoint, u = run(int(group.attrs["seed"]) if "seed" in group.attrs else None)
+    if np.allclose(y, group["observations"], rtol=1e-6, atol=1e-9):
+        return {"setpoint": setpoint, "u": u[1:]}
+    if env.task.start_input is None and np.array_equal(setpoint, run(0)[1]):
+        return {"setpoint": setpoint}
+    raise ValueError(
+        f"{group.name[1:]} has no infos, and cannot be run again from a seed, so its setpoint and u are unknown. "
+        "Record it with record_infos=True."
+    )
 
 
 def _dataset(group: Any, key: str) -> Any:
@@ -82,14 +120,19 @@ def _dataset(group: Any, key: str) -> Any:
     return group[key]
 
 
-def _own_env(metadata: Path) -> Any:
-    """The env that was recorded, if it is one of this library's. No code that the file names is ever imported."""
+def _metadata(file: Path) -> dict[str, Any]:
+    """The env's spec and its action space, which are JSON within JSON, as far as the dataset has them."""
     try:
-        spec = json.loads(json.loads(metadata.read_bytes())["env_spec"])
-        known = gym.registry[spec["id"]]
-    except (OSError, KeyError, TypeError, ValueError):
-        return None
-    if known.entry_point != f"{registry.__name__}:make_env":
+        stored = json.loads(file.read_bytes())
+        return {key: json.loads(stored[key]) for key in ("env_spec", "action_space") if stored.get(key)}
+    except (OSError, AttributeError, TypeError, ValueError):
+        return {}
+
+
+def _own_env(spec: dict[str, Any]) -> Any:
+    """The env that was recorded, if it is one of this library's. No code that the file names is ever imported."""
+    known = gym.registry.get(spec.get("id", ""))
+    if known is None or known.entry_point != f"{registry.__name__}:make_env":
         return None
     if spec.get("additional_wrappers"):
         raise ValueError("The env was recorded through wrappers, which may have changed its signals. Record it bare.")

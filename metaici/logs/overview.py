@@ -5,6 +5,7 @@ import pandas as pd
 
 from metaici.logs.cells import as_text, numbers
 from metaici.logs.formats import Source, open_table
+from metaici.logs.names import Wanted
 from metaici.logs.selection import about
 
 
@@ -13,9 +14,11 @@ def overview(
 ) -> pd.DataFrame:
     """One row for each column: its position and name, how many numbers it has, their range, and its last cell."""
     with about(source):
-        table = open_table(source, [], sheet, encoding)
+        table = open_table(source, Wanted(), sheet, encoding)
     rows = []
     for i, column in sorted(table.cells.items()):
+        if i in table.elements:
+            continue
         try:
             values = pd.Series(numbers(table, [i], decimal)[i])
         except ValueError:  # Such as dates, which the last cell shows.

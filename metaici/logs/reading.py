@@ -9,11 +9,12 @@ import numpy as np
 
 from closedloop_envs.checks import choice, positive
 from closedloop_envs.system import Controller
+from metaici.data.arrays import hold_gaps
+from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode
 from metaici.logs import clock
-from metaici.logs.formats import Source
-from metaici.logs.selection import about, select
-from metaici.logs.table import Column
+from metaici.logs.names import Column
+from metaici.logs.selection import Sources, about, select
 
 Columns = Column | Sequence[Column]
 Signal = Column | float | Sequence[Column | float]
@@ -31,7 +32,7 @@ class Log(list[Episode]):
 
 
 def read_log(
-    path: Source,
+    path: Sources,
     *,
     y: Columns,
     u: Columns | None = None,
@@ -43,6 +44,7 @@ def read_log(
     disturbance: Columns | None = None,
     manual: Mode | None = None,
     auto: Mode | None = None,
+    period: float | Sequence[float | None] | None = None,
     u_shift: int = 0,
     time_unit: str | None = None,
     resample: float | None = None,
@@ -50,10 +52,14 @@ def read_log(
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> Log:
-    """The episodes in a CSV, TSV, TXT, XLSX, MAT, Parquet or NPZ file, or in a DataFrame, split at gaps.
+    """The episodes in a text, XLSX, MAT, Parquet, NPZ or ULog file or a DataFrame, or in a list of them from one run.
 
-    A column is a name, in any letter case and with or without its unit, or a position from 0. A list gives
-    several channels. For `setpoint` and `r`, a float is a constant.
+    A column is a name, in any letter case and with or without its unit, or a position from 0. A name may also be a
+    historian's tag, "vector[2]", "section.key", "topic.field", or a sum such as "P + I + D" or "setpoint - error".
+    A list gives several channels. For `setpoint` and `r`, a float is a constant.
+
+    Signals that have their own clocks are joined on that of y. A short run of empty, garbled or impossible cells of
+    y becomes NaN, and a long one or a gap starts a new episode.
 
     time: numbers, clock times or dates; or a date column and a time column. Without it, the rows are `dt` apart,
         or the controller's dt.
@@ -61,6 +67,7 @@ def read_log(
     disturbance: measured signals that act on the plant.
     manual, auto: a column that is true in that mode, or holds words such as AUTO and MAN; or (column, the value
         that means that mode). Manual stretches become open-loop episodes.
+    period: the value at which y and the setpoint wrap, such as 360; or one for each output, None where it does not.
     u_shift: how many rows late u is logged.
     time_unit: "s", "ms", "us", "ns", "min", "h" or "d", where the log does not say. Episodes count in seconds.
     resample: a new sample time. y and disturbances are interpolated, and the other signals held.
@@ -79,22 +86,41 @@ def read_log(
         raise ValueError("y must name the column of the plant's output; got None.")
     given = {"y": y, "u": u, "setpoint": setpoint, "r": r, "disturbance": disturbance, "time": time}
     with about(path) as name:
-        rows = select(path, given | {"manual": manual, "auto": auto}, decimal=decimal, sheet=sheet, encoding=encoding)
-        rows.set_clock(unit, step, None if resample else getattr(controller, "dt", None))
+        stated = None if resample else getattr(controller, "dt", None)
+        reading = {"time_unit": unit, "decimal": decimal, "sheet": sheet, "encoding": encoding}
+        rows = select(path, given | {"manual": manual, "auto": auto}, dt=step or stated, **reading)
+        rows.set_clock(step, stated)
+        rows.clean_outputs(_periods(period, len(rows.names["y"])))
+        rows.clean_disturbances()
+        rows.cut_at_missing()
         rows.drop_frozen()
         if resample is None:
             rows.note_oversampling()
-        pieces, period = rows.pieces(resample, int(u_shift))
-        law = controller(period) if callable(controller) and not isinstance(controller, Controller) else controller
-        log = Log(episode for piece in pieces for episode in _episodes(piece, period, law, rows.names))
-    log.notes = tuple(note for note, _ in rows.notes)
-    for note, serious in rows.notes:
+        pieces, step = rows.pieces(resample, int(u_shift))
+        law = controller(step) if callable(controller) and not isinstance(controller, Controller) else controller
+        if "u" in rows.sums and (limits := getattr(law, "limits", None)) is not None:
+            # The terms are logged before their sum is limited.
+            pieces = [piece | {"u": np.clip(piece["u"], *limits)} for piece in pieces]
+        episodes, failures = drop_failed_reads([e for piece in pieces for e in _episodes(piece, step, law, rows.names)])
+    log, notes = Log(episodes), rows.notes + [(note, True) for note in failures]
+    log.notes = tuple(note for note, _ in notes)
+    for note, serious in notes:
         if serious:
             warnings.warn(f"{name}: {note}", LogWarning, stacklevel=2)
     return log
 
 
+def _periods(period: float | Sequence[float | None] | None, outputs: int) -> np.ndarray | None:
+    """One for each output, and infinite for one that does not wrap."""
+    if period is None:
+        return None
+    listed: list[Any] = list(period) if isinstance(period, list | tuple | np.ndarray) else [period]
+    if len(listed) not in (1, outputs):
+        raise ValueError(f"period must be one number, or one for each of the {outputs} outputs; got {period!r}.")
+    return np.resize([np.inf if one in (None, np.inf) else positive("period", one) for one in listed], outputs)
+
+
 def _episodes(piece: dict[str, np.ndarray], dt: float, controller: Any, names: dict[str, list[str]]) -> list[Episode]:
     signals = {role: values for role, values in piece.items() if role != "manual"}
     episode = Episode(**signals, dt=dt, controller=controller, names=names)
-    return episode.split(piece["manual"][:, 0]) if "manual" in piece else [episode]
+    return episode.split(hold_gaps(piece["manual"])[:, 0]) if "manual" in piece else [episode]

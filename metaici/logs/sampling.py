@@ -17,13 +17,14 @@ class Sampling(NamedTuple):
     breaks: np.ndarray
     regular: bool = True  # If not, the rows have to be resampled.
     note: str = ""
+    rounded: bool = False  # If so, a long step does not say how many rows were lost.
 
 
-def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
+def find_sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
     """Of rising stamps that may be rounded, jitter, skip or start again. `stated` settles what they leave open."""
     steps = np.diff(t)
     usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
-    if rounded := _rounded(steps, usual, stated):
+    if rounded := _coarse_sampling(steps, usual, stated):
         return rounded
 
     dt = float(steps[np.abs(steps - usual) < 0.75 * usual].mean())
@@ -42,7 +43,7 @@ def sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
     return Sampling(_simplest(kept.mean(), kept), breaks, note=note if jitter > 0.05 else "")
 
 
-def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
+def _coarse_sampling(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
     """A clock coarser than the sampling gives two neighbouring steps, of which the rarer recurs evenly.
 
     Lost rows also give steps of one and two ticks, but at random places.
@@ -65,7 +66,7 @@ def _rounded(steps: np.ndarray, usual: float, stated: float | None) -> Sampling 
             mean = np.diff(np.cumsum(steps)[rare])[whole].sum() / np.diff(rare)[whole].sum()
             dt, tick = _simplest(mean, steps[~breaks]), usual * abs(1 - other)
             note = f"The time stamps are rounded to {tick:.3g} s; the rows are taken as evenly spaced, {dt:g} s apart."
-            return Sampling(dt, breaks, note=note)
+            return Sampling(dt, breaks, note=note, rounded=True)
     return None
 
 
@@ -76,7 +77,7 @@ def _simplest(mean: float, steps: np.ndarray) -> float:
     return next(dt for dt in rounded if abs(dt - mean) <= doubt)
 
 
-def resampled(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[str, np.ndarray]:
+def resample(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[str, np.ndarray]:
     """Signals on an even grid. Measurements are interpolated, and whatever is set is held."""
     grid = t[0] + dt * np.arange(int((t[-1] - t[0]) / dt + 1e-6) + 1)
     latest = np.searchsorted(t, grid + 1e-6 * dt, side="right") - 1

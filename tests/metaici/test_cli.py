@@ -123,6 +123,32 @@ def test_inspect_lists_the_columns(run):
     ]
 
 
+def test_files_that_each_hold_some_signals_are_one_run(run):
+    frame = pd.read_csv("monday.csv")
+    frame[["t", NAME]].to_csv("sensor.csv", index=False)
+    frame.assign(t=frame["t"] + 0.01, p=frame["pwm"] - 7, i=7)[["t", "p", "i", "target"]].to_csv("plc.csv", index=False)
+    (found,) = run("inspect", "sensor.csv", "plc.csv", *COLUMNS[:5], "p + i", "--setpoint", "target")["logs"]
+    assert (found["rows"], found["controller"]["kp"]) == (400, pytest.approx(1, rel=1e-3))
+
+
+def test_a_signal_that_wraps_asks_for_the_flag(run):
+    log = oven_episode()
+    save("angle.csv", log, **{NAME: (log.y[:-1, 0] - 300) % 360, "target": (log.setpoint[:, 0] - 300) % 360})
+    assert "--period 360" in run("inspect", "angle.csv", *COLUMNS, code=2)["error"]
+    (found,) = run("inspect", "angle.csv", *COLUMNS, "--period", 360)["logs"]
+    assert found["controller"]["kp"] == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [(b'[{"t": 0, "y": 1.5},\n{"t": 1, "y": 2}]', "JSON"), (np.random.default_rng(0).bytes(5000), "binary")],
+    ids=["JSON", "binary"],
+)
+def test_inspect_names_a_format_that_it_cannot_read(run, content, name):
+    Path("log").write_bytes(content)
+    assert name in run("inspect", "log", code=2)["error"]
+
+
 def test_meta_fit_then_adapt(run):
     for i, gain in enumerate((0.1, 0.15, 0.25, 0.3)):
         save(f"{i}.csv", oven_episode(i, Lag(0.9, gain, 300.0, 50.0)))

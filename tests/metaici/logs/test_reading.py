@@ -1,7 +1,11 @@
 """Files as people save them give the episodes of a clean one, or a message that names the cause."""
 
+import datetime
+import struct
+
 import h5py
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import scipy.io
@@ -68,6 +72,7 @@ TEXTS = {
     "thousands": FRAME.assign(pwm=FRAME["pwm"].map("{:,}".format)).to_csv(index=False),
     "minus signs": CLEAN.replace("-", "\u2212"),
     "negatives in brackets": FRAME.map(lambda v: f"({-v})" if v < 0 else v).to_csv(index=False),
+    "messages": CLEAN.replace("\n50.0,", "\n3,retrying\nwifi is back after 1500 ms\n7,reconnect,3\n49.7\n50.0,"),
     "newest first": FRAME[::-1].to_csv(index=False),
 }
 
@@ -77,7 +82,7 @@ def test_text(saved, name):
     assert_clean(read_log(saved(TEXTS[name]), **COLUMNS))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_encodings(saved, encoding):
     path = saved(CLEAN.replace("temp", "K\u00fchler \u00b0C"), encoding)
     assert_clean(read_log(path, **COLUMNS | {"y": "k\u00fchler \u00b0c"}))
@@ -86,6 +91,14 @@ def test_encodings(saved, encoding):
 def test_another_encoding_can_be_named(saved):
     path = saved(CLEAN.replace("temp", "\u6e29\u5ea6"), "gbk")
     assert_clean(read_log(path, **COLUMNS | {"y": "\u6e29\u5ea6"}, encoding="gbk"))
+    with pytest.raises(ValueError, match="no text encoding 'gkb'"):
+        read_log(path, **COLUMNS, encoding="gkb")
+
+
+def test_a_named_encoding_is_used_whatever_the_bytes(saved):
+    assert_clean(read_log(saved("\ufeff" + CLEAN, "utf-16-be"), **COLUMNS, encoding="utf-16"))
+    (path := saved("")).write_bytes(b"\x98 boot\n" + CLEAN.replace("temp", "\u0436\u0430\u0440").encode("cp1251"))
+    assert_clean(read_log(path, **COLUMNS | {"y": "\u0436\u0430\u0440"}, encoding="cp1251"))
 
 
 @pytest.mark.parametrize("text", [BODY, CLEAN, f"rst:0x1,boot:0x13\nload 7\n{BODY}"])
@@ -99,6 +112,13 @@ TIMES = {
     "unix": 1.7e9 + FRAME["t"],
     "unix_thousandths": 1.7e12 + 1000 * FRAME["t"],
     "serial": 45323.9 + FRAME["t"] / 86400,
+    "datenum": 739000.9 + FRAME["t"] / 86400,
+    "summer's end": pd.date_range("2025-10-26 00:59", periods=ROWS, freq="500ms", tz="UTC")
+    .tz_convert("Europe/Berlin")
+    .strftime("%d.%m.%Y %H:%M:%S.%f %Z"),
+    "summer's start": pd.date_range("2025-03-09 06:59", periods=ROWS, freq="500ms", tz="UTC")
+    .tz_convert("America/New_York")
+    .strftime("%Y-%m-%d %H:%M:%S.%f %Z"),
     "H_time": FRAME["t"],
     "elapsed": pd.to_timedelta(FRAME["t"], unit="s"),
     "iso": STAMPS.map(pd.Timestamp.isoformat),
@@ -194,11 +214,15 @@ def test_two_sheets_that_fit_need_a_choice(tmp_path):
     ("content", "lengths", "message"),
     [
         (FRAME.drop(range(50, 53)), [50, 147], "gap .* before line 52"),
-        (FRAME.drop([20, 31, 90, 95, 170]), [20, 10, 58, 4, 74, 29], "gap"),
+        (FRAME.drop([20, 31, 90, 91, 170]), [200], "5 rows that the clock shows lost, before lines 22, 32, 90, 168"),
         (pd.concat([FRAME[:80], FRAME]), [80, 200], "restart"),
-        (FRAME.assign(temp=FRAME["temp"].mask(FRAME.index == 9)), [9, 190], "1 row with a missing .*line 11"),
-        (CLEAN.replace("\n50.0,", ","), [99, 99], "line 101"),
-        (FRAME.assign(temp=FRAME["temp"].mask(FRAME.index == 9, -9999)), [9, 190], "line 11"),
+        (
+            FRAME.assign(temp=FRAME["temp"].mask(FRAME.index // 30 == 1)),
+            [30, 140],
+            "30 rows with a missing .*lines 32-61",
+        ),
+        (FRAME.assign(pwm=FRAME["pwm"].mask(FRAME.index // 10 == 1)), [10, 180], "10 rows with a missing"),
+        (CLEAN.replace("\n50.0,", ","), [200], "line 101"),
         (FRAME.sample(frac=1, random_state=0), [200], "Sorted by time"),
         (CLEAN + "100.0,3", [200], "line 202"),
         (pd.concat([FRAME[:80], FRAME[79:]]), [200], "stood twice: line 82"),
@@ -207,9 +231,9 @@ def test_two_sheets_that_fit_need_a_choice(tmp_path):
         "gap",
         "lost rows",
         "restart",
-        "empty cell",
+        "long run without y",
+        "long run without u",
         "merged lines",
-        "error code",
         "shuffled",
         "cut last line",
         "repeated row",
@@ -220,15 +244,103 @@ def test_breaks_split_episodes_and_are_reported(saved, content, lengths, message
         log = read_log(saved(content), **COLUMNS)
     assert [len(episode) for episode in log] == lengths
     assert {episode.dt for episode in log} == {0.5}
-    assert len(caught) == len(log.notes)
+    assert all(str(warning.message).endswith(log.notes) for warning in caught)
     assert pd.Series(log.notes).str.contains(message).any()
 
 
-def test_an_error_code_in_a_disturbance_is_a_lost_sample():
-    frame = FRAME.assign(load=np.where(FRAME.index == 9, -9999, np.sin(FRAME["t"])))
-    with pytest.warns(LogWarning, match="1 row with a missing"):
-        log = read_log(frame, **COLUMNS, disturbance="load")
-    assert np.array_equal(np.concatenate([episode.u[:, 1] for episode in log]), frame["load"].drop(9))
+@pytest.mark.parametrize("cell", ["", "Bad", "1.2.3", 0, -273.15, 3276.7, 1234.5])
+def test_a_short_run_of_bad_cells_in_y_is_missing_samples(saved, cell):
+    frame, rows = FRAME.assign(temp=FRAME["temp"] + 300).astype({"temp": object}), [9, 70, 71, 72, 150]
+    frame.loc[rows, "temp"] = cell
+    with pytest.warns(LogWarning, match="5 rows.*lines 11, 72-74, 152"):
+        (episode,) = read_log(saved(frame), **COLUMNS)
+    assert np.array_equal(episode.y[:, 0], (FRAME["temp"] + 300).mask(FRAME.index.isin(rows)), equal_nan=True)
+    assert np.array_equal(episode.u[:, 0], FRAME["pwm"])
+
+
+def test_an_error_code_in_a_disturbance_is_filled():
+    load = np.sin(FRAME["t"])
+    with pytest.warns(LogWarning, match="'load' .* 1 row"):
+        (episode,) = read_log(FRAME.assign(load=load.mask(FRAME.index == 9, -9999)), **COLUMNS, disturbance="load")
+    assert np.array_equal(episode.u[:, 1], load.mask(FRAME.index == 9, load[8]))
+
+
+@pytest.mark.parametrize(("period", "low"), [(360, 0), (360, -180), (2 * np.pi, -np.pi), (4096, 0)])
+def test_a_signal_that_wraps_is_refused_until_its_period_is_given(period, low):
+    true = FRAME[["temp", "target"]] * period / 200 + low + period / 1000
+    frame = FRAME.assign(**((true - low) % period + low))
+    with pytest.raises(ValueError, match=f"'temp' wraps.*period={period:.12g},"):
+        read_log(frame, **COLUMNS)
+    (episode,) = read_log(frame, **COLUMNS, period=period)
+    turns = (np.hstack([episode.y, episode.setpoint]) - true.to_numpy()) / period
+    assert np.allclose(turns, turns[0, 0].round())
+    assert np.array_equal(read_log(frame, **COLUMNS, period=np.inf)[0].u[:, 0], FRAME["pwm"])
+
+
+def test_a_shaft_that_wraps_at_an_unusual_count_is_pointed_out_and_only_its_channel_is_unwrapped():
+    frame = FRAME.assign(shaft=(37 * FRAME.index + FRAME["temp"]) % 1440)
+    with pytest.warns(LogWarning, match="'shaft' seems to wrap at about 14.*`period`"):
+        read_log(frame, time="t", y="shaft", u="pwm")
+    (episode,) = read_log(frame, time="t", y=["shaft", "temp"], u="pwm", period=[1440, None])
+    assert np.allclose(np.diff(episode.y, axis=0), np.diff(FRAME["temp"])[:, None] + [37, 0])
+
+
+def test_a_fast_plant_that_follows_a_square_wave_does_not_wrap():
+    u = np.tile(np.repeat([20.0, 1000.0], 20), 5)
+    y = np.roll(u, 1) + np.random.default_rng(0).normal(0, 1, ROWS)
+    assert np.array_equal(read_log(FRAME.assign(temp=y, pwm=u), **COLUMNS)[0].y[:, 0], y)
+
+
+def test_sums_of_columns():
+    frame = FRAME.assign(error=FRAME["target"] - FRAME["temp"], P=3.0, I=FRAME["pwm"] - 5, D=2.0)
+    for sums in {"y": "target - error"}, {"setpoint": "temp + error"}, {"u": "P+I + D"}, {"u": "I + 5"}:
+        (episode,) = read_log(frame, **COLUMNS | sums)
+        assert np.allclose(np.hstack([episode.y, episode.u, episode.setpoint]), FRAME.iloc[:, 1:])
+    (episode,) = read_log(frame, **COLUMNS | {"u": "P + I + D"}, controller=PI.replace(dt=0.5, limits=(0, 1500)))
+    assert np.allclose(episode.u[:, 0], FRAME["pwm"].clip(0, 1500))
+    assert_clean(read_log(FRAME.rename(columns={"pwm": "P+I"}), **COLUMNS | {"u": "P+I"}))
+
+
+def test_an_element_may_have_a_unit(saved):
+    path = saved(FRAME.rename(columns={"temp": "q[0] (rad)", "target": "q[1] (rad)"}))
+    assert_clean(read_log(path, **COLUMNS | {"y": "q[0]", "setpoint": "q[1]"}))
+    assert np.array_equal(read_log(path, time="t", y="q", u="pwm")[0].y, FRAME[["temp", "target"]])
+
+
+@pytest.mark.parametrize("style", ["h:mm:ss", "[h]:mm:ss"])
+def test_a_workbooks_durations_run_past_a_day(tmp_path, style):
+    book = openpyxl.Workbook()
+    book.active.append(list(FRAME))
+    for k, row in enumerate(FRAME.to_numpy().tolist()):
+        book.active.append([datetime.timedelta(minutes=20 * k), *row[1:]])
+        book.active.cell(k + 2, 1).number_format = style
+    book.save(tmp_path / "log.xlsx")
+    assert_clean(read_log(tmp_path / "log.xlsx", **COLUMNS), dt=1200)
+
+
+def test_a_matlab_object_is_named_and_the_arrays_beside_it_are_read(tmp_path):
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    def matrix(kind, *parts):
+        return element(14, element(6, struct.pack("<II", kind, 0)) + b"".join(parts))
+
+    handle = matrix(13, element(5, struct.pack("<ii", 2, 1)), element(1, b""), element(6, bytes(8)))
+    FORMATS["a.mat"](FRAME, path := tmp_path / "log.mat")
+    with path.open("ab") as file:
+        file.write(matrix(17, element(1, b"results"), element(1, b"MCOS"), element(1, b"table"), handle))
+    assert_clean(log := read_log(path, **COLUMNS))
+    assert "not read: 'results'" in log.notes[0]
+    with pytest.raises(ValueError, match=r"not read: 'results'\. Save them as arrays"):
+        read_log(path, **COLUMNS | {"y": "results.speed"})
+
+
+def test_a_struct_array_of_mat_73(tmp_path):
+    with h5py.File(path := tmp_path / "log.mat", "w") as file:
+        for name in FRAME:
+            runs = [file.create_dataset(f"#refs#/{name}{i}", data=i * FRAME[[name]].to_numpy().T) for i in (2, 1)]
+            file[f"runs/{name}"] = np.array([[run.ref] for run in runs], dtype=h5py.ref_dtype)
+    assert_clean(read_log(path, **{role: f"runs.1.{name}" for role, name in COLUMNS.items()}))
 
 
 def test_any_callable_may_make_the_controller():
@@ -329,7 +441,11 @@ def test_constants_disturbances_and_a_late_u():
         (FRAME.assign(t=1), {}, "never rises"),
         (HEADER, {}, "no row of numbers"),
         ("", {}, "empty"),
-        ("\0\1\0\2" * 99, {}, "not text"),
+        ("\0\1\0\2" * 99 + "\0\0\1", {}, "binary data"),
+        (FRAME.to_json(orient="records"), {}, "JSON"),
+        (FRAME.to_json(orient="records", lines=True), {}, "JSON"),
+        (CLEAN, {"u": "pwm + kick"}, "no column 'kick'"),
+        (CLEAN, {"period": [360, 360]}, "one for each of the 1 outputs"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 70 and value.isprintable() else "",
 )

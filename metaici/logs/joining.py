@@ -1,0 +1,253 @@
+"""Joining signals that were stored on their own clocks, or only when they changed, into rows.
+
+A signal is *polled* if it was stored at every scan, so that a value that is absent was lost. Otherwise it is
+*compressed*: stored when it had moved by a dead band, and then held; or at the corners of a line, as a swinging door
+does, and then interpolated. The rows are the scans of the output.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from metaici.logs.table import require_size
+
+# A polled signal that is silent for this many of its steps has stopped.
+SILENCE = 10
+
+
+class Stream(NamedTuple):
+    """The stored values of one signal, with the time and the place of each."""
+
+    name: str
+    t: np.ndarray
+    values: np.ndarray
+    places: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Stream":
+        """Some of its values."""
+        return Stream(self.name, self.t[rows], self.values[rows], self.places[rows])
+
+
+class Joined(NamedTuple):
+    """`values` has one column for each stream. `filled` says that the output is compressed, and was filled in."""
+
+    t: np.ndarray
+    values: np.ndarray
+    places: np.ndarray
+    notes: list[tuple[str, bool]]
+    filled: bool
+
+
+def join(streams: list[Stream], roles: list[str], dt: float | None) -> Joined:
+    """Rows on the clock of the first role's densest stream. `dt` is the scan, if it is known and not polled."""
+    restarts = len(_runs(max(streams, key=lambda stream: len(stream.t)), 0)) - 1
+    runs = [_runs(stream, restarts) for stream in streams]
+    if len({len(own) for own in runs}) > 1:
+        raise ValueError(
+            f"The clock of {max(runs, key=len)[0].name!r} goes back, and it is not clear where that of "
+            f"{min(runs, key=len)[0].name!r} does. Save each run in its own file, and give local times with their zone."
+        )
+    parts = [_join_run(list(run), roles, dt) for run in zip(*runs, strict=True)]
+    t, values, places = (np.concatenate([part[i] for part in parts]) for i in range(3))  # type: ignore[misc]
+    longest = max(parts, key=lambda part: len(part.t))
+    return Joined(t, values, places, longest.notes, longest.filled)
+
+
+def _runs(stream: Stream, expected: int) -> list[Stream]:
+    """In the order of time, with one value at each; in several parts if the clock starts again.
+
+    A signal with few values cannot show a restart by itself, so it is told how many are `expected`.
+    """
+    stream = stream.take(np.isfinite(stream.t))
+    if not np.isfinite(stream.values).any():
+        raise ValueError(f"{stream.name!r} has no value with a time.")
+    steps = np.diff(stream.t)
+    if np.sum(steps < 0) > np.sum(steps > 0):
+        stream, steps = stream.take(slice(None, None, -1)), -steps[::-1]
+    back = np.flatnonzero(steps < 0)
+    if len(back) != expected:  # Many steps back are rows out of order, and so are short ones.
+        back = back[steps[back] < -SILENCE * np.median(np.abs(steps))] if 20 * len(back) < len(steps) else back[:0]
+    runs = []
+    for rows in np.split(np.arange(len(stream.t)), back + 1):
+        run = stream.take(rows[np.argsort(stream.t[rows], kind="stable")])
+        again = np.diff(run.t) == 0
+        if np.sum(again & (np.diff(run.values) != 0)) > 0.2 * len(rows) + 10:
+            raise ValueError(f"{stream.name!r} has several values at one time. Export finer stamps, or fewer tags.")
+        runs.append(run.take(np.r_[~again, True]))
+    return runs
+
+
+def _join_run(streams: list[Stream], roles: list[str], dt: float | None) -> Joined:
+    lead = max((s for s, role in zip(streams, roles, strict=True) if role == roles[0]), key=lambda s: len(s.t))
+    inputs = [s for s, role in zip(streams, roles, strict=True) if role == "u" and s is not lead]
+    if len(lead.t) < 2:
+        raise ValueError(f"An episode needs two rows of data or more, and {lead.name!r} has {len(lead.t)}.")
+    if polled := _is_polled(lead):
+        t = times = _polled_scans(lead, inputs)
+    else:
+        t, times = _compressed_scans(lead, inputs, max(s.t[-1] for s in streams), dt)
+    scan = float(np.median(np.diff(t)))
+    sloped = not polled and roles[0] == "y" and _is_sloped(lead, scan)
+
+    columns, notes = [], []
+    for stream, role in zip(streams, roles, strict=True):
+        if stream.t[0] > times[-1] or (_is_polled(stream) and stream.t[-1] < times[0]):
+            raise ValueError(f"{stream.name!r} and {lead.name!r} share no time. Give both from one run, on one clock.")
+        measured = role in ("y", "disturbance")
+        if _is_polled(stream):
+            column, note = _sample_polled(stream, times, scan, measured)
+        else:
+            lines = _is_sloped(stream, scan) and (measured or (sloped and role == "u"))
+            column, note = _sample_compressed(stream, times, scan, role, lines)
+        columns.append(column)
+        notes += note
+    places = lead.places[np.maximum(np.searchsorted(lead.t, times + 0.5 * scan) - 1, 0)]
+    notes.insert(0, (f"The signals have their own times, and were joined on those of {lead.name!r}.", False))
+    return Joined(t, np.column_stack(columns), places, notes, not polled)
+
+
+def _step(stream: Stream) -> float:
+    """The time from one scan to the next: the usual one among the shortest."""
+    gaps = np.diff(stream.t)
+    short = np.quantile(gaps, 0.1, method="lower")
+    return float(np.median(gaps[gaps < 1.75 * short]))
+
+
+def _is_polled(stream: Stream) -> bool:
+    if len(stream.t) < 10:
+        return False
+    gaps, moves = np.diff(stream.t), np.abs(np.diff(stream.values))
+    usual = np.median(gaps)
+    absent = np.sum(gaps > 1.5 * usual)
+    # Compression stores no value twice in a row, and leaves many moves that are just over its dead band.
+    repeats = np.sum((moves == 0) & (gaps < 1.5 * _step(stream)))
+    if repeats > 1 + 0.05 * absent and 2 * np.sum(gaps < 1.5 * _step(stream)) > len(gaps):
+        return True
+    least = np.sum(moves <= 2.5 * moves.min(where=moves > 0, initial=np.inf))
+    return bool(np.mean(np.abs(gaps / usual - 1) < 0.5) > 0.8 and (not absent or least < max(10, absent / 2)))
+
+
+def _is_sloped(stream: Stream, scan: float) -> bool:
+    """Whether the stored points are the corners of a line.
+
+    Under a dead band, a signal that moves far is stored at every scan. So a long silence that is followed by another
+    ends in a small move.
+    """
+    if len(stream.t) < 10:
+        return False
+    moves, long = np.nan_to_num(np.abs(np.diff(stream.values))), np.diff(stream.t) > 2.5 * scan
+    slow = np.sort(moves[:-1][long[:-1] & long[1:]])
+    if len(slow) < 3 or not moves.any():
+        return False
+    noise = np.median(moves[~long]) if long.mean() < 0.5 else 0
+    return bool(slow[-3] > 3 * max(np.quantile(moves[moves > 0], 0.1), noise))
+
+
+def _offsets(t: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """How far each of `t` lies after the nearest of `times`."""
+    return t - times[np.searchsorted((times[1:] + times[:-1]) / 2, t)]
+
+
+def _polled_scans(lead: Stream, inputs: list[Stream]) -> np.ndarray:
+    """The stamps of the output, and those of an input at the same rate where the output lost a value."""
+    step = np.median(np.diff(lead.t))
+    for stream in inputs:
+        if len(stream.t) > 1 and abs(np.median(np.diff(stream.t)) / step - 1) < 0.1:
+            t = stream.t[(stream.t > lead.t[0]) & (stream.t < lead.t[-1])]
+            t = t - (np.median(_offsets(t, lead.t)) if len(t) else 0)
+            return np.union1d(lead.t, t[np.abs(_offsets(t, lead.t)) > 0.75 * step])
+    return lead.t
+
+
+def _compressed_scans(lead: Stream, inputs: list[Stream], end: float, dt: float | None) -> tuple[np.ndarray, ...]:
+    """Even times, and the same on the logger's own clock, which may drift."""
+    gaps = np.concatenate([np.diff(stream.t) for stream in (lead, *inputs)])
+    short, step = gaps[gaps <= np.median(gaps)], min(_step(s) for s in (lead, *inputs) if len(s.t) > 1)
+    # The scan is the longest time of which the gaps are whole multiples, if there is one.
+    tried = (step / parts for parts in range(1, 61))
+    scan = next((scan for scan in tried if np.mean(np.abs(short / scan - np.round(short / scan)) < 0.15) > 0.95), None)
+    if dt and 0.02 < (scan or step) / dt < 50 and abs((scan or 0) / dt - 1) > 0.02:
+        scan, step = None, dt
+    if scan is None:
+        step = step if step == dt else float(f"{np.quantile(np.diff(lead.t), 0.25):.2g}")
+        require_size(rows := int((end - lead.t[0]) / step + 1e-6) + 1, "rows")
+        return (lead.t[0] + step * np.arange(rows),) * 2
+    scan = short.sum() / np.round(short / scan).sum()
+    scans = np.r_[0, np.cumsum(np.maximum(np.round(np.diff(lead.t) / scan), 1))]
+    scan = (lead.t[-1] - lead.t[0]) / scans[-1]
+    require_size(rows := int(scans[-1] + (end - lead.t[-1]) / scan + 0.5) + 1, "rows")
+    t = lead.t[0] + scan * np.arange(rows)
+    return t, t + np.interp(np.arange(rows), scans, lead.t - lead.t[0] - scan * scans)
+
+
+def _latest(stream: Stream, times: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """The position of the value in force at each time, and that value. One stamped up to `reach` later counts."""
+    at = np.searchsorted(stream.t, times + reach, side="right") - 1
+    return at, np.where(at < 0, np.nan, stream.values[at])
+
+
+def _in_step(stream: Stream, times: np.ndarray, scan: float) -> bool:
+    """Whether it is written in the same scans, a moment before or after the output."""
+    t = stream.t[(stream.t >= times[0] - scan / 2) & (stream.t <= times[-1] + scan / 2)]
+    return not len(t) or bool(np.quantile(np.abs(_offsets(t, times)), 0.8) < 0.25 * scan)
+
+
+def _interpolate(stream: Stream, times: np.ndarray, at: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """On straight lines, but not across a failed value, or a jump such as that of an angle which wraps."""
+    moves = np.append(np.abs(np.diff(stream.values)), 0)
+    smooth = moves[at] <= 0.6 * (np.nanmax(stream.values) - np.nanmin(stream.values))
+    return np.where(smooth & (at >= 0), np.interp(times, stream.t, stream.values), held)
+
+
+def _sample_polled(
+    stream: Stream, times: np.ndarray, scan: float, measured: bool
+) -> tuple[np.ndarray, list[tuple[str, bool]]]:
+    step = float(np.median(np.diff(stream.t)))
+    same_rate = abs(step / scan - 1) < 0.1
+    at, column = _latest(stream, times, 0.499 * min(step, scan))
+    age, silent = times - stream.t[at], np.append(np.diff(stream.t), np.inf)[at] > SILENCE * step
+    if measured and same_rate and _in_step(stream, times, scan):
+        return np.where(age > 0.6 * step, np.nan, column), []
+    if measured:
+        at, held = _latest(stream, times, 0.0)
+        column = np.where(at < 0, column, _interpolate(stream, times, at, held))
+    elif not np.any(np.diff(stream.values) == 0):
+        # An input that never repeats may be stored on change, and stand still in manual or at a limit.
+        silent &= (at == len(stream.t) - 1) & (np.nanmin(stream.values) < column) & (column < np.nanmax(stream.values))
+    column[silent & (age > 1.5 * step)] = np.nan
+    pace = f"{max(step / scan, scan / step):.3g} times {'less' if step > scan else 'more'} often than the rows"
+    done = "sampled" if step < scan else "interpolated" if measured else "held"
+    return column, [] if same_rate else [(f"{stream.name!r} is stored {pace}, and was {done}.", False)]
+
+
+def _sample_compressed(
+    stream: Stream, times: np.ndarray, scan: float, role: str, lines: bool
+) -> tuple[np.ndarray, list[tuple[str, bool]]]:
+    # A setpoint that an operator changes between two scans is first seen by the second.
+    at, column = _latest(stream, times, (0.499 if role == "u" or _in_step(stream, times, scan) else 0.001) * scan)
+    moves, gaps = np.nan_to_num(np.abs(np.diff(stream.values))), np.diff(stream.t)
+    # No dead band is as wide as the moves of a step test.
+    steps = role == "u" and not lines and moves.min(where=moves > 0, initial=np.inf) > 0.1 * np.nanstd(stream.values)
+    if role not in ("y", "u", "disturbance") or len(stream.t) < 10 or not moves.any() or steps:
+        return column, [(f"{stream.name!r} is stored when it changes, and each value is held until the next.", False)]
+    if lines:
+        column = _interpolate(stream, times, at, column)
+    if role != "u":
+        # A silence that is far longer than the others, and hides a larger move than any of them, is an outage.
+        long = gaps > SILENCE * np.quantile(gaps, 0.95)
+        outage = np.append(long & (moves > 2 * moves[~long].max()), False)
+        column[outage[at] & (times - stream.t[at] > 0.5 * scan)] = np.nan
+
+    share = min(np.sum((stream.t >= times[0]) & (stream.t <= times[-1] + scan)) / len(times), 1)
+    head = f"{stream.name!r} is stored in {share:.0%} of the rows, with silences of up to {gaps.max() / scan:.0f} rows"
+    if lines:
+        # A swinging door stores a corner where leaving it out would cost two to four times its deviation.
+        chords = stream.values[:-2] + (stream.values[2:] - stream.values[:-2]) * gaps[:-1] / (gaps[:-1] + gaps[1:])
+        error = float(np.nanmedian(np.abs(stream.values[1:-1] - chords))) / 2.5
+    else:
+        error, levels = np.quantile(moves[moves > 0], 0.02), np.unique(stream.values[np.isfinite(stream.values)])
+        if error < 1.5 * np.diff(levels).min() and error < 0.1 * np.std(levels):
+            return column, [(f"{head}. It was held in between, which loses no more than its last digit.", False)]
+    cost = f"about {error:.2g}, or {error / np.nanstd(column):.1%} of its standard deviation"
+    done = "interpolated" if lines else "held"
+    return column, [(f"{head}. It was {done} in between, so compression may have cost moves of {cost}.", True)]

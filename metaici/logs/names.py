@@ -1,0 +1,155 @@
+"""Which columns a name stands for, and which others have to be read with them."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+Column = str | int
+
+# A table with one row for each tag has no more columns than this.
+NARROW = 24
+_EPISODE_COLUMNS = ("episodeindex", "episodeid", "episode")
+_PATH_MARKS = r"[./\\:]"
+
+
+class Wanted(NamedTuple):
+    """The columns that were asked for. With no signals, all are."""
+
+    signals: Sequence[Column] = ()
+    time: Sequence[Column] = ()
+
+    @property
+    def names(self) -> set[str]:
+        """Those that are given by name."""
+        return {column for column in (*self.signals, *self.time) if isinstance(column, str)}
+
+
+class MissingColumn(ValueError):
+    """A log lacks a column that was asked for."""
+
+
+def plain(name: str) -> str:
+    """A name without its letter case, spaces, and a comment mark before it."""
+    return re.sub(r"^[#%]+|[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def letters(name: str) -> str:
+    """A plain name without the marks between the parts of a path."""
+    return re.sub(_PATH_MARKS, "", plain(name))
+
+
+def _without_unit(name: str) -> str:
+    return re.sub(r"\s*(\([^()]*\)|\[[^\[\]]*\])\s*$", "", name)
+
+
+@lru_cache(maxsize=4096)
+def _aliases(name: str) -> list[set[str]]:
+    """What a column answers to, from the strictest: its name, that without brackets, and the ends of its path."""
+    whole = [plain(name), _without_unit(plain(name)), re.sub(r"[(\[].*[)\]]$", "", plain(name))]
+    paths = [re.split(_PATH_MARKS, form) for form in (*whole, re.sub(r"\.?valuey?$", "", whole[-1]))]
+    return [{form} for form in whole] + [{"".join(path[i:]) for i in range(len(path))} for path in paths]
+
+
+def matches(names: Sequence[str], wanted: Column) -> list[int]:
+    """The positions that a name or position stands for, by the strictest rule under which it stands for any."""
+    if not isinstance(wanted, str):
+        return [wanted % len(names)] if -len(names) <= wanted < len(names) else []
+    if not (key := plain(wanted)):
+        return []
+    if exact := [i for i, name in enumerate(names) if name.strip() == wanted.strip()]:
+        return exact
+    keys, aliases = {key, letters(wanted)}, [_aliases(name) for name in names]
+    found = ([i for i, forms in enumerate(rule) if keys & forms] for rule in zip(*aliases, strict=True))
+    return next(filter(None, found), [])
+
+
+def positions(names: Sequence[str], column: Column) -> list[int]:
+    """Where a column lies. The name of a matrix or vector stands for all its columns, name[0], name[1] and so on."""
+    found = matches(names, column)
+    if not found:
+        if not isinstance(column, str):
+            raise MissingColumn(f"There is no column {column}: it has {len(names)}, counted from 0.")
+        near = difflib.get_close_matches(column, names, n=1, cutoff=0.5)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise MissingColumn(f"There is no column {column!r}. Its columns are {listing(names)}.{hint}")
+    stem = names[found[0]].partition("[0]")[0]
+    if len(found) > 1 and not all(names[i].startswith(f"{stem}[{j}]") for j, i in enumerate(found)):
+        raise ValueError(
+            f"{column!r} could be any of the columns {listing([names[i] for i in found])}, at positions {found}. "
+            "Give the exact name or the position."
+        )
+    return found
+
+
+def terms(column: Column) -> list[tuple[float, Column | float]]:
+    """The sign and the column or constant of each term of a sum such as "P + I + D" or "30.0 - error"."""
+    if not isinstance(column, str):
+        return [(1.0, column)]
+    parts = ["+", *re.split(r"(\+|(?<=\s)-(?=\s))", column.replace("\u2212", "-"))]
+    return [
+        (float(f"{sign}1"), float(term) if re.fullmatch(r"\s*-?\d+\.?\d*\s*", term) else term.strip())
+        for sign, term in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def episode_column(names: Sequence[str]) -> int | None:
+    """The column that numbers the episodes, as LeRobot's episode_index does."""
+    return next((i for key in _EPISODE_COLUMNS for i, name in enumerate(names) if plain(name) == key), None)
+
+
+def _words(name: str) -> set[str]:
+    """A single letter keeps its case, since t is a time where T1 is a temperature."""
+    found = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return {word.casefold() if len(word) > 1 else word for word in found}
+
+
+def _without_numbers(words: set[str]) -> set[str]:
+    return {word for word in words if not word.isdigit()}
+
+
+def own_time(names: Sequence[str], signal: int, time: Column) -> int | None:
+    """The time column of one signal, in a table that may have one for each tag.
+
+    It is named after both, as "op time" is for the signal "op" and the time "pv time". Or else it is the nearest of
+    several that are named alike and stand between the signals, as in Time, PV, Time, OP.
+    """
+    named = matches(names, time)[:1]
+    if not named and not isinstance(time, str):
+        return None
+    words, clock = [_words(name) for name in names], _words(names[named[0]] if named else str(time))
+    others = {i: own for i, own in enumerate(words) if i != signal and _without_numbers(own)}
+    shared = {
+        i: len(own & words[signal])
+        for i, own in others.items()
+        if _without_numbers(own & words[signal]) and set() < _without_numbers(own - words[signal]) <= clock
+    }
+    if shared:
+        return max(shared, key=lambda i: (shared[i], -abs(i - signal + 0.5)))
+    alike = [i for i, own in others.items() if _without_numbers(own) == _without_numbers(clock)]
+    if len(alike) < 2 or any(i + 1 in alike for i in alike):
+        return named[0] if named else None
+    after = alike[0] > 0 and alike[-1] == len(names) - 1
+    return min(alike, key=lambda i: ((i > signal) != after, abs(i - signal)))
+
+
+def columns_to_read(names: Sequence[str], wanted: Wanted) -> list[int]:
+    """The wanted columns with their times and episodes; or all, where a name may be a tag in one of the columns."""
+    found = [matches(names, c) or matches(names, re.sub(r"\[\d+\]\s*$", "", str(c))) for c in wanted.signals]
+    if not wanted.signals or (not all(found) and len(names) <= NARROW):
+        return list(range(len(names)))
+    signals = {i for at in found for i in at}
+    # In a list of files, a column may be asked for as "file.column".
+    signals |= {i for i, name in enumerate(names) for c in wanted.names if c.endswith(f".{name}")}
+    times = {own_time(names, i, time) for i in signals for time in wanted.time}
+    times |= {i for time in wanted.time for i in matches(names, time)[:1]}
+    if (episodes := episode_column(names)) is not None:
+        times |= {episodes, *matches(names, "timestamp")}
+    return sorted(signals | {i for i in times if i is not None})
+
+
+def listing(names: Sequence[str]) -> str:
+    """The first names, quoted, for a message."""
+    return ", ".join(repr(name[:60]) for name in names[:30]) + " and more" * (len(names) > 30)

@@ -1,0 +1,99 @@
+"""A historian's long form, with one row for each tag and time: one column for each tag."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from metaici.logs.cells import as_text
+from metaici.logs.clock import is_stamped
+from metaici.logs.names import NARROW, Wanted, matches, plain
+from metaici.logs.table import Table
+
+MAX_TAGS = 20_000
+_TAG = r"tag|name|signal|variable|point|item|field|entity|channel|sensor"
+_VALUE = r"value|^val$|wert$|^state$|^reading$"
+_QUALITY = r"quality|^validity$|^status$"
+
+
+def spread_tags(table: Table, wanted: Wanted) -> Table:
+    """The table with a further column for each tag, if the names that it lacks are tags in one of its columns.
+
+    Where a row holds several values and none is named as the value, the columns are "tag.column".
+    """
+    lacking = [column for column in wanted.signals if isinstance(column, str) and not table.has(column)]
+    if (wanted.signals and not lacking) or len(table.names) > NARROW:
+        return table
+    time = {i for column in wanted.time for i in matches(table.names, column)} | {table.time} - {None}
+    quality = [i for i in table.cells if re.search(_QUALITY, plain(table.names[i]))]
+    words = [i for i in table.cells if i not in {*time, *quality} and _holds_words(table.cells[i])]
+    labels = {i: _distinct(table.cells[i]) for i in words}
+    parts = {part for name in lacking for part in (name, *name.rpartition(".")[::2])}
+    found = {i: sum(bool(matches(tags, part)) for part in parts) for i, (_, tags) in labels.items()}
+    named = {i: bool(re.search(_TAG, plain(table.names[i]))) for i in labels}
+    at = max(labels, key=lambda i: (found[i], named[i]), default=None)
+    if at is None or not (found[at] or named[at]):
+        return table
+    codes, tags = labels.pop(at)
+    values, settled = value_columns(table, {at, *time, *quality})
+    for other, prefixes in labels.values():
+        # Several loops may each have a "PV". Their rows then share a tag and a time, and differ in another label.
+        if time and _repeats(table, time, codes) > 0.3 > _repeats(table, time, both := other * len(tags) + codes):
+            codes, pairs = pd.factorize(both)
+            tags = [f"{prefixes[pair // len(tags)]}.{tags[pair % len(tags)]}" for pair in pairs]
+
+    columns = (
+        [(k, values) for k in range(len(tags))] if settled else [(k, [i]) for k in range(len(tags)) for i in values]
+    )
+    names = [tags[k] if settled else f"{tags[k]}.{table.names[among[0]]}" for k, among in columns]
+    stems = {re.sub(r"\[\d+\]\s*$", "", name) for name in lacking}
+    used = {j for name in {*lacking, *stems} for j in matches(names, name)} if lacking else range(min(len(names), 200))
+    bad = np.any([_is_bad(table.cells[i]) for i in quality], axis=0) if quality else np.zeros(len(codes), dtype=bool)
+    cells = dict(table.cells)
+    for j in used:
+        rows = codes == columns[j][0]
+        own = [table.cells[i][rows] for i in columns[j][1]]
+        # Some historians have a column for each type of value.
+        column = max(own, key=lambda cells: as_text(cells).str.contains(r"\d").sum()) if len(own) > 1 else own[0]
+        cells[len(table.names) + j] = column.astype(object).mask(bad[rows], "Bad") if bad[rows].any() else column
+    return replace(table, names=[*table.names, *names], cells=cells, ragged=True)
+
+
+def value_columns(table: Table, taken: Collection[int | None]) -> tuple[list[int], bool]:
+    """The columns that may hold a tag's value, and whether that is settled by their names or by there being one."""
+    free = [i for i in table.cells if i not in taken and not re.search(_QUALITY, plain(table.names[i]))]
+    named = matches(table.names, "value") or [i for i in free if re.search(_VALUE, plain(table.names[i]))]
+    if named := [i for i in named if i in free]:
+        return named, True
+    numeric = [i for i in free if not _holds_words(table.cells[i]) and not is_stamped(table.cells[i])]
+    return numeric, len(numeric) == 1
+
+
+def _holds_words(column: pd.Series) -> bool:
+    if column.dtype.kind != "O":
+        return False
+    sample = [cell for cell in column.iloc[:: len(column) // 200 + 1].dropna() if not isinstance(cell, str) or cell]
+    words = sum(isinstance(cell, str) and bool(re.search(r"[^\W\d_eE]|^[eE]", cell)) for cell in sample)
+    return 2 * words > len(sample) and not is_stamped(column)
+
+
+def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's code, and the label of each code. Too many to be tags give no labels."""
+    codes, labels = pd.factorize(column if column.dtype == "str" else as_text(column), use_na_sentinel=False)
+    return codes, [str(label) for label in labels] if len(labels) <= MAX_TAGS else []
+
+
+def _repeats(table: Table, time: Collection[int | None], codes: np.ndarray) -> float:
+    """The share of the rows whose code and time have come before."""
+    times = {i: column for i, column in table.cells.items() if i in time}
+    return float(pd.DataFrame(times).assign(code=codes).duplicated().mean())
+
+
+def _is_bad(quality: pd.Series) -> np.ndarray:
+    """Systems disagree on whether 0, 1 or 192 is good, so of codes the commonest is taken to be."""
+    codes, labels = pd.factorize(as_text(quality).str.casefold())
+    usual = np.arange(len(labels)) == np.bincount(codes).argmax()
+    bad = labels.str.contains(r"bad|invalid|fail") | (~usual & labels.str.fullmatch(r"[\d.]+"))
+    return np.asarray(bad)[codes]

@@ -1,0 +1,45 @@
+"""PX4 flight logs: one column "topic.field" for each field, on the clock of its topic."""
+
+import io
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pandas as pd
+
+from metaici.logs.extras import optional
+from metaici.logs.names import Wanted, letters, matches
+from metaici.logs.table import Table, require_size
+
+
+def read_ulog(path: Path, wanted: Wanted) -> Table:
+    """A second instance of a topic is "topic_1". The time is each topic's timestamp, or another field if asked."""
+    pyulog = optional("pyulog")
+    with redirect_stdout(io.StringIO()):  # pyulog prints what it finds wrong.
+        topics = list(pyulog.ULog(str(path), parse_header_only=True).message_formats)
+        named = [[topic for topic in topics if letters(c).startswith(letters(topic))] for c in map(str, wanted.signals)]
+        log = pyulog.ULog(str(path), [topic for some in named for topic in some] if named and all(named) else None)
+
+    names: list[str] = []
+    clocks: dict[int, int] = {}
+    columns = []
+    for topic in log.data_list:
+        fields = [field for field in topic.data if "_padding" not in field]
+        asked = (str(time).rpartition(".")[2] for time in wanted.time)
+        time = next((field for field in asked if field in fields), "timestamp")
+        clocks |= {len(names) + i: len(names) + fields.index(time) for i in range(len(fields))}
+        names += [f"{topic.name}{f'_{topic.multi_id}' if topic.multi_id else ''}.{field}" for field in fields]
+        columns += [topic.data[field] for field in fields]
+    if not names:
+        raise ValueError("It holds no data of the topics that were named. `metaici inspect` lists those that it has.")
+
+    used = {i for column in wanted.signals for i in matches(names, column)} if wanted.signals else set(clocks)
+    require_size(max((len(columns[i]) for i in used), default=0), "rows")
+    cells = {i: pd.Series(columns[i]) for i in used}
+    for i in {clocks[i] for i in used} if wanted.signals else ():
+        microseconds = pd.Series(columns[i], dtype=float)
+        # A topic that has not been published yet is stamped 0, and a damaged stamp may hold anything.
+        cells[i] = pd.to_timedelta(microseconds.where(microseconds.between(1, 2**52)), unit="us")
+    notes = [("Part of the file is damaged, and was skipped.", True)] * bool(log.file_corruption)
+    if changes := sorted({name for _, name, _ in log.changed_parameters if name.endswith(("_P", "_I", "_D", "_K"))}):
+        notes.append((f"These gains were changed in flight: {', '.join(changes)}.", True))
+    return Table(names, cells, "message", clocks=clocks, notes=tuple(notes))
