@@ -5,7 +5,7 @@ Lienard, Pendulum, CartPole, Tanks and Burgers.
 """
 
 from closedloop_envs.continuous import ContinuousPlant
-from closedloop_envs.controllers import PID, Gain, LinearController
+from closedloop_envs.controllers import PID, Cascade, Gain, LinearController
 from closedloop_envs.delay import Delayed
 from closedloop_envs.env import PlantEnv
 from closedloop_envs.family import Family, Parameter
@@ -17,6 +17,7 @@ from closedloop_envs.wrappers import ClosedLoop
 
 __all__ = [
     "PID",
+    "Cascade",
     "ClosedLoop",
     "ContinuousPlant",
     "Controller",

@@ -22,3 +22,14 @@ def like(constant: np.ndarray, x: Array) -> Array:
 def join(*parts: Array) -> Array:
     """Concatenate along the channel axis."""
     return namespace(parts[0]).concat(parts, axis=-1)
+
+
+def times(matrix: np.ndarray, x: Array) -> Array:
+    """A constant (m, n) matrix times each of the (..., n) vectors."""
+    return x @ like(matrix, x).T
+
+
+def clip(x: Array, low: np.ndarray, high: np.ndarray) -> Array:
+    """x within constant bounds. NaN stays NaN."""
+    xp = namespace(x)
+    return xp.minimum(xp.maximum(x, like(low, x)), like(high, x))

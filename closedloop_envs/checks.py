@@ -102,6 +102,11 @@ def positive(name: str, value: Any) -> float:
     return float(number)
 
 
+def same_period(a: float, b: float) -> bool:
+    """Equal, up to the rounding of a sample time that was read off a clock."""
+    return abs(a - b) <= 1e-3 * max(a, b)
+
+
 def choice(name: str, value: Any, *options: Any) -> Any:
     """`value`, if it is one of the options."""
     if value not in options:

@@ -1,10 +1,8 @@
-"""The saturated state-space form to which every built-in controller lowers."""
+"""The saturated state-space form in which the hand-written kernels take a controller."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from closedloop_envs.arrays import Array, join, like, namespace
 
 
 class Law(NamedTuple):
@@ -49,32 +47,35 @@ class Law(NamedTuple):
             fields[name][...] = value
         return cls(**fields)
 
-    def unsaturated(self) -> tuple[np.ndarray, np.ndarray]:
-        """The matrices of C in xc and in v, while no limit is active."""
-        return self.c + self.c_new @ self.a, self.d + self.c_new @ self.b
-
-    def feedback(self, xc: Array, y: Array, setpoint: Array) -> tuple[Array, Array]:
-        """(s, C)."""
-        v = join(setpoint, y)
-        s = _clip(_times(self.a, xc) + _times(self.b, v), self.state_limits)
-        c = _times(self.c, xc) + _times(self.c_new, s) + _times(self.d, v)
-        return s, _clip(c, self.feedback_limits)
-
-    def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
-        """(xc+, u)."""
-        s, c = self.feedback(xc, y, setpoint)
-        demand = r + c
-        u = _clip(demand, self.limits)
-        if not self.a.size:
-            return s, u
-        winding_up = _times(self.freeze, demand - u) * (s - xc) > 0
-        return namespace(y).where(winding_up, xc, s + _times(self.tracking, u - demand)), u
-
-
-def _times(matrix: np.ndarray, x: Array) -> Array:
-    return x @ like(matrix, x).T
-
-
-def _clip(x: Array, limits: np.ndarray) -> Array:
-    xp, bounds = namespace(x), like(limits, x)
-    return xp.minimum(xp.maximum(x, bounds[0]), bounds[1])
+    @classmethod
+    def lower(cls, controller: Any, ny: int) -> "Law":
+        """The law of a `Gain`, a `LinearController` or a textbook `PID`."""
+        forms = {"setpoint_weight", "setpoint_rate", "measurement_filter", "dead_band", "rate_limit", "outer"}
+        if not controller.pure or forms & set(controller.chosen_settings()):
+            raise ValueError(f"{controller!r} has no saturated state-space form.")
+        a, b, c, d = controller.linear(ny) if hasattr(controller, "k") else (None,) * 4
+        limits, error = controller.bounds(ny), np.hstack([np.eye(ny), -np.eye(ny)])
+        nu = limits.shape[1]
+        if d is not None:
+            bound = np.inf if controller.feedback_limit is None else controller.feedback_limit
+            return cls.of(0, ny, nu, d=d @ error, limits=limits, feedback_limits=np.outer([-1, 1], bound))
+        if hasattr(controller, "on"):
+            signals = error if controller.on == "error" else np.eye(2 * ny)
+            a, b, c, d = controller.a, controller.b @ signals, controller.c, controller.d @ signals
+            return cls.of(len(a), ny, nu, a=a, b=b, c=c, d=d, limits=limits)
+        (kp, ki, kd), i_rows, d_rows, _ = controller._layout(ny)
+        dt, tf, ni, nd = controller.dt, controller.derivative_filter, len(i_rows), len(d_rows)
+        slope = kd @ (error if controller.derivative_on == "error" else np.minimum(error, 0))
+        a = np.diag([1.0] * ni + [tf / (tf + dt)] * nd)
+        b = np.vstack([dt * i_rows @ ki @ error, -dt / (tf + dt) * d_rows @ slope])
+        law = cls.of(ni + nd, ny, nu, a=a, b=b, d=kp @ error + slope / (tf + dt), limits=limits)
+        law.c_new[:, :ni] = i_rows.T
+        law.c[:, ni:] = d_rows.T / (tf + dt)
+        if controller.anti_windup == "clamp":
+            law.state_limits[:, :ni] = limits[:, ki.any(axis=1)]
+        elif controller.anti_windup == "conditional":
+            law.freeze[:ni] = i_rows
+        else:
+            integral_time = (i_rows @ np.abs(kp).sum(axis=1)) / (i_rows @ np.abs(ki).sum(axis=1))
+            law.tracking[:ni] = i_rows * dt / np.maximum(controller.tracking_time or integral_time[:, None], dt)
+        return law

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from closedloop_envs.channels import Channels, on_channels, split, stack
 from closedloop_envs.checks import actions, finite
+from closedloop_envs.controllers import check_controller
 from closedloop_envs.rendering import frame
 from closedloop_envs.system import Controller, System
 from closedloop_envs.task import Task
@@ -198,7 +199,8 @@ def _check_plant(plant: System, task: Task) -> int:
     """The size of the plant's state, after one trial step."""
     if not isinstance(plant, System):
         raise ValueError(f"The plant must have the methods init, output and step; got {plant!r}.")
-    _check_dt("plant", plant, task.dt)
+    if (own := getattr(plant, "dt", None)) is not None and not np.isclose(own, task.dt, rtol=1e-6, atol=0):
+        raise ValueError(f"The plant must have the env's sample time, dt={task.dt}; got dt={own}.")
     problem = f"The plant must have the task's {task.ny} outputs and {task.nu} inputs"
     try:
         with np.errstate(all="ignore"):
@@ -210,27 +212,3 @@ def _check_plant(plant: System, task: Task) -> int:
     if y.shape != (1, task.ny) or after.shape != x.shape:
         raise ValueError(f"{problem}; a trial step took state {x.shape} to {after.shape}, output {y.shape}.")
     return x.shape[-1]
-
-
-def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> None:
-    """Refuse a controller made for other dimensions or another sample time."""
-    if isinstance(controller, type) or not isinstance(controller, Controller):
-        raise ValueError(f"The controller must be an object with the methods init and step; got {controller!r}.")
-    _check_dt("controller", controller, dt)
-    problem = f"The controller must map {ny} outputs to {nu} inputs"
-    y = np.ones((1, ny))
-    try:
-        # A one-input law would broadcast against a wider r, so a built-in one is asked for its own width.
-        law = getattr(controller, "law", None)
-        drives = len(law(ny).d) if law else nu
-        shape = controller.step(controller.init(y, y), y, y, np.zeros((1, drives)))[1].shape
-    except (ValueError, IndexError) as error:
-        raise ValueError(f"{problem}; a trial step failed with: {error}") from error
-    if shape != (1, nu):
-        raise ValueError(f"{problem}; it gives {shape[-1]}. Use gains of shape {(nu, ny)}.")
-
-
-def _check_dt(name: str, part: object, dt: float) -> None:
-    own = getattr(part, "dt", None)
-    if own is not None and not np.isclose(own, dt, rtol=1e-6, atol=0):
-        raise ValueError(f"The {name} must have the env's sample time, dt={dt}; got dt={own}.")

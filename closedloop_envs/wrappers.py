@@ -7,12 +7,11 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.arrays import Array, like
+from closedloop_envs.arrays import Array, clip
 from closedloop_envs.checks import actions, positive, setpoint_table
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import check_controller, is_builtin
 from closedloop_envs.env import PlantEnv
 from closedloop_envs.excitation import RandomSteps
-from closedloop_envs.simulator import check_controller
 from closedloop_envs.system import Controller
 
 
@@ -95,14 +94,14 @@ class Limited:
 
     def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
         xc, u = self.controller.step(xc, y, setpoint, r)
-        return xc, u.clip(like(np.array(self.low), u), like(np.array(self.high), u))
+        return xc, clip(u, np.array(self.low), np.array(self.high))
 
 
-def limited(controller: Controller, bounds: np.ndarray, ny: int) -> Controller:
+def limited(controller: Any, bounds: np.ndarray, ny: int) -> Controller:
     """The controller of an actuator with these (2, nu) bounds. A built-in one takes them among its own limits."""
-    if not isinstance(controller, BuiltinController):
+    if not is_builtin(controller):
         return controller if np.isinf(bounds).all() else Limited(controller, tuple(bounds[0]), tuple(bounds[1]))
-    own = controller.law(ny).limits
+    own = controller.bounds(ny)
     if own.shape != bounds.shape:
         raise ValueError(f"The controller must drive {bounds.shape[1]} inputs; it drives {own.shape[1]}.")
     both = np.stack([np.maximum(own[0], bounds[0]), np.minimum(own[1], bounds[1])])

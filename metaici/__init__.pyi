@@ -9,6 +9,7 @@ from .control.tuning import tune as tune
 from .data.collect import collect as collect
 from .data.collect import sample_transitions as sample_transitions
 from .data.controllers import PID as PID
+from .data.controllers import Cascade as Cascade
 from .data.controllers import Gain as Gain
 from .data.controllers import LinearController as LinearController
 from .data.episode import Episode as Episode

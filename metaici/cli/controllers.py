@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from closedloop_envs import PID, Gain, LinearController
+from closedloop_envs.controllers import PID, Cascade, Gain, LinearController
 from closedloop_envs.system import Controller
+from metaici.cli.controller_flags import FLAGS
 
-FLAGS = ("controller", "kp", "ki", "kd", "limits", "derivative_on", "derivative_filter", "anti_windup")
-KINDS: dict[str, Any] = {"pid": PID, "gain": Gain, "linearcontroller": LinearController}
+KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (PID, Gain, LinearController, Cascade)}
+LOOPS = ("outer", "inner")
 
 
 def stated(options: Namespace, logs: list[Path]) -> list[Callable[[float], Controller] | None]:
@@ -41,10 +42,10 @@ def _from_file(file: Path, log: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is neither TOML nor JSON in UTF-8 ({error}).") from error
     settings = _keywords(content)
     for pattern, table in content.items():
-        if isinstance(table, dict):
-            flat = not any(isinstance(value, dict) for value in table.values())
+        if isinstance(table, dict) and pattern.strip().lower() not in LOOPS:
+            flat = not any(isinstance(value, dict) and key not in LOOPS for key, value in table.items())
             if flat and (pattern == log.name or log.absolute().match(pattern)):  # A name may hold brackets.
-                settings |= _keywords(table)
+                settings = _merge(settings, _keywords(table))
             elif pattern == log.name.partition(".")[0] or not any(mark in pattern for mark in ".*"):
                 raise ValueError(
                     f'{file}: a table is named after a log, in quotes, as in ["{log.name}"]; got {pattern!r}.'
@@ -56,19 +57,50 @@ def _from_file(file: Path, log: Path) -> dict[str, Any]:
 
 def _keywords(table: dict[str, Any]) -> dict[str, Any]:
     """A table's own settings, spelled as a constructor takes them."""
-    return {
-        key.strip().lower().replace("-", "_"): value.strip().lower() if isinstance(value, str) else value
-        for key, value in table.items()
-        if not isinstance(value, dict)
-    }
+    found = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if not isinstance(value, dict):
+            found[name] = value.strip().lower() if isinstance(value, str) else value
+        elif name in LOOPS:
+            found[name] = _keywords(value)
+    return found
 
 
-def _build(settings: dict[str, Any], dt: float) -> Controller:
-    kind = KINDS.get(str(settings.get("type", "pid")))
+def _merge(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    loops = {name: _merge(settings[name], changes[name]) for name in LOOPS if name in settings and name in changes}
+    return settings | changes | loops
+
+
+def _nest(settings: dict[str, Any]) -> dict[str, Any]:
+    """A cascade's settings, each in its loop's table. Those of u go to the inner loop, and others to the outer one."""
+    nested: dict[str, Any] = {"outer": {}, "inner": {}}
+    for name, value in settings.items():
+        loop, _, own = name.partition("_")
+        if name in ("inner_output", *LOOPS):
+            nested = _merge(nested, {name: value})
+        elif loop in LOOPS:
+            nested[loop][own] = value
+        else:
+            of_u = name in ("limits", "rate_limit", "feedforward")
+            for loop in LOOPS if name in ("dt", "anti_windup") else [LOOPS[of_u]]:
+                nested[loop][name] = value
+    return nested
+
+
+def _build(settings: dict[str, Any], dt: float) -> Any:
+    cascade = any(name.partition("_")[0] in LOOPS for name in settings)
+    kind = KINDS.get(str(settings.get("type", "cascade" if cascade else "pid")))
     if kind is None:
-        raise ValueError(f"The controller's type must be PID, Gain or LinearController; got {settings['type']!r}.")
-    keywords = ({} if kind is Gain else {"dt": dt}) | {key: value for key, value in settings.items() if key != "type"}
+        raise ValueError(
+            f"The controller's type must be PID, Gain, LinearController or Cascade; got {settings['type']!r}."
+        )
+    keywords = {key: value for key, value in settings.items() if key != "type"}
     try:
+        if kind is Cascade:
+            nested = _nest(keywords)
+            return Cascade(**nested | {name: _build(nested[name], dt) for name in LOOPS})
+        keywords = keywords if kind is Gain else {"dt": dt} | keywords
         return (PID.from_standard if kind is PID and "kc" in keywords else kind)(**keywords)
     except (TypeError, ValueError) as error:
         raise ValueError(f"The controller's settings {settings} do not make a {kind.__name__}: {error}") from error

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from metaici import __version__
+from metaici.cli.controller_flags import add_flags
 
 EPILOG = """\
 example:
@@ -52,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("logs", type=Path, nargs=logs, metavar="LOG", help="text, XLSX, MAT, Parquet, NPZ or ULog")
         own.add_argument("--json", action="store_true", help="print one JSON object in place of text")
         _columns(own, recorded=name != "simulate")
-        _controller(own)
+        add_flags(own)
         return own
 
     command(
@@ -121,22 +122,3 @@ def _columns(own: argparse.ArgumentParser, recorded: bool) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, where it is ambiguous")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--encoding", metavar="NAME", help="for text that is not UTF-8, UTF-16 or Windows-1252")
-
-
-def _controller(own: argparse.ArgumentParser) -> None:
-    group = own.add_argument_group(
-        "controller",
-        "Give each flag once for all logs, or once per log. With none, a model's own controller is tried, and then "
-        "one is recovered from the log.",
-    )
-    add = group.add_argument
-    each: dict[str, Any] = {"action": "append", "type": float}
-    add("--kp", **each, help="C = kp e + ki integral(e) + kd de/dt, with e = setpoint - y")
-    add("--ki", **each, help="per second")
-    add("--kd", **each, help="times seconds")
-    add("--limits", **each, metavar=("LOW", "HIGH"), nargs=2, help="of u")
-    add("--derivative-on", action="append", choices=["error", "measurement"])
-    add("--derivative-filter", **each, metavar="SECONDS")
-    add("--anti-windup", action="append", choices=["clamp", "conditional", "back_calculation"])
-    add("--controller", action="append", type=Path, metavar="FILE", help="its settings in TOML or JSON")
-    add("--open-loop", action="store_true", help="use no controller")

@@ -116,7 +116,7 @@ def _read(paths: list[Path], keywords: dict[str, Any], given: Any, known: Any, o
     if not auto[0].referenced:
         return Source(path, log, "unknown", [*notes, "No setpoint is named, so the data are fitted directly."])
 
-    if known is not None and len(known.law(log[0].ny).d) == log[0].nu - log[0].disturbances:
+    if known is not None and known.inputs(log[0].ny) == log[0].nu - log[0].disturbances:
         episodes = [episode.under(known) for episode in log]
         if (check := check_law(episodes)).residual < 0.05 and check.agrees:
             return Source(path, episodes, "model", [*notes, f"Controller: the model's own. {check}"], check.residual)

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from closedloop_envs.arrays import Array
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import BuiltinController, has_feedback
 from closedloop_envs.tracing import Untraceable
 from metaici.codegen.program import Program
 
@@ -34,6 +34,8 @@ def _trace(controller: Any, nc: int, ny: int, nu: int, from_u: bool) -> Program 
             r = r - controller.feedback(xc, y, setpoint)
         return *controller.step(xc, y, setpoint, r), *[r] * from_u
 
+    if from_u and not has_feedback(controller):
+        return None
     try:
         program = Program.of(step, [nc, ny, ny, nu, 0], nc + ny)
     except Untraceable:

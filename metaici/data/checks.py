@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.data.episode import Episode, same_period
+from closedloop_envs.checks import same_period
+from metaici.data.episode import Episode
 
 
 class Signature(NamedTuple):

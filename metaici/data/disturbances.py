@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from closedloop_envs.arrays import Array, join
-from closedloop_envs.controllers import PID, Gain, LinearController
+from closedloop_envs.arrays import Array, join, times
+from closedloop_envs.controllers import PID, BuiltinController, Gain, LinearController
 from closedloop_envs.system import Controller
 
 GAINS: dict[type, tuple[str, ...]] = {PID: ("kp", "ki", "kd"), Gain: ("k",), LinearController: ("c", "d")}
@@ -14,7 +14,7 @@ GAINS: dict[type, tuple[str, ...]] = {PID: ("kp", "ki", "kd"), Gain: ("k",), Lin
 
 @dataclass(frozen=True)
 class Widened:
-    """A user's own controller on the first `nu` inputs. On the others, u = r."""
+    """A controller on the first `nu` inputs, with its feedforward from the others. On those, u = r."""
 
     controller: Controller
     nu: int
@@ -23,13 +23,27 @@ class Widened:
         return self.controller.init(y0, setpoint0, None if u0 is None else u0[..., : self.nu])
 
     def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
-        xc, u = self.controller.step(xc, y, setpoint, r[..., : self.nu])
-        return xc, join(u, r[..., self.nu :])
+        own, measured = r[..., : self.nu], r[..., self.nu :]
+        xc, u = self.controller.step(xc, y, setpoint, own + feedforward(self.controller, measured, self.nu))
+        return xc, join(u, measured)
+
+
+def feedforward(controller: Any, measured: Array, nu: int) -> Array:
+    """F d: what a controller adds to its `nu` inputs for the (..., disturbances) measured ones."""
+    gain, extra = getattr(controller, "feedforward", None), measured.shape[-1]
+    if gain is None or not isinstance(controller, BuiltinController):
+        return 0.0
+    if gain.shape != (nu, extra) and (min(nu, extra) != 1 or gain.size != nu * extra):
+        raise ValueError(
+            f"With {nu} inputs and {extra} measured disturbances, feedforward must have shape {(nu, extra)}; got "
+            f"{gain.tolist()}. Pass the signals that it acts on as `disturbance`."
+        )
+    return times(gain.reshape(nu, extra), measured)
 
 
 def widened(controller: Any, ny: int, nu: int, extra: int) -> Controller:
     """The controller of `nu` inputs, with `extra` more on which C = 0 and there is no limit."""
-    if type(controller) not in GAINS:
+    if type(controller) not in GAINS or {"feedforward", "rate_limit"} & set(controller.chosen_settings()):
         return Widened(controller, nu)
     changes: dict[str, Any] = {}
     for name in GAINS[type(controller)]:
@@ -38,7 +52,7 @@ def widened(controller: Any, ny: int, nu: int, extra: int) -> Controller:
             matrix = np.atleast_2d(gain) if gain.ndim else gain * np.eye(nu, ny)
             changes[name] = np.pad(matrix, ((0, extra), (0, 0)))
     if controller.limits is not None:
-        changes["limits"] = np.hstack([controller.law(ny).limits, np.outer([-np.inf, np.inf], np.ones(extra))])
+        changes["limits"] = np.hstack([controller.bounds(ny), np.outer([-np.inf, np.inf], np.ones(extra))])
     if getattr(controller, "feedback_limit", None) is not None:
         changes["feedback_limit"] = np.append(controller.feedback_limit * np.ones(nu), np.ones(extra))
     return controller.replace(**changes)

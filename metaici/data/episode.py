@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import positive
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.checks import positive, same_period  # noqa: F401
+from closedloop_envs.controllers import Cascade, check_controller, count_inputs, is_builtin
 from closedloop_envs.system import Controller
 from metaici.data.arrays import bridge_gaps, held, hold_gaps, is_constant, signal
-from metaici.data.disturbances import widened
+from metaici.data.disturbances import Widened, feedforward, widened
 from metaici.data.replay import Replay, anchored_replay, replay
 
 
@@ -74,7 +74,11 @@ class Episode:
             raise ValueError("u is missing. Pass u, or a controller with the r or setpoint that drove it.")
         given = {} if u is None else {"u": signal("u", u, gaps=True)}
         _check_rows(outputs, given)
-        nu = given["u"].shape[1] if given else count_inputs(controller, filled[0], np.shape(r))  # type: ignore[arg-type]
+        nu = given["u"].shape[1] if given else count_inputs(controller, ny, *np.shape(r)[1:2])  # type: ignore[arg-type]
+        if isinstance(controller, Cascade) and setpoint is not None and not is_constant(setpoint, ny):
+            check_controller(controller, ny, nu, dt)
+            if (outer := signal("setpoint", setpoint, gaps=True)).shape[1] == ny - 1:
+                setpoint = np.insert(outer, controller.inner_output % ny, 0.0, axis=1)
         optional = {"r": (r, nu), "setpoint": (setpoint, ny)}
         for name, (value, channels) in optional.items():
             if value is not None and not is_constant(value, channels):
@@ -85,6 +89,11 @@ class Episode:
             if given[name].shape != (rows, channels):
                 raise ValueError(f"{name} must have shape {(rows, channels)}; got {np.shape(value)}.")  # type: ignore[arg-type]
 
+        measured = np.zeros((rows, 0)) if disturbance is None else hold_gaps(signal("disturbance", disturbance, True))
+        if len(measured) not in (rows, len(outputs)):
+            raise ValueError(f"disturbance must have the {rows} rows of u; got {measured.shape}.")
+        measured, extra = measured[:rows], measured.shape[1]
+
         referenced = r is not None or setpoint is not None
         derived = controller is not None and not referenced
         closed = np.full(rows, controller is not None)
@@ -93,22 +102,19 @@ class Episode:
         else:
             check_controller(controller, ny, nu, dt)
             xc0 = controller.init(filled[0], given["setpoint"][0])
+            added = given["r"] + feedforward(controller, measured, nu)
             if u is None:
-                given["u"] = signal("u", replay(controller, xc0, filled, given["setpoint"], given["r"]).u)
+                given["u"] = signal("u", replay(controller, xc0, filled, given["setpoint"], added).u)
             elif derived:
                 given["u"] = hold_gaps(given["u"])
-                given["r"] = replay(controller, xc0, filled, given["setpoint"], given["u"], True).r
+                given["r"] = replay(controller, xc0, filled, given["setpoint"], given["u"], True).r - added
                 closed = ~saturated(controller, given["u"], ny)
             elif np.isnan(given["u"]).any():
-                lawful = anchored_replay(controller, outputs, given["setpoint"], given["r"], given["u"]).u
+                lawful = anchored_replay(controller, outputs, given["setpoint"], added, given["u"]).u
                 given["u"] = signal("u", _fill_from(lawful, given["u"]))
-        extra, whole = 0, controller
-        if disturbance is not None:
-            measured = hold_gaps(signal("disturbance", disturbance, gaps=True))
-            if len(measured) not in (rows, len(outputs)):
-                raise ValueError(f"disturbance must have the {rows} rows of u; got {np.shape(disturbance)}.")  # type: ignore[arg-type]
-            given |= {name: np.hstack([given[name], measured[:rows]]) for name in ("u", "r")}
-            extra = measured.shape[1]
+        whole: Any = controller
+        if extra:
+            given |= {name: np.hstack([given[name], measured]) for name in ("u", "r")}
             whole = None if controller is None else widened(controller, ny, nu, extra)
         self._set(y=outputs, y_filled=filled, closed=closed, **given)
         self.__dict__.update(
@@ -253,34 +259,6 @@ def _names(names: Mapping[str, Sequence[str]], **sizes: int) -> dict[str, list[s
     return listed
 
 
-def count_inputs(controller: Controller, y0: np.ndarray, r_shape: tuple[int, ...] = ()) -> int:
-    """How many inputs the controller drives."""
-    if isinstance(controller, type):
-        raise ValueError(f"controller must be an instance, {controller.__name__}(...); got the class itself.")
-    if not isinstance(controller, Controller):
-        raise ValueError(
-            "controller must be a Gain, a PID, a LinearController or an object with their `init` and `step` "
-            f"methods; got {type(controller).__name__}. For python-control use LinearController.from_control."
-        )
-    if isinstance(controller, BuiltinController):
-        return len(controller.law(len(y0)).d)
-    r = np.zeros(r_shape[1] if len(r_shape) == 2 else 1)
-    return np.size(controller.step(controller.init(y0, y0), y0, y0, r)[1])
-
-
-def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> None:
-    """Refuse a controller made for other dimensions or another sample time."""
-    drives = count_inputs(controller, np.ones(ny), (1, nu))
-    if drives != nu:
-        raise ValueError(
-            f"With {ny} outputs the controller drives {drives} inputs, but there are {nu}. "
-            f"Give its gains as ({nu}, {ny}) matrices."
-        )
-    own = getattr(controller, "dt", None)
-    if own is not None and not same_period(own, dt):
-        raise ValueError(f"The controller runs at dt={own:g} but the data at dt={dt:g}. They must be equal.")
-
-
 def same_controller(a: Controller | None, b: Controller | None) -> bool:
     """a == b. A user's dataclass with arrays in it has no answer to that, and then equals only itself."""
     try:
@@ -289,14 +267,10 @@ def same_controller(a: Controller | None, b: Controller | None) -> bool:
         return False
 
 
-def same_period(a: float, b: float) -> bool:
-    """Equal, up to the rounding of a sample time that was read off a clock."""
-    return abs(a - b) <= 1e-3 * max(a, b)
-
-
-def saturated(controller: Controller, u: np.ndarray, ny: int) -> np.ndarray:
+def saturated(controller: Any, u: np.ndarray, ny: int) -> np.ndarray:
     """The rows of u in which an input sits at a built-in controller's limit."""
-    if not isinstance(controller, BuiltinController):
+    own = controller.controller if isinstance(controller, Widened) else controller
+    if not is_builtin(own):
         return np.zeros(len(u), dtype=bool)
-    low, high = controller.law(ny).limits
-    return ((u <= low) | (u >= high)).any(axis=1)
+    low, high = own.bounds(ny)
+    return ((u[:, : len(low)] <= low) | (u[:, : len(low)] >= high)).any(axis=1)

@@ -40,7 +40,7 @@ def shortcomings(task: list[Episode]) -> list[str]:
         found.append("The excitation is a single sine, which shows the plant at one frequency only.")
     if len(long) == min(len(task), 8) and _one_way(long):
         found.append("y moves in one direction only, so the data do not show friction, or the way back.")
-    limited = [e for e in task if getattr(e.controller, "limits", None) is not None]
+    limited = [e for e in task if getattr(e.own_controller, "limits", None) is not None]
     share = sum(saturated(e.controller, e.u, e.ny).sum() for e in limited) / sum(map(len, task))
     if share > 0.7:
         found.append(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import is_builtin
 from metaici._util.differences import variation
 from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
@@ -145,7 +145,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
 def _rescaled(given: Trial) -> Trial:
     """The law times the factor that best matches the steps of u, between rows on which u is free."""
     controller = given.controller
-    unlimited = controller.replace(limits=None) if isinstance(controller, BuiltinController) else controller
+    unlimited = controller.replace(limits=None) if is_builtin(controller) else controller
     u, r = (np.concatenate([getattr(record, name) for record in given.records]) for name in "ur")
     lawful = u - given.but(controller=unlimited).errors * given.scale
     free = (u > u.min(axis=0)) & (u < u.max(axis=0))

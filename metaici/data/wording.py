@@ -58,7 +58,7 @@ def changes(given: Any, rival: Trial) -> list[str]:
 
     parts = _gain_changes(given, found, ny)
     u = np.concatenate([record.u for record in rival.records])
-    old, new = given.law(ny).limits, found.law(ny).limits
+    old, new = given.bounds(ny), found.bounds(ny)
     if np.any(np.where(np.isfinite(new), ~np.isclose(old, new), [u.min(axis=0) < old[0], u.max(axis=0) > old[1]])):
         parts.append(f"the limits are {short(found.limits)}")
     shown = {"derivative_on": found.kd.any(), "anti_windup": found.ki.any() and found.limits is not None}
@@ -73,7 +73,7 @@ def changes(given: Any, rival: Trial) -> list[str]:
 
 
 def _gain_changes(given: PID, found: PID, ny: int) -> list[str]:
-    old, new = (dict(zip(("kp", "ki", "kd"), pid._gains(ny), strict=True)) for pid in (given, found))
+    old, new = (dict(zip(("kp", "ki", "kd"), pid.gains(ny), strict=True)) for pid in (given, found))
     moved = [name for name in old if _differ(old[name], new[name])]
     parts = [f"{name} is {short(new[name])} (not {short(old[name])})" for name in moved]
     if any(np.sum(old[name] * new[name]) < 0 for name in moved):

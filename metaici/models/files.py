@@ -4,12 +4,12 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from closedloop_envs.controllers import check_controller, count_inputs
 from closedloop_envs.system import Controller
 from closedloop_envs.wrappers import Limited
 from metaici._util import archive
 from metaici.data.checks import Signature
 from metaici.data.disturbances import Widened, widened
-from metaici.data.episode import check_controller
 from metaici.learners.contract import Learner
 from metaici.models.model import Model
 from metaici.models.prior import Prior
@@ -53,8 +53,10 @@ def load(
     if kind == "prior":
         return Prior(weights, signature, parts["learner"])
     extra, whole = description["disturbances"], parts["controller"]
-    if controller is not None and not is_built_in("controller", controller):
-        whole = widened(whole, signature.ny, signature.nu - extra, extra) if extra else whole
+    if whole is not None:
+        driven = signature.nu - extra
+        if extra and count_inputs(whole, signature.ny, driven) == driven:
+            whole = widened(whole, signature.ny, driven, extra)
         check_controller(whole, *signature)
     profile = Profile(**archive.group(arrays, "profile"))
     return Model(weights, signature, whole, profile, tuple(description["notes"]), description["names"], extra)

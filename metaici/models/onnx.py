@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import has_feedback
 from metaici._util.writing import require_replaceable, write_file
 from metaici.models.model import Model
 from metaici.operators.contract import tensors
@@ -33,7 +33,7 @@ class _Step(torch.nn.Module):
         super().__init__()
         self.plant = model.operator.build(tensors(model.weights.params), tensors(model.weights.constants))
         if model.operator.kind == "loop" and model.controller is not None:
-            if not (isinstance(model.controller, BuiltinController) or hasattr(model.controller, "feedback")):
+            if not has_feedback(model.controller):
                 raise ValueError(
                     "A loop operator's plant holds its controller, so that needs a method "
                     f"feedback(xc, y, setpoint) to be exported; {type(model.controller).__name__} has none."

@@ -5,7 +5,7 @@ from typing import Any
 import metaici
 
 NAMES = {
-    "controller": ("Gain", "PID", "LinearController"),
+    "controller": ("Gain", "PID", "LinearController", "Cascade"),
     "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic"),
     "learner": ("Context", "MAML", "HybridMAML"),
 }

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count
+from closedloop_envs.controllers import check_controller, count_inputs
 from closedloop_envs.system import Controller, System
 from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
 from metaici.data.disturbances import widened
-from metaici.data.episode import Episode, check_controller, count_inputs, same_controller
+from metaici.data.episode import Episode, same_controller
 from metaici.operators.contract import Weights, tensors
 from metaici.systems.equilibria import engaged, holding_input
 from metaici.systems.loops import Drive, open_loop, run, unroll
@@ -93,7 +94,7 @@ def controller_of(model: "Model", controller: Controller | None) -> Controller |
     if controller is None or same_controller(controller, model.controller):
         return model.controller
     driven = model.nu - model.disturbances
-    if model.disturbances and count_inputs(controller, model.profile.y_mean, (1, driven)) == driven:
+    if model.disturbances and count_inputs(controller, model.ny, driven) == driven:
         controller = widened(controller, model.ny, driven, model.disturbances)
     check_controller(controller, model.ny, model.nu, model.dt)
     return controller

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import is_builtin
 from closedloop_envs.system import Controller, System
 from metaici._util.differences import jacobian
+from metaici.data.disturbances import Widened
 from metaici.systems.profile import Profile
 
 
@@ -37,8 +38,12 @@ def holding_input(plant: System, x: np.ndarray, profile: Profile) -> np.ndarray:
 
 def integrates(controller: Controller, ny: int) -> bool:
     """Whether the controller has a pole on or outside the unit circle, and so does not forget its start."""
-    if isinstance(controller, BuiltinController):
-        a = controller.law(ny).a
+    if isinstance(controller, Widened):
+        return integrates(controller.controller, ny)
+    if is_builtin(controller):
+        if getattr(getattr(controller, "inner", controller), "rate_limit", None) is not None:
+            return True  # It moves on from the u that it last gave.
+        a = controller.linear(ny)[0]
     else:
         zero = np.zeros(ny)
         xc = controller.init(zero, zero)

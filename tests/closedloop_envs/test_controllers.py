@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from closedloop_envs import PID, Controller, Gain, LinearController
+from closedloop_envs import PID, Cascade, Controller, Gain, LinearController
 from closedloop_envs.controllers import feedback
 
 DT = 0.1
@@ -17,6 +17,18 @@ CONTROLLERS = [
     Gain(KP, feedback_limit=0.8, limits=(-1, 1.5)),
     *[PID(KP, KI, KD, dt=DT, limits=(-1, 1.5), derivative_filter=0.2, anti_windup=mode) for mode in MODES],
     LinearController(0.5 * KP, KI, KD, KP, dt=DT, limits=(-1, 1.5)),
+    PID(
+        KP,
+        KI,
+        KD,
+        dt=DT,
+        setpoint_weight=[0.5, 1],
+        setpoint_rate=2,
+        measurement_filter=0.2,
+        dead_band=0.01,
+        rate_limit=9,
+        limits=(-1, 1.5),
+    ),
 ]
 
 
@@ -98,6 +110,77 @@ def test_pid_follows_its_recursion(gains, limits, mode, on, tf):
     assert_allclose(run(pid, *data), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("form", ["subtract", "cut"])
+def test_pid_with_every_form_follows_its_recursion(form):
+    y, setpoint, r = (signal[:, 0] for signal in signals())
+    s = m = y[0]
+    integral, u, expected = 0.0, 0.0, []
+    for k in range(len(y)):
+        s, before, m = s + np.clip(setpoint[k] - s, -0.05, 0.05), m, (0.3 * m + DT * y[k]) / (0.3 + DT)
+        e = 0 if abs(s - m) <= 0.2 else s - m - 0.2 * np.sign(s - m) * (form == "subtract")
+        integral += 2.0 * DT * e
+        demand = r[k] + 1.2 * (e - 0.6 * s) + integral - 0.1 * (m - before) / DT
+        u = np.clip(np.clip(demand, u - 0.4, u + 0.4), -1, 1.5)
+        integral += (u - demand) / 4
+        expected.append(u)
+    forms = {"setpoint_weight": 0.4, "setpoint_rate": 0.5, "measurement_filter": 0.3, "dead_band": 0.2, "rate_limit": 4}
+    windup = {"limits": (-1, 1.5), "anti_windup": "back_calculation", "tracking_time": 0.4}
+    pid = PID(1.2, 2.0, 0.1, dt=DT, derivative_on="measurement", dead_band_form=form, **forms, **windup)
+    assert_allclose(run(pid, *signals())[:, 0], expected, atol=1e-12)
+    # Of all those, only the filter is felt around the loop.
+    z = np.exp(0.7j)
+    linear = (1.2 + 2.0 * DT / (1 - 1 / z) + 0.1 * (1 - 1 / z) / DT) * DT / (0.3 + DT - 0.3 / z)
+    assert pid.to_control()(z) == pytest.approx(linear)
+
+
+def test_with_no_weight_on_the_setpoint_the_clamp_is_that_of_arduinos_p_on_measurement():
+    y, setpoint, r = signals()
+    y, setpoint = y + 300, setpoint + 300
+    total, expected = 0.5, []
+    for k in range(len(y)):
+        total = np.clip(total + 2.0 * DT * (setpoint[k] - y[k]) * (k > 0) - 1.2 * (y[k] - y[max(k - 1, 0)]), -1, 1.5)
+        expected.append(total)
+    found = run(PID(1.2, 2.0, dt=DT, limits=(-1, 1.5), setpoint_weight=0), y, setpoint, 0 * r, np.array([0.5]))
+    assert_allclose(found, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("inner_output", [0, 1])
+def test_a_cascade_is_one_loop_driving_the_setpoint_of_another(inner_output):
+    outer, inner = PID(1.2, 2.0, dt=DT, limits=(-1, 1)), PID(0.5, 3.0, 0.01, dt=DT, limits=(-2, 2))
+    cascade, (y, setpoint, r) = Cascade(outer, inner, inner_output=inner_output), signals(2, 1)
+    target = run(outer, y[:, [1 - inner_output]], setpoint[:, [1 - inner_output]], 0 * r)
+    assert_allclose(run(cascade, y, setpoint, r), run(inner, y[:, [inner_output]], target, r))
+    assert run(cascade, y, setpoint, 0 * r, np.array([0.7]))[0] == pytest.approx(0.7)
+    first, second = (loop.to_control()(1j) for loop in (outer, inner))
+    assert_allclose(cascade.to_control(2)(1j)[0, [1 - inner_output, inner_output]], [first * second, second])
+    assert Cascade(**cascade.settings()) == cascade != cascade.replace(limits=(0, 1))
+
+
+class Doubled(PID):
+    def step(self, xc, y, setpoint, r):
+        return super().step(xc, setpoint + 2 * (y - setpoint), setpoint, r)
+
+
+class Scaled(Gain):
+    def __init__(self, factor):
+        super().__init__(1.0)
+        self.factor = factor
+
+    def feedback(self, xc, y, setpoint):
+        return self.factor * super().feedback(xc, y, setpoint)
+
+
+@pytest.mark.parametrize(("own", "same"), [(Doubled(0.4, 1, dt=DT), PID(0.8, 2, dt=DT)), (Scaled(3), Gain(3))])
+def test_a_subclass_is_run_as_it_is_written(own, same):
+    assert_allclose(run(own, *signals()), run(same, *signals()))
+    y = np.array([0.3])
+    xc = same.init(y, y)
+    assert_allclose(feedback(own, xc, y, 0 * y, y), same.feedback(xc, y, 0 * y))
+    assert own.to_control()(1j) == pytest.approx(same.to_control()(1j))
+    assert not own.pure
+    assert own == own.replace() and Scaled(2) != own != PID(0.4, 1, dt=DT)
+
+
 def test_tracking_time_defaults_to_the_integral_time():
     pid = PID(1.2, 2.0, dt=DT, limits=(-1, 1), anti_windup="back_calculation")
     expected = textbook_pid((1.2, 2.0, 0.0), *signals(), (-1, 1), "back_calculation", tracking_time=0.6)
@@ -105,7 +188,7 @@ def test_tracking_time_defaults_to_the_integral_time():
 
 
 def test_pid_without_integral_action_has_no_pole_at_one():
-    assert np.abs(np.linalg.eigvals(PID(1, 0, 0.2, dt=DT, derivative_filter=0.1).law(1).a)).max() < 1
+    assert np.abs(np.linalg.eigvals(PID(1, 0, 0.2, dt=DT, derivative_filter=0.1).linear(1)[0])).max() < 1
 
 
 def test_standard_form():
@@ -205,15 +288,22 @@ def test_feedback_of_a_builtin_ignores_the_actuator_limit():
         (lambda: Gain(1, feedback_limit=-1), "feedback_limit"),
         (lambda: Gain(1, limits=(1, 0)), "limits"),
         (lambda: Gain(1, limits=5), "limits"),
-        (lambda: Gain([1, 2, 3]).law(2), "2 outputs"),
-        (lambda: Gain(1, limits=([0, 0, 0], 1)).law(2), "limits for 3"),
+        (lambda: Gain([1, 2, 3]).bounds(2), "2 outputs"),
+        (lambda: Gain(1, limits=([0, 0, 0], 1)).bounds(2), "limits for 3"),
         (lambda: PID(1, dt=0), "dt"),
+        (lambda: PID(1, dt=DT, setpoint_rate=0), "setpoint_rate must be positive"),
+        (lambda: PID(1, dt=DT, dead_band=-1), "dead_band must be 0 or more"),
+        (lambda: PID(1, dt=DT, measurement_filter=[1, 2, 3]).bounds(2), "measurement_filter for 3"),
+        (lambda: Cascade(PID(1, dt=1), PID(1, dt=DT)), "one sample time"),
+        (lambda: Cascade(Gain(1), Cubic()), "inner loop must be"),
+        (lambda: Cascade(Gain(1), Gain(1)).bounds(1), "two outputs"),
+        (lambda: LinearController.from_control(control.tf(1, [1, 1], None), dt=DT), "dt=None"),
         (lambda: PID(1, dt=DT, derivative_filter=-1), "derivative_filter"),
         (lambda: PID(1, dt=DT, anti_windup="none"), "anti_windup"),
         (lambda: PID(1, dt=DT, derivative_on="y"), "derivative_on"),
-        (lambda: PID([1, 2], 0.5, dt=DT).law(2), "one shape"),
+        (lambda: PID([1, 2], 0.5, dt=DT).bounds(2), "one shape"),
         (lambda: LinearController(np.eye(2), [1, 2, 3], [1, 2], 0, dt=DT), "b must have shape"),
-        (lambda: LinearController(0.5, 1, 1, 0, dt=DT, on="both").law(1), "2 columns"),
+        (lambda: LinearController(0.5, 1, 1, 0, dt=DT, on="both").bounds(1), "2 columns"),
         (lambda: LinearController.from_control(control.tf([1, 1, 1], [1, 0]), dt=DT), "derivative_filter"),
         (lambda: LinearController.from_control(control.tf(1, [1, 1])), "Pass dt"),
         (lambda: LinearController.from_control(control.tf(1, [1, 1], 0.2), dt=DT), "sample time 0.2"),

@@ -293,7 +293,7 @@ def test_bad_keywords_are_refused(keywords, names):
         (lambda env: env.with_plant(None), "init, output and step"),
         (lambda env: env.with_plant(ContinuousPlant(lambda x, u: x, dt=3, order=3, ny=1)), "2 outputs"),
         (lambda env: env.with_plant(ContinuousPlant(lambda x, u: x, dt=1, order=2, ny=2)), "sample time"),
-        (lambda env: PlantEnv(env.plant, env.task, controller=Gain([1, 1])), "it gives 1"),
+        (lambda env: PlantEnv(env.plant, env.task, controller=Gain([1, 1])), "it drives 1"),
         (lambda env: PlantEnv(env.plant, env.task, render_mode="ansi"), "render_mode"),
         (lambda env: gym.make("Tanks-OpenLoop-v0", controller=env.controller), "ClosedLoop"),
         (lambda env: Task.tracking((1, 1), (0, 1), dt=1), "y_range"),

@@ -44,7 +44,7 @@ def test_the_families_and_their_rewards_unroll_to_themselves(name):
 @pytest.mark.parametrize("controller", CONTROLLERS)
 def test_the_controllers_unroll_to_themselves(controller):
     rng = np.random.default_rng(0)
-    agree(controller.step, *(rng.normal(size=(40, width)) for width in (len(controller.law(2).a), 2, 2, 2)))
+    agree(controller.step, *(rng.normal(size=(40, width)) for width in (len(controller.linear(2)[0]), 2, 2, 2)))
 
 
 @pytest.mark.filterwarnings("error")

@@ -25,7 +25,7 @@ def test_y_has_as_many_rows_as_u_or_one_more(rows):
         ({"y": ["a"] * 11}, "real numbers"),
         ({"u": None}, "u is missing"),
         ({"dt": 0}, "dt"),
-        ({"controller": PID(1, dt=0.2)}, "dt=0.2 but the data at dt=0.1"),
+        ({"controller": PID(1, dt=0.2)}, "dt=0.1; got dt=0.2"),
         ({"controller": Gain([[1.0], [2.0]])}, "drives 2 inputs"),
         ({"controller": 3.0}, "controller must be"),
     ],
