@@ -97,7 +97,9 @@ def _join_run(streams: list[Stream], roles: list[str], dt: float | None) -> Join
         if _is_polled(stream):
             column, note = _sample_polled(stream, times, scan, measured)
         else:
-            lines = _is_sloped(stream, scan) and (measured or (sloped and role == "u"))
+            # The steps of a test in manual look like corners too, but never come in neighbouring scans.
+            lively = role == "u" and (sloped or np.diff(stream.t).min(initial=np.inf) < 1.5 * scan)
+            lines = (measured or lively) and _is_sloped(stream, scan)
             column, note = _sample_compressed(stream, times, scan, role, lines)
         columns.append(column)
         notes += note
@@ -106,41 +108,41 @@ def _join_run(streams: list[Stream], roles: list[str], dt: float | None) -> Join
     return Joined(t, np.column_stack(columns), places, notes, not polled)
 
 
-def _step(stream: Stream) -> float:
-    """The time from one scan to the next: the usual one among the shortest."""
-    gaps = np.diff(stream.t)
-    short = np.quantile(gaps, 0.1, method="lower")
-    return float(np.median(gaps[gaps < 1.75 * short]))
-
-
 def _is_polled(stream: Stream) -> bool:
+    """Whether nearly all steps are equal, and nothing shows that the signal was left out for standing still."""
     if len(stream.t) < 10:
         return False
-    gaps, moves = np.diff(stream.t), np.abs(np.diff(stream.values))
+    gaps, moves = np.diff(stream.t), np.nan_to_num(np.abs(np.diff(stream.values)))
     usual = np.median(gaps)
-    absent = np.sum(gaps > 1.5 * usual)
-    # Compression stores no value twice in a row, and leaves many moves that are just over its dead band.
-    repeats = np.sum((moves == 0) & (gaps < 1.5 * _step(stream)))
-    if repeats > 1 + 0.05 * absent and 2 * np.sum(gaps < 1.5 * _step(stream)) > len(gaps):
+    absent = gaps > 1.75 * usual
+    if np.mean(np.abs(gaps / usual - 1) < 0.75) < 0.9:
+        return False
+    if not absent.any():
         return True
-    least = np.sum(moves <= 2.5 * moves.min(where=moves > 0, initial=np.inf))
-    return bool(np.mean(np.abs(gaps / usual - 1) < 0.5) > 0.8 and (not absent or least < max(10, absent / 2)))
+    # Stored on change, no value stands twice in a row, though many differ by the last digit.
+    on_change = np.sum(moves == 0) <= 1 + 0.05 * absent.sum() and _smallest_moves(moves) >= max(10, absent.sum() / 2)
+    return not on_change and (absent.sum() < 10 or np.median(moves[absent]) >= 0.5 * np.median(moves))
+
+
+def _smallest_moves(moves: np.ndarray) -> int:
+    """How many moves are hardly larger than the smallest. They pile up at a dead band, or at the last digit."""
+    return int(np.sum((moves > 0) & (moves <= 2.5 * moves.min(where=moves > 0, initial=np.inf))))
 
 
 def _is_sloped(stream: Stream, scan: float) -> bool:
-    """Whether the stored points are the corners of a line.
-
-    Under a dead band, a signal that moves far is stored at every scan. So a long silence that is followed by another
-    ends in a small move.
-    """
-    if len(stream.t) < 10:
+    """Whether the stored points are the corners of a line, and not the moves past a dead band."""
+    gaps, moves = np.diff(stream.t), np.abs(np.diff(stream.values))
+    # The last value, and one that is stored because the longest silence has run out, need not have moved.
+    moved = np.isfinite(moves) & (gaps < 0.98 * gaps.max(initial=0)) & (np.arange(len(gaps)) < len(gaps) - 1)
+    long = gaps > 1.5 * scan
+    if np.sum(long & moved) < 8:
         return False
-    moves, long = np.nan_to_num(np.abs(np.diff(stream.values))), np.diff(stream.t) > 2.5 * scan
-    slow = np.sort(moves[:-1][long[:-1] & long[1:]])
-    if len(slow) < 3 or not moves.any():
-        return False
-    noise = np.median(moves[~long]) if long.mean() < 0.5 else 0
-    return bool(slow[-3] > 3 * max(np.quantile(moves[moves > 0], 0.1), noise))
+    # Under a dead band, a signal that moves far is stored at every scan, so two silences have a small move between.
+    silent = gaps > 2.5 * scan
+    slow, moves = moves[moved & silent & np.roll(silent, -1)], moves[moved]
+    if np.sum(moves == 0) > 1 + 0.002 * len(moves) or _smallest_moves(moves) < min(0.25 * len(moves), long.sum() / 2):
+        return True
+    return bool(len(slow) > 2 and long.mean() > 0.5 and np.quantile(slow, 0.8) > 3 * np.quantile(moves, 0.1))
 
 
 def _offsets(t: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -162,22 +164,33 @@ def _polled_scans(lead: Stream, inputs: list[Stream]) -> np.ndarray:
 def _compressed_scans(lead: Stream, inputs: list[Stream], end: float, dt: float | None) -> tuple[np.ndarray, ...]:
     """Even times, and the same on the logger's own clock, which may drift."""
     gaps = np.concatenate([np.diff(stream.t) for stream in (lead, *inputs)])
-    short, step = gaps[gaps <= np.median(gaps)], min(_step(s) for s in (lead, *inputs) if len(s.t) > 1)
-    # The scan is the longest time of which the gaps are whole multiples, if there is one.
-    tried = (step / parts for parts in range(1, 61))
-    scan = next((scan for scan in tried if np.mean(np.abs(short / scan - np.round(short / scan)) < 0.15) > 0.95), None)
-    if dt and 0.02 < (scan or step) / dt < 50 and abs((scan or 0) / dt - 1) > 0.02:
-        scan, step = None, dt
+    scan = _common_step(gaps)
+    if dt and 0.02 < (scan or gaps.min()) / dt < 50 and abs((scan or 0) / dt - 1) > 0.02:
+        step, scan = dt, None
+    elif scan is None:
+        step = float(f"{np.quantile(gaps, 0.1):.2g}")
     if scan is None:
-        step = step if step == dt else float(f"{np.quantile(np.diff(lead.t), 0.25):.2g}")
         require_size(rows := int((end - lead.t[0]) / step + 1e-6) + 1, "rows")
         return (lead.t[0] + step * np.arange(rows),) * 2
-    scan = short.sum() / np.round(short / scan).sum()
     scans = np.r_[0, np.cumsum(np.maximum(np.round(np.diff(lead.t) / scan), 1))]
     scan = (lead.t[-1] - lead.t[0]) / scans[-1]
     require_size(rows := int(scans[-1] + (end - lead.t[-1]) / scan + 0.5) + 1, "rows")
     t = lead.t[0] + scan * np.arange(rows)
     return t, t + np.interp(np.arange(rows), scans, lead.t - lead.t[0] - scan * scans)
+
+
+def _common_step(gaps: np.ndarray) -> float | None:
+    """The longest time of which the gaps are whole multiples, but for jitter. None if there is none."""
+    gaps = np.sort(gaps)[:: len(gaps) // 2000 + 1]
+    for parts in range(1, 61):
+        step = gaps[len(gaps) // 30] / parts
+        # Each estimate is good enough to count the steps in gaps twice as long.
+        for reach in parts * 2.0 ** np.arange(9):
+            counts = np.round(gaps / step)
+            step = gaps[counts <= reach].sum() / counts[counts <= reach].sum()
+        if np.mean(np.abs(gaps / step - np.round(gaps / step)) < 0.2) > 0.95:
+            return float(step)
+    return None
 
 
 def _latest(stream: Stream, times: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
@@ -211,8 +224,8 @@ def _sample_polled(
     if measured:
         at, held = _latest(stream, times, 0.0)
         column = np.where(at < 0, column, _interpolate(stream, times, at, held))
-    elif not np.any(np.diff(stream.values) == 0):
-        # An input that never repeats may be stored on change, and stand still in manual or at a limit.
+    elif np.sum(np.diff(stream.values) == 0) < 3:
+        # An input that does not repeat may be stored on change, and stand still in manual or at a limit.
         silent &= (at == len(stream.t) - 1) & (np.nanmin(stream.values) < column) & (column < np.nanmax(stream.values))
     column[silent & (age > 1.5 * step)] = np.nan
     pace = f"{max(step / scan, scan / step):.3g} times {'less' if step > scan else 'more'} often than the rows"
@@ -231,7 +244,7 @@ def _sample_compressed(
     if role not in ("y", "u", "disturbance") or len(stream.t) < 10 or not moves.any() or steps:
         return column, [(f"{stream.name!r} is stored when it changes, and each value is held until the next.", False)]
     if lines:
-        column = _interpolate(stream, times, at, column)
+        column = np.where(times - stream.t[at] < 0.25 * scan, column, _interpolate(stream, times, at, column))
     if role != "u":
         # A silence that is far longer than the others, and hides a larger move than any of them, is an outage.
         long = gaps > SILENCE * np.quantile(gaps, 0.95)
