@@ -37,7 +37,7 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
     # Plain numbers throughout, the usual case, need none of the care below.
     if decimal != "," and all(table.cells[i].dtype == "str" for i in wanted):
         with suppress(ValueError):
-            return _finite({i: table.cells[i].astype(float).to_numpy() for i in wanted})
+            return _finite({i: table.cells[i].replace("", "nan").astype(float).to_numpy() for i in wanted})
     found, texts = {}, {}
     for i in wanted:
         column = table.cells[i]

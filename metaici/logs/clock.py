@@ -56,6 +56,8 @@ def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
     spaced = (re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", label).lower() for label in labels)
     words = [word for label in spaced for word in re.findall(r"[^\W\d_]{2,}|[sh](?=\W*$)", label)]
     named = {unit for unit, pattern in _WORDS.items() for word in words if re.fullmatch(pattern, word)}
+    if table.names[i] == "Time_ms" and 3e10 < np.nanmedian(values) < 8e10:  # WinCC's serial date, times a million.
+        return Clock(values / 1e6 - 25_569, "d")
     if len(named) == 1:
         return Clock(values, named.pop())
     middle, step = np.nanmedian(values), _mean_step(values)
@@ -66,17 +68,18 @@ def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
         if 6e8 < middle * UNITS[unit] < 4e9 and (unit != "s" or step < 100):  # Unix time, from 1989 to 2096.
             return Clock(values, unit)
     # A serial date counts days, so its steps are round in seconds, or far too fine for so large a number.
-    in_days = _is_round(86400 * step) and not _is_round(step)
+    in_days = not _is_round(step) and (_is_round(86400 * step) or 0 < step < 7e-4)
     if 30_000 < middle < 80_000 and in_days:  # A spreadsheet's, from 1900.
         return Clock(values - 25_569, "d")
-    if 722_000 < middle < 767_000 and (in_days or (0 < step < 1e-3 and not _is_round(step))):  # MATLAB's, from year 0.
+    if 722_000 < middle < 767_000 and in_days:  # MATLAB's, from the year 0.
         return Clock(values - 719_529, "d")
     return Clock(values, None)
 
 
 def _mean_step(values: np.ndarray) -> float:
-    steps = np.abs(np.diff(values[np.isfinite(values)]))
-    return float(steps[steps <= 1.5 * np.median(steps)].mean()) if len(steps) else 0.0
+    """The mean of the shortest steps, whatever the order of the rows, and however many tags share a time."""
+    steps = np.diff(np.unique(values[np.isfinite(values)]))
+    return float(steps[steps <= 1.5 * np.quantile(steps, 0.1)].mean()) if len(steps) else 0.0
 
 
 def _is_round(value: float) -> bool:

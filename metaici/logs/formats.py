@@ -109,6 +109,8 @@ def _read_text(text: str, wanted: Wanted) -> Table:
     require_size(max(text.count("\n"), text.count("\r")), "rows")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     separator, found = text_layout(text, wanted)
-    if holds_pairs(text, wanted, separator.join(found.names) if found.named else ""):
+    # Any sentence would pass for a header of words between spaces.
+    headed = found.named or (separator != " " and found.width > 1 and found.names[-1:] != [f"column {found.width - 1}"])
+    if holds_pairs(text, wanted, separator.join(found.names) if headed else "", found.named):
         return read_pairs(text, wanted)
     return read_delimited(text, wanted, separator, found)

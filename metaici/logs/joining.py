@@ -259,7 +259,7 @@ def _sample_compressed(
         error = float(np.nanmedian(np.abs(stream.values[1:-1] - chords))) / 2.5
     else:
         error, levels = np.quantile(moves[moves > 0], 0.02), np.unique(stream.values[np.isfinite(stream.values)])
-        if error < 1.5 * np.diff(levels).min() and error < 0.1 * np.std(levels):
+        if moves[moves > 0].min() < 1.5 * np.diff(levels).min() and error < 0.1 * np.std(levels):
             return column, [(f"{head}. It was held in between, which loses no more than its last digit.", False)]
     cost = f"about {error:.2g}, or {error / np.nanstd(column):.1%} of its standard deviation"
     done = "interpolated" if lines else "held"

@@ -58,16 +58,18 @@ def _sample_keys(text: str) -> tuple[Counter[str], int, int]:
     return Counter(key for own in keys for key in own), sum(map(bool, keys)), len(lines)
 
 
-def holds_pairs(text: str, wanted: Wanted, header: str) -> bool:
-    """Whether a text is keys and values, and not a table. `header` is the line that holds wanted names, if any."""
-    if any(not isinstance(column, str) for column in (*wanted.signals, *wanted.time)):
-        return False
-    if header and not any(key for key, _ in _pairs(header)) and not _STAMP.match(header):
+def holds_pairs(text: str, wanted: Wanted, header: str, named: int) -> bool:
+    """Whether a text is keys and values, and not a table.
+
+    header: the line that would be its header as a table, if any. It holds `named` of the wanted names.
+    """
+    headed = bool(header) and not any(True for _ in _pairs(header))
+    if (headed and named > 1) or any(not isinstance(column, str) for column in (*wanted.signals, *wanted.time)):
         return False
     counts, keyed, lines = _sample_keys(text)
     names = [_name(key) for key, count in counts.items() if count > max(1, keyed / 20)]
     asked = any(matches(names, re.sub(r"\[\d+\]$", "", str(column))) for column in wanted.signals)
-    return asked or counts["Stats"] > 1 or (bool(names) and 2 * keyed > lines)
+    return asked or counts["Stats"] > 1 or (bool(names) and 2 * keyed > lines and not headed)
 
 
 def read_pairs(text: str, wanted: Wanted) -> Table:

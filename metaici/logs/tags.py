@@ -82,7 +82,16 @@ def _holds_words(column: pd.Series) -> bool:
 def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's code, and the label of each code. Too many to be tags give no labels."""
     codes, labels = pd.factorize(column if column.dtype == "str" else as_text(column), use_na_sentinel=False)
-    return codes, [str(label) for label in labels] if len(labels) <= MAX_TAGS else []
+    if len(labels) > MAX_TAGS:
+        return codes, []
+    # A rare spelling of a tag is a slip, while a common one may be another tag.
+    counts, same = np.bincount(codes), np.arange(len(labels))
+    usual: dict[str, int] = {}
+    for code in np.argsort(-counts, kind="stable"):
+        first = usual.setdefault(plain(str(labels[code])).rstrip("."), code)
+        same[code] = first if 10 * counts[code] < counts[first] else code
+    kept, same = np.unique(same, return_inverse=True)
+    return same[codes], [str(label) for label in labels[kept]]
 
 
 def _repeats(table: Table, time: Collection[int | None], codes: np.ndarray) -> float:

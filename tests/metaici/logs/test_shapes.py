@@ -76,6 +76,9 @@ HISTORIANS = {
         long(WIDE.assign(state="Running", flow=1.5)).assign(Tag=lambda f: "[plc]Area 1/TIC101/" + f["Tag"].str.upper()),
         {},
     ),
+    "long, with serial dates": (stack(CHANGES).assign(t=lambda f: 45323.5 + f["t"] / 86400), {}),
+    "long, with a slip in a tag": (long().assign(Tag=lambda f: f["Tag"].mask(f.index == 9, "PV.")), {}),
+    "long, with node ids": (long().assign(Tag=lambda f: "ns=2;s=Line." + f["Tag"]), {}),
     "long, of two loops": (
         pd.concat([long(QUIET).assign(Loop="TIC1"), long().assign(Loop="TIC2")]),
         {"y": "TIC2.pv", "u": "TIC2.op", "setpoint": "TIC2.sp"},
@@ -217,7 +220,10 @@ KLIPPER = (
     "Stats {t:.1f}: gcodein=0  mcu: mcu_awake=0.010 freq=72000780 heater_bed: target=60 temp=59.8 pwm=0.250 "
     "chamber: temp=31.0 sysload=0.22 print_time=5.1 extruder: target={sp} temp={pv} pwm={op}"
 )
-CONFIG = "[extruder]\npid_kp = 22.2\nmax_temp = 250\ngcode = SET_HEATER_TEMPERATURE HEATER=extruder TARGET=200\n" * 300
+CONFIG = (
+    "# give it time to heat\n"
+    + "[extruder]\npid_kp = 22.2\nmax_temp = 250\ngcode = SET_HEATER_TEMPERATURE HEATER=extruder TARGET=200\n" * 300
+)
 HEATER = {"y": "extruder.temp", "u": "extruder.pwm", "setpoint": "extruder.target"}
 SERIAL = {
     "equals": ("t={t} pv={pv} op={op} sp={sp}", {}),
