@@ -108,6 +108,7 @@ def _read_text(text: str, wanted: Wanted) -> Table:
         raise _unsupported(other)
     require_size(max(text.count("\n"), text.count("\r")), "rows")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # A serial monitor's colours.
     separator, found = text_layout(text, wanted)
     # Any sentence would pass for a header of words between spaces.
     headed = found.named or (separator != " " and found.width > 1 and found.names[-1:] != [f"column {found.width - 1}"])

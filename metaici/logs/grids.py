@@ -143,7 +143,9 @@ def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Table:
         frame = cells(fitting[0]).iloc[found.start :].reset_index(drop=True)
     require_size(len(frame), "rows")
     used = {0, *columns_to_read(found.names, wanted)}
-    return _table(found.names, {i: frame[i].fillna("#N/A") for i in used}, found, "row", None)
+    return _table(
+        found.names, {i: pd.Series(frame[i].to_numpy(na_value="#N/A"), dtype=object) for i in used}, found, "row", None
+    )
 
 
 def _table(names: list[str], cells: dict[int, pd.Series], found: Layout, word: str, decimal: str | None) -> Table:

@@ -39,7 +39,7 @@ class Joined(NamedTuple):
 
 
 def join(streams: list[Stream], roles: list[str], dt: float | None) -> Joined:
-    """Rows on the clock of the first role's densest stream. `dt` is the scan, if it is known and not polled."""
+    """Rows on the clock of the first role's densest stream. `dt` is the scan, where the stamps show none."""
     restarts = len(_runs(max(streams, key=lambda stream: len(stream.t)), 0)) - 1
     runs = [_runs(stream, restarts) for stream in streams]
     if len({len(own) for own in runs}) > 1:
@@ -164,12 +164,9 @@ def _polled_scans(lead: Stream, inputs: list[Stream]) -> np.ndarray:
 def _compressed_scans(lead: Stream, inputs: list[Stream], end: float, dt: float | None) -> tuple[np.ndarray, ...]:
     """Even times, and the same on the logger's own clock, which may drift."""
     gaps = np.concatenate([np.diff(stream.t) for stream in (lead, *inputs)])
-    scan = _common_step(gaps)
-    if dt and 0.02 < (scan or gaps.min()) / dt < 50 and abs((scan or 0) / dt - 1) > 0.02:
-        step, scan = dt, None
-    elif scan is None:
+    if (scan := _common_step(gaps)) is None:
         step = float(f"{np.quantile(gaps, 0.1):.2g}")
-    if scan is None:
+        step = dt if dt and 0.02 < step / dt < 50 else step  # Further off, the clock counts some other unit.
         require_size(rows := int((end - lead.t[0]) / step + 1e-6) + 1, "rows")
         return (lead.t[0] + step * np.arange(rows),) * 2
     scans = np.r_[0, np.cumsum(np.maximum(np.round(np.diff(lead.t) / scan), 1))]

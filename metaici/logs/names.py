@@ -33,7 +33,7 @@ class MissingColumn(ValueError):
 
 def plain(name: str) -> str:
     """A name without its letter case, spaces, and a comment mark before it."""
-    return re.sub(r"^[#%]+|[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", name).strip().casefold())
+    return re.sub(r"^[#%]+|[\s_\ufeff]|(?<!^)-", "", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def letters(name: str) -> str:
@@ -88,7 +88,8 @@ def terms(column: Column) -> list[tuple[float, Column | float]]:
     """The sign and the column or constant of each term of a sum such as "P + I + D" or "30.0 - error"."""
     if not isinstance(column, str):
         return [(1.0, column)]
-    parts = ["+", *re.split(r"(\+|(?<=\s)-(?=\s))", column.replace("\u2212", "-"))]
+    text = re.sub(r"^\s*-", "0 - ", column.replace("\u2212", "-"))
+    parts = ["+", *re.split(r"(\+|(?<=\s)-(?=\s))", text)]
     return [
         (float(f"{sign}1"), float(term) if re.fullmatch(r"\s*-?\d+\.?\d*\s*", term) else term.strip())
         for sign, term in zip(parts[::2], parts[1::2], strict=True)
@@ -145,6 +146,7 @@ def columns_to_read(names: Sequence[str], wanted: Wanted) -> list[int]:
     signals |= {i for i, name in enumerate(names) for c in wanted.names if c.endswith(f".{name}")}
     times = {own_time(names, i, time) for i in signals for time in wanted.time}
     times |= {i for time in wanted.time for i in matches(names, time)[:1]}
+    times |= {i - 1 for i in signals if i and wanted.time}
     if (episodes := episode_column(names)) is not None:
         times |= {episodes, *matches(names, "timestamp")}
     return sorted(signals | {i for i in times if i is not None})

@@ -1,7 +1,8 @@
 """Lines of `key=value` or `key: value`, as Klipper and serial sketches write them: one column for each key.
 
 The words and the `section:` before a key are part of its name, as in "heater_bed.temp". A clock time at the start of
-a line, or the number in Klipper's "Stats 12.5:", is the log's own time.
+a line, or the number in Klipper's "Stats 12.5:", is the log's own time. A number at the start of a line is the column
+"stamp", as it may count anything.
 """
 
 import re
@@ -20,6 +21,7 @@ _WORD = r"(?:[^\W\d]|@)[\w.@-]*+(?:\[\d+\])?"
 _STAMP = re.compile(
     r"(?:.{0,60}?\b)?(Stats) (\d+\.\d+):"
     r"|\[?((?:\d+[-/.]\d+[-/.]\d+[ T])?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?)\]?"
+    r"|(?:[EWIDV] \(|\[ *)?(\d+\.?\d*)[\]),:;]?(?=\s*[^\W\d])"
 )
 # A key and its value, or else a section. Marlin gives a target after a slash, and may start a line with "ok".
 _TOKEN = re.compile(
@@ -36,7 +38,7 @@ def _pairs(line: str) -> Iterator[tuple[str, str]]:
     """The keys and values of one line. Its own time has the key "" or "Stats"."""
     section = ""
     if stamp := _STAMP.match(line):
-        yield stamp[1] or "", stamp[2] or stamp[3]
+        yield stamp[1] or "", stamp[2] or stamp[3] or stamp[4]
     for key, value, target, colon in _TOKEN.findall(line, stamp.end() if stamp else 0):
         if colon:
             section = f"{key.rpartition(' ')[2]} "
@@ -63,7 +65,7 @@ def holds_pairs(text: str, wanted: Wanted, header: str, named: int) -> bool:
 
     header: the line that would be its header as a table, if any. It holds `named` of the wanted names.
     """
-    headed = bool(header) and not any(True for _ in _pairs(header))
+    headed = bool(header) and not any(key or ":" in value for key, value in _pairs(header))
     if (headed and named > 1) or any(not isinstance(column, str) for column in (*wanted.signals, *wanted.time)):
         return False
     counts, keyed, lines = _sample_keys(text)
@@ -96,7 +98,7 @@ def read_pairs(text: str, wanted: Wanted) -> Table:
 
     keys = [*found, *sorted(common - set(found))]
     names = [_name(key) for key in keys]
-    time = next((keys.index(key) for key in ("Stats", "") if key in found), None)
+    time = next((keys.index(key) for key in ("Stats", "") if key in found and (key or ":" in found[key][1][-1])), None)
     cells = {
         i: pd.Series(values, numbers, dtype=str).str.strip('"') for i, (numbers, values) in enumerate(found.values())
     }

@@ -73,7 +73,7 @@ class Rows:
             self.episodes = np.pad(episodes, (0, len(self.t) - len(episodes)), mode="edge")
         for role in {"setpoint", "manual"} & set(self.signals):
             # Historians write these only when they change.
-            if np.isnan(self.signals[role]).mean() > 0.45:
+            if np.isnan(self.signals[role]).sum() > 0.45 * self.signals[role].size:
                 self.signals[role] = pd.DataFrame(self.signals[role]).ffill().to_numpy()
                 self._note(f"The {role} column is mostly empty, so each value is held until the next.")
         untimed = np.isnan(self.t)

@@ -35,7 +35,7 @@ class Channel(NamedTuple):
 
 def name_of(source: Sources) -> str:
     """What messages call a log."""
-    if isinstance(source, list | tuple):
+    if isinstance(source, list | tuple) and source:
         return ", ".join(map(name_of, source[:3])) + f" and {len(source) - 3} more" * (len(source) > 3)
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"The {type(source).__name__}"
 
@@ -129,7 +129,7 @@ class _Files:
     def __init__(self, source: Sources, wanted: Wanted, options: dict[str, Any]) -> None:
         sources = list(source) if isinstance(source, list | tuple) else [source]
         if not sources:
-            raise ValueError("The list of files is empty.")
+            raise ValueError("It holds no file.")
         paths = [Path(one) if isinstance(one, str | os.PathLike) else None for one in sources]
         require_size(sum(path.stat().st_size for path in paths if path), "bytes")
         self.wanted, self.tables, several = wanted, [], len(sources) > 1

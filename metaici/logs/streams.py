@@ -77,25 +77,41 @@ def _time_columns(table: Table, signal: int, time: Sequence[Column], signals: se
     own: list[tuple[int, ...]] = [] if table.time is None else [(table.time,)]
     if not own and episode_column(table.names) is not None:
         own = [(i,) for i in matches(table.names, "timestamp")[:1]]
-    if not time or (own and not table.has(time[0]) and str(time[0]).casefold() in ("t", "time", "timestamp")):
+    if own and (not time or (not table.has(time[0]) and str(time[0]).casefold() in ("t", "time", "timestamp"))):
         return own
-    paired = dict.fromkeys(own_time(table.searched(0), whole, column) for column in time)
-    named = dict.fromkeys(i for column in time for i in matches(table.searched(column), column)[:1])
-    options = [
-        tuple(i for i in at if i is not None and i in table.cells and i not in signals) for at in (paired, named)
-    ]
-    if set(named) & signals:
-        raise ValueError(
-            f"The column {table.names[min(set(named) & signals)]!r} is given twice. Each signal needs its own."
-        )
-    if len(options[0]) < len(time) == len(options[1]) and len(paired) == 1:  # The time of each tag was named.
-        options.pop()
-    elif len(named) < len(time) and (len(signals) > 1 or not any(options)) and len(options[0]) < len(paired):
+    header = table.searched(0)
+    if not time:
+        if any(
+            len({own_time(header, i, name) for i in signals if i < len(header)} - {None}) > 1 for name in ("t", "time")
+        ):
+            raise ValueError("It has a time column for each signal. Name one of them as `time`.")
+        return []
+
+    named = tuple(dict.fromkeys(i for column in time for i in matches(table.searched(column), column)[:1]))
+    if twice := set(named) & signals:
+        raise ValueError(f"The column {table.names[min(twice)]!r} is given twice. Each signal needs its own.")
+    found = dict.fromkeys(own_time(header, whole, column) for column in time) if whole < len(header) else named
+    paired = tuple(i for i in found if i is not None and i in table.cells and i not in signals)
+    if not paired and len(named) < len(time):
         for column in time:
             positions(table.searched(column), column)
-    if not (options := [at for at in dict.fromkeys(options) if 0 < len(at) <= 2]):
-        raise ValueError(f"time must be one column, or a date column and a time column; got {list(time)!r}.")
-    return options
+    if len(time) > 1 and len(paired) == 1 and len(named) > 1:  # Each tag's time was named, and its name tells whose.
+        return [paired]
+    if len(named) > 2 or (len(named) == 2 and any(min(named) < i < max(named) for i in signals)):
+        return [(max((i for i in named if i < whole), default=min(named)),)]
+    beside = (whole - 1,) if paired == named and whole - 1 not in signals and _end_together(table, whole, named) else ()
+    return [at for at in dict.fromkeys((beside, paired, named if len(named) == len(time) else ())) if at]
+
+
+def _end_together(table: Table, signal: int, named: tuple[int, ...]) -> bool:
+    """Whether a signal and the column before it end at one row, as a tag and its time do, and the named time at another."""
+    if len(named) != 1 or signal - 1 not in table.cells or table.ragged:
+        return False
+    own, before, clock = (table.cells[i] for i in (signal, signal - 1, *named))
+    if not len(own) == len(before) == len(clock) or all(cells.as_text(pd.concat([own.tail(1), clock.tail(1)])) != ""):
+        return False
+    filled, beside, timed = ((cells.as_text(column) != "").to_numpy() for column in (own, before, clock))
+    return bool(np.array_equal(filled, beside) and filled[: filled.sum()].all() and abs(filled.sum() - timed.sum()) > 1)
 
 
 def _is_stamped(table: Table, at: tuple[int, ...]) -> bool:

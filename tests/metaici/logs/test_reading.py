@@ -292,8 +292,14 @@ def test_a_fast_plant_that_follows_a_square_wave_does_not_wrap():
 
 
 def test_sums_of_columns():
-    frame = FRAME.assign(error=FRAME["target"] - FRAME["temp"], P=3.0, I=FRAME["pwm"] - 5, D=2.0)
-    for sums in {"y": "target - error"}, {"setpoint": "temp + error"}, {"u": "P+I + D"}, {"u": "I + 5"}:
+    frame = FRAME.assign(error=FRAME["target"] - FRAME["temp"], P=3.0, I=FRAME["pwm"] - 5, D=2.0, minus=-FRAME["pwm"])
+    for sums in (
+        {"y": "target - error"},
+        {"setpoint": "temp + error"},
+        {"u": "P+I + D"},
+        {"u": "I + 5"},
+        {"u": "-minus"},
+    ):
         (episode,) = read_log(frame, **COLUMNS | sums)
         assert np.allclose(np.hstack([episode.y, episode.u, episode.setpoint]), FRAME.iloc[:, 1:])
     (episode,) = read_log(frame, **COLUMNS | {"u": "P + I + D"}, controller=PI.replace(dt=0.5, limits=(0, 1500)))

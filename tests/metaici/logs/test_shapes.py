@@ -112,6 +112,8 @@ HISTORIANS = {
         side_by_side(DATED, [f"TIC1.{tag} {part}" for tag in TAGS for part in ("Time", "ValueY")]),
         {"time": "time"},
     ),
+    "unlike names": (side_by_side(CHANGES, ["t", "pv", "valve stamp", "op", "when", "sp"]), {}),
+    "unlike names, all given": (side_by_side(DATED, ["a", "pv", "b", "op", "c", "sp"]), {"time": ["a", "b", "c"]}),
     "equal names": (side_by_side(CHANGES[::-1], ["Time", "sp", "Time", "op", "Time", "pv"]), {"time": "Time"}),
     "numbered names": (side_by_side(DATED, ["t", "pv", "t.1", "op", "t.2", "sp"]), {}),
     "no names": (side_by_side(DATED, ["", "pv", "", "op", "", "sp"]), {"time": 0}),
@@ -126,6 +128,11 @@ HISTORIANS = {
 def test_historian_exports(saved, name):
     content, columns = HISTORIANS[name]
     assert_clean(read_log(saved(content), **COLUMNS | columns))
+
+
+def test_times_for_each_tag_cannot_be_left_out(saved):
+    with pytest.raises(ValueError, match="a time column for each signal"):
+        read_log(saved(HISTORIANS["named times"][0]), **COLUMNS | {"time": None}, dt=1)
 
 
 def test_arrays_with_a_time_for_each_signal(tmp_path):
@@ -234,6 +241,8 @@ SERIAL = {
     ),
     "units": ("t={t}s, pv={pv}C, op={op}%, sp={sp} C", {}),
     "monitor's stamps": ("{clock} -> pv: {pv}\top: {op}\tsp: {sp}", {"time": None}),
+    "an ESP32's log": ("\x1b[0;32mI ({ms}) pid: pv={pv}, op={op}, sp={sp}\x1b[0m", {"time": "stamp", "dt": 1}),
+    "a counter first": ("{ms}1 pv={pv} op={op} sp={sp}", {"time": None, "dt": 1}),
     "a key to a line": ("t={t}\npv={pv}\nop={op}\nsp={sp}", {}),
     "a section to a line": (
         "sensor: t={t} value={pv}\nplc: t={t}.1 value={op} sp={sp}",
