@@ -11,7 +11,10 @@ from closedloop_envs.checks import count
 from metaici.cli import Output
 from metaici.cli.controllers import stated
 from metaici.data.arrays import hold_gaps
-from metaici.logs.selection import about, select
+from metaici.logs.cleaning import cut_at_missing
+from metaici.logs.files import about
+from metaici.logs.selection import select
+from metaici.logs.timing import set_clock
 
 
 def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
@@ -61,8 +64,8 @@ def _columns(given: dict[str, list[Any]], dt: float, options: Namespace, out: Ou
         reading = {name: getattr(options, name) for name in ("time_unit", "decimal", "sheet", "encoding")}
         step = options.dt or (None if options.resample else dt)
         rows = select(options.logs, given | {"time": options.time}, dt=step, **reading)
-        rows.set_clock(step, None)
-        rows.cut_at_missing()
+        set_clock(rows, step, None)
+        cut_at_missing(rows)
         pieces, period = rows.pieces(options.resample, 0)
         if len(pieces) > 1 or abs(period / dt - 1) > 1e-3:
             notes = " ".join(note for note, _ in rows.notes)

@@ -84,6 +84,11 @@ def positions(names: Sequence[str], column: Column) -> list[int]:
     return found
 
 
+def vector_of(column: Column) -> Column:
+    """The column "name" for its element "name[2]". Any other column is itself."""
+    return re.sub(r"\[\d+\]\s*$", "", column) if isinstance(column, str) else column
+
+
 def terms(column: Column) -> list[tuple[float, Column | float]]:
     """The sign and the column or constant of each term of a sum such as "P + I + D" or "30.0 - error"."""
     if not isinstance(column, str):
@@ -138,7 +143,7 @@ def own_time(names: Sequence[str], signal: int, time: Column) -> int | None:
 
 def columns_to_read(names: Sequence[str], wanted: Wanted) -> list[int]:
     """The wanted columns with their times and episodes; or all, where a name may be a tag in one of the columns."""
-    found = [matches(names, c) or matches(names, re.sub(r"\[\d+\]\s*$", "", str(c))) for c in wanted.signals]
+    found = [matches(names, c) or matches(names, vector_of(c)) for c in wanted.signals]
     if not wanted.signals or (not all(found) and len(names) <= NARROW):
         return list(range(len(names)))
     signals = {i for at in found for i in at}

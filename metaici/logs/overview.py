@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from metaici.logs.cells import as_text, numbers
+from metaici.logs.files import about
 from metaici.logs.formats import Source, open_table
 from metaici.logs.names import Wanted
-from metaici.logs.selection import about
 
 
 def overview(

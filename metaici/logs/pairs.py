@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from metaici.logs.names import Wanted, letters, matches
+from metaici.logs.names import Wanted, letters, matches, vector_of
 from metaici.logs.places import Places, count_rows
 from metaici.logs.table import Table
 
@@ -32,6 +32,8 @@ _TOKEN = re.compile(
 )
 # This many lines, from all over the file, tell what kind of file it is.
 _SAMPLE = 2000
+# Only this many characters of a line are read.
+_LONGEST = 20_000
 
 
 def _pairs(line: str) -> Iterator[tuple[str, str]]:
@@ -54,8 +56,9 @@ def _name(key: str) -> str:
 
 def _sample_keys(text: str) -> tuple[Counter[str], int, int]:
     """How often each key has a number in a sample of the lines; how many of them have one; how many have digits."""
-    starts = sorted({text.rfind("\n", 0, i) + 1 for i in range(0, len(text), max(len(text) // _SAMPLE, 10))})
-    lines = [line for start in starts if re.search(r"\d", line := text[start : start + 20_000].partition("\n")[0])]
+    places = range(0, len(text), max(len(text) // _SAMPLE, 10))
+    starts = sorted({text.rfind("\n", max(i - _LONGEST, 0), i) + 1 for i in places})
+    lines = [line for start in starts if re.search(r"\d", line := text[start : start + _LONGEST].partition("\n")[0])]
     keys = [{key for key, value in _pairs(line) if key and re.search(r"\d", value)} for line in lines]
     return Counter(key for own in keys for key in own), sum(map(bool, keys)), len(lines)
 
@@ -70,14 +73,14 @@ def holds_pairs(text: str, wanted: Wanted, header: str, named: int) -> bool:
         return False
     counts, keyed, lines = _sample_keys(text)
     names = [_name(key) for key, count in counts.items() if count > max(1, keyed / 20)]
-    asked = any(matches(names, re.sub(r"\[\d+\]$", "", str(column))) for column in wanted.signals)
+    asked = any(matches(names, vector_of(column)) for column in wanted.signals)
     return asked or counts["Stats"] > 1 or (bool(names) and 2 * keyed > lines and not headed)
 
 
 def read_pairs(text: str, wanted: Wanted) -> Table:
     """A row for each line that has a wanted key; or for each round of lines, where the keys take turns."""
     common = {key for key, count in _sample_keys(text)[0].items() if count > 1}
-    stems = {re.sub(r"\[\d+\]$", "", name) for name in wanted.names} | wanted.names
+    stems = {str(vector_of(name)) for name in wanted.names} | wanted.names
     # Each section may have its own time, under the same last word.
     stems |= {str(time).rpartition(".")[2] for time in wanted.time}
 
@@ -90,7 +93,7 @@ def read_pairs(text: str, wanted: Wanted) -> Table:
     found: dict[str, tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
-        for key, value in _pairs(line[:20_000]):
+        for key, value in _pairs(line[:_LONGEST]):
             if is_wanted(key):
                 numbers, values = found[key]
                 numbers.append(number)
@@ -102,25 +105,32 @@ def read_pairs(text: str, wanted: Wanted) -> Table:
     cells = {
         i: pd.Series(values, numbers, dtype=str).str.strip('"') for i, (numbers, values) in enumerate(found.values())
     }
-    used = {i for stem in stems - set(wanted.time) for i in matches(names, stem)} | {
-        i for column in wanted.time for i in matches(names, column)
+    used = {
+        i for name in (*wanted.signals, *wanted.time) for i in matches(names, name) or matches(names, vector_of(name))
     }
     asked = [cells[i].index.to_numpy() for i in sorted(used & set(cells)) if i != time]
     if not asked:
         return Table(names, cells, "line", time=time)
-    rows, most = _rows(asked), max(map(len, asked))
-    spread = len(rows) < 0.9 * len(np.unique(np.concatenate(asked)))
+    skipped = np.setdiff1d(np.flatnonzero([bool(line.strip()) for line in lines]) + 1, np.concatenate(asked))
+    notes = []
+    if len(skipped):
+        where = Places(["line"], []).describe(skipped)
+        notes.append((f"Skipped {count_rows(len(skipped))} without the wanted keys: {where}.", False))
+    return Table(names, _align(cells, asked, time), "line", time=time, notes=tuple(notes))
+
+
+def _align(cells: dict[int, pd.Series], asked: list[np.ndarray], time: int | None) -> dict[int, pd.Series]:
+    """Each key's values on the same rows. `asked` holds the lines of each wanted key."""
+    rows, most, aligned = _rows(asked), max(map(len, asked)), {}
+    take_turns = len(rows) < 0.9 * len(np.unique(np.concatenate(asked)))
     for i, column in cells.items():
         # A key that is written only when it changes holds from the next row on. The others belong to their round.
-        early = 2 * len(column) < most and i != time
-        at = np.searchsorted(rows, column.index, side="left" if early else "right") - (not early)
-        fits = (at >= 0) & (at < len(rows)) & (early | spread | np.isin(column.index, rows))
+        rare = 2 * len(column) < most and i != time
+        at = np.searchsorted(rows, column.index) if rare else np.searchsorted(rows, column.index, side="right") - 1
+        fits = (at >= 0) & (at < len(rows)) & (rare | take_turns | np.isin(column.index, rows))
         column = column[fits].set_axis(rows[at[fits]])
-        cells[i] = column[~column.index.duplicated("last" if early else "first")].reindex(rows, fill_value="")
-    skipped = np.setdiff1d(np.flatnonzero([bool(line.strip()) for line in lines]) + 1, np.concatenate(asked))
-    note = f"Skipped {count_rows(len(skipped))} without the wanted keys: "
-    notes = ((f"{note}{Places(['line'], []).describe(skipped)}.", False),) if len(skipped) else ()
-    return Table(names, cells, "line", time=time, notes=notes)
+        aligned[i] = column[~column.index.duplicated("last" if rare else "first")].reindex(rows, fill_value="")
+    return aligned
 
 
 def _rows(lines: list[np.ndarray]) -> np.ndarray:

@@ -12,9 +12,11 @@ from closedloop_envs.system import Controller
 from metaici.data.arrays import hold_gaps
 from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode
-from metaici.logs import clock
+from metaici.logs import cleaning, clock
+from metaici.logs.files import Sources, about
 from metaici.logs.names import Column
-from metaici.logs.selection import Sources, about, select
+from metaici.logs.selection import select
+from metaici.logs.timing import set_clock
 
 Columns = Column | Sequence[Column]
 Signal = Column | float | Sequence[Column | float]
@@ -89,13 +91,13 @@ def read_log(
         stated = None if resample else getattr(controller, "dt", None)
         reading = {"time_unit": unit, "decimal": decimal, "sheet": sheet, "encoding": encoding}
         rows = select(path, given | {"manual": manual, "auto": auto}, dt=step or stated, **reading)
-        rows.set_clock(step, stated)
-        rows.clean_outputs(_periods(period, len(rows.names["y"])))
-        rows.clean_disturbances()
-        rows.cut_at_missing()
-        rows.drop_frozen()
+        set_clock(rows, step, stated)
+        cleaning.clean_outputs(rows, _periods(period, len(rows.names["y"])))
+        cleaning.clean_disturbances(rows)
+        cleaning.cut_at_missing(rows)
+        cleaning.drop_frozen(rows)
         if resample is None:
-            rows.note_oversampling()
+            cleaning.note_oversampling(rows)
         pieces, step = rows.pieces(resample, int(u_shift))
         law = controller(step) if callable(controller) and not isinstance(controller, Controller) else controller
         if "u" in rows.sums and (limits := getattr(law, "limits", None)) is not None:

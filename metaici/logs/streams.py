@@ -104,7 +104,7 @@ def _time_columns(table: Table, signal: int, time: Sequence[Column], signals: se
 
 
 def _end_together(table: Table, signal: int, named: tuple[int, ...]) -> bool:
-    """Whether a signal and the column before it end at one row, as a tag and its time do, and the named time at another."""
+    """Whether a signal and the column before it end at one row, as a tag and its time do, and `named` at another."""
     if len(named) != 1 or signal - 1 not in table.cells or table.ragged:
         return False
     own, before, clock = (table.cells[i] for i in (signal, signal - 1, *named))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from metaici.logs.cells import as_text
 from metaici.logs.clock import is_stamped
-from metaici.logs.names import NARROW, Wanted, matches, plain
+from metaici.logs.names import NARROW, Wanted, matches, plain, vector_of
 from metaici.logs.table import Table
 
 MAX_TAGS = 20_000
@@ -48,7 +48,7 @@ def spread_tags(table: Table, wanted: Wanted) -> Table:
         [(k, values) for k in range(len(tags))] if settled else [(k, [i]) for k in range(len(tags)) for i in values]
     )
     names = [tags[k] if settled else f"{tags[k]}.{table.names[among[0]]}" for k, among in columns]
-    stems = {re.sub(r"\[\d+\]\s*$", "", name) for name in lacking}
+    stems = {vector_of(name) for name in lacking}
     used = {j for name in {*lacking, *stems} for j in matches(names, name)} if lacking else range(min(len(names), 200))
     bad = np.any([_is_bad(table.cells[i]) for i in quality], axis=0) if quality else np.zeros(len(codes), dtype=bool)
     cells = dict(table.cells)

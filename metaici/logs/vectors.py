@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from metaici.logs.cells import as_text
-from metaici.logs.names import Wanted, matches
+from metaici.logs.names import Wanted, matches, vector_of
 from metaici.logs.table import Table, require_size
 
 _TEXT = re.compile(r"\[[^\[\]]*\d[^\[\]]*\]|\([^()]*\d, [^()]*\)")
@@ -16,7 +16,7 @@ _TEXT = re.compile(r"\[[^\[\]]*\d[^\[\]]*\]|\([^()]*\d, [^()]*\)")
 def spread_vectors(table: Table, wanted: Wanted) -> Table:
     """The table with the elements of each wanted column of vectors as further columns."""
     names, cells, elements = list(table.names), dict(table.cells), {}
-    stems = [re.sub(r"\[\d+\]\s*$", "", c) if isinstance(c, str) else c for c in wanted.signals]
+    stems = [vector_of(c) for c in wanted.signals]
     for i in {i for stem in stems for i in matches(names, stem)} & set(cells) if stems else table.cells:
         parts = _elements(table.cells[i])
         if parts is not None:

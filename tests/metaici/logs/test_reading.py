@@ -307,6 +307,14 @@ def test_sums_of_columns():
     assert_clean(read_log(FRAME.rename(columns={"pwm": "P+I"}), **COLUMNS | {"u": "P+I"}))
 
 
+def test_a_term_may_be_written_only_when_it_changes():
+    frame = FRAME.assign(
+        error=FRAME["target"] - FRAME["temp"], target=FRAME["target"].where(FRAME["target"].diff() != 0)
+    )
+    with pytest.warns(LogWarning, match="each value is held"):
+        assert np.allclose(read_log(frame, **COLUMNS | {"y": "target - error"})[0].y[:, 0], FRAME["temp"])
+
+
 def test_an_element_may_have_a_unit(saved):
     path = saved(FRAME.rename(columns={"temp": "q[0] (rad)", "target": "q[1] (rad)"}))
     assert_clean(read_log(path, **COLUMNS | {"y": "q[0]", "setpoint": "q[1]"}))

@@ -1,0 +1,104 @@
+"""What is done about the values of a log that are missing, failed, wrapped, frozen or repeated."""
+
+import numpy as np
+import pandas as pd
+
+from metaici.data.arrays import hold_gaps
+from metaici.data.dropouts import failed_reads
+from metaici.data.repeats import frozen, oversampling
+from metaici.logs.rows import Rows
+from metaici.logs.wrapping import find_period, nearest_turn, unwrap
+
+# The longest run of missing values within an episode. A model can run without y, but an input has to be made up.
+LONGEST_MISSING = {"y": 25, "setpoint": 25, "manual": 25, "u": 5, "r": 5, "disturbance": 5}
+
+
+def _y_and_u(rows: Rows) -> np.ndarray:
+    return np.hstack([rows.signals[role] for role in ("y", "u") if role in rows.signals])
+
+
+def clean_outputs(rows: Rows, periods: np.ndarray | None) -> None:
+    """Make failed reads missing, and unwrap y and the setpoint. With no `periods`, refuse a y that wraps."""
+    raw, starts = rows.signals["y"], np.flatnonzero(np.r_[True, rows.breaks])
+    if periods is None:
+        _require_continuous(rows, raw)
+    y = raw if periods is None else unwrap(raw, periods, rows.breaks)
+    causes = ("u", "disturbance") if "u" in rows.signals else ("r", "setpoint", "disturbance")
+    inputs = np.nan_to_num(hold_gaps(np.hstack([raw[:, :0], *(rows.signals.get(role, raw[:, :0]) for role in causes)])))
+    failed = failed_reads(y, inputs, starts)
+    for name, column, cells in zip(rows.names["y"], raw.T, failed.T, strict=True):
+        if cells.any():
+            rows.note(f"{name!r} has failed reads, such as {column[cells][0]:g}, in {{rows}}: {{where}}.", cells)
+    y = np.where(failed, np.nan, raw)
+    if periods is None:
+        _require_continuous(rows, y, remark=True)
+    else:
+        y = unwrap(y, periods, rows.breaks)
+        if "setpoint" in rows.signals and rows.signals["setpoint"].shape == y.shape:
+            rows.signals["setpoint"] = nearest_turn(rows.signals["setpoint"], y, periods)
+    rows.signals["y"] = y
+
+
+def clean_disturbances(rows: Rows) -> None:
+    """Make error codes missing. A pulse may be real, so only one of a hundred times the signal's range counts."""
+    for channel, name in enumerate(rows.names.get("disturbance", [])):
+        column = rows.signals["disturbance"][:, channel]
+        if (failed := failed_reads(column)).any():
+            rest = column[~failed & np.isfinite(column)]
+            failed &= np.abs(column - np.median(rest)) > 100 * np.ptp(rest)
+            rows.note(f"{name!r} has failed reads in {{rows}}: {{where}}.", failed)
+            column[failed] = np.nan
+
+
+def _require_continuous(rows: Rows, y: np.ndarray, remark: bool = False) -> None:
+    for name, column in zip(rows.names["y"], y.T, strict=True):
+        period, certain = find_period(column) or (None, False)
+        if certain:
+            raise ValueError(
+                f"{name!r} wraps, with jumps from one end of its range to the other. Give period={period:.12g}, "
+                "or period=inf if they are real."
+            )
+        if period and remark:
+            rows.note(f"{name!r} seems to wrap at about {period:.4g}. If it does, give that exactly as `period`.")
+
+
+def cut_at_missing(rows: Rows) -> None:
+    """Keep short runs of missing values within an episode. Drop long ones, and those at its ends."""
+    incomplete = rows.incomplete
+    if not incomplete.any():
+        return
+    for role, values in rows.signals.items():
+        for missing in np.isnan(values).T:
+            run = np.cumsum(np.r_[True, np.diff(missing) | rows.breaks])
+            rows.good &= ~missing | (np.bincount(run)[run] <= LONGEST_MISSING[role])
+    piece = pd.Series(~incomplete).groupby(np.cumsum(np.r_[True, rows.breaks | np.diff(rows.good)]))
+    seen = piece.cumsum().to_numpy()
+    rows.good &= ~incomplete | ((seen > 0) & (seen < piece.transform("sum").to_numpy()))
+    rows.note("Dropped {rows} with a missing or unreadable value: {where}.", incomplete & ~rows.good)
+    # Rows that the clock shows lost have had their note.
+    lost = np.all([np.isnan(values).all(axis=1) for values in rows.signals.values()], axis=0) & bool(rows.clock)
+    for role, values in rows.signals.items():
+        fate = "stay missing samples" if role == "y" else "are filled in"
+        for name, missing in zip(rows.names[role], np.isnan(values).T, strict=True):
+            rows.note(f"The values that {name!r} lacks in {{rows}} {fate}: {{where}}.", missing & rows.good & ~lost)
+
+
+def note_oversampling(rows: Rows) -> None:
+    """Point out a logger that is faster than its signals."""
+    if not rows.filled and (times := oversampling(hold_gaps(_y_and_u(rows)))) > 1:
+        rows.note(
+            f"The log is oversampled: each row stands {times} times, through {rows.places.describe(rows.index)}. "
+            f"Its sample time is kept. To use one row in {times}, give resample={times * rows.dt:g}."
+        )
+
+
+def drop_frozen(rows: Rows) -> None:
+    """Cut out where y and u both froze, and point out where one output did."""
+    if rows.filled:
+        return
+    stuck = frozen(_y_and_u(rows))
+    rows.note("Dropped {rows} in which y and u are frozen: {where}.", stuck)
+    rows.good &= ~stuck
+    for name, column in zip(rows.names["y"], rows.signals["y"].T, strict=True):
+        text = f"Kept {{rows}} ({{where}}) in which {name!r} stands still."
+        rows.note(f"{text} If the sensor froze, cut them out.", frozen(column[:, None]) & rows.good)
