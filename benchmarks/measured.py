@@ -13,6 +13,7 @@ import metaici
 from benchmarks import datasets
 from benchmarks.common import options, timed
 from examples import qube_pendulum
+from metaici.models.evaluation import Evaluation
 
 
 def fitted(episodes: list[metaici.Episode], seed: int) -> metaici.Model:
@@ -26,14 +27,14 @@ def peltier(folder: Path, seed: int) -> dict[str, float]:
     model, tests = fitted([runs[16]], seed), [runs[i] for i in range(5, 21) if i != 16]
     rest, warm = (model.evaluate(tests, warmup=warmup) for warmup in (0, 100))
 
-    def in_celsius(score: metaici.models.evaluation.Evaluation) -> float:
+    def in_celsius(score: Evaluation) -> float:
         pairs = [map(datasets.celsius, (run.episode.y[run.warmup :], run.y_open_loop)) for run in score.runs]
         return np.median([metaici.fit_percent(*pair) for pair in pairs])
 
     return {
         "open loop, from rest": in_celsius(rest),
         "open loop, warm": in_celsius(warm),
-        "u, from rest": rest.fit_u[0],
+        "u, from rest": np.median([model.evaluate(test, warmup=0).fit_u[0] for test in tests]),
     }
 
 
@@ -46,9 +47,10 @@ def emps(folder: Path, seed: int) -> dict[str, float]:
 def qube(folder: Path, seed: int, count: int = 3) -> dict[str, float]:
     episodes = qube_pendulum.read_episodes(folder / "qube_pendulum")
     model = fitted(episodes[:count], seed)
-    score = model.evaluate(episodes[qube_pendulum.FIRST_TEST_EPISODE :])
+    scores = [model.evaluate(test) for test in episodes[qube_pendulum.FIRST_TEST_EPISODE :]]
+    arm, pendulum, voltage = np.median([[*score.fit_y, *score.fit_u] for score in scores], axis=0)
     pole = qube_pendulum.fastest_growth(model)
-    return {"arm": score.fit_y[0], "pendulum": score.fit_y[1], "voltage": score.fit_u[0], "pole": pole}
+    return {"arm": arm, "pendulum": pendulum, "voltage": voltage, "pole": pole}
 
 
 def qube28(folder: Path, seed: int) -> dict[str, float]:

@@ -14,7 +14,7 @@ import metaici
 from benchmarks import common
 from closedloop_envs.system import System
 from metaici.models.simulation import plant_of
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 from metaici.systems.loops import Drive, run
 
 
@@ -45,7 +45,7 @@ def true_equations(family: str, data: list[metaici.Episode], **ranges: tuple[flo
 
     def error(values: np.ndarray) -> np.ndarray:
         system = plant(values)
-        return (run(system, system.init(y[:, 0]), drive).signals[..., : y.shape[2]] - y).ravel()
+        return (run(system, system.init(y[:, 0]), drive).y - y).ravel()
 
     return plant(scipy.optimize.least_squares(error, np.mean(list(ranges.values()), axis=1), bounds=(0, np.inf)).x)
 

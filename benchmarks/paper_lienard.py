@@ -11,7 +11,7 @@ from benchmarks.common import prior, sources, target
 from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import MAML, REN
 from metaici.learners.contract import Job
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 from metaici.protocols import lienard_fit
 
 SIZES, STEPS = (1, 3, 5, 8, 10), (0, 1, 3, 5, 10)

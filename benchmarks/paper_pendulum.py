@@ -14,7 +14,7 @@ from benchmarks.common import prior, sources, target
 from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
 from metaici import HybridMAML, SchurKoopman, archive
 from metaici.learners.contract import Job
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 from metaici.protocols import Rollouts, pendulum_cases, pendulum_rollouts
 
 VALIDATION = {"angles": (0.75, 1.5, 2.2), "steps": (0.75, 1.5, 2.6)}

@@ -18,8 +18,8 @@ from benchmarks.common import options, sources, spread
 from metaici.learners.contract import Job
 from metaici.learners.gradient.losses import SimulationLoss
 from metaici.learners.gradient.segments import Segments
-from metaici.operators.contract import Weights
 from metaici.operators.ren import EPSILON
+from metaici.operators.weights import Weights
 
 LEARNER = metaici.MAML()
 

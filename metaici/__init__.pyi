@@ -18,11 +18,11 @@ from .data.recovery import fit_controller as fit_controller
 from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
 from .learners.gradient.maml import MAML as MAML
+from .loading import load as load
 from .logs.minari import read_minari as read_minari
 from .logs.reading import LogWarning as LogWarning
 from .logs.reading import read_log as read_log
 from .models.evaluation import fit_percent as fit_percent
-from .models.files import load as load
 from .models.fitting import fit as fit
 from .models.fitting import meta_fit as meta_fit
 from .models.model import Model as Model

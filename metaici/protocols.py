@@ -67,4 +67,4 @@ def pendulum_rollouts(
 def _outputs(model: Model | System, y0: np.ndarray, u: np.ndarray) -> np.ndarray:
     if isinstance(model, Model):
         return model.simulate(u, y0=y0)
-    return run(model, model.init(y0), Drive.open(u, y0.shape[1])).signals[..., : y0.shape[1]]
+    return run(model, model.init(y0), Drive.open(u, y0.shape[1])).y

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.numpy
 
 from metaici._util.writing import write_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "metaici"
 
 
@@ -46,7 +47,7 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, n
     return header["kind"], header["description"], arrays
 
 
-def prefixed(**groups: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def prefixed(**groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Groups of arrays under the names "group/name"."""
     return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
 

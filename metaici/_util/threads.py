@@ -4,8 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,3 +37,15 @@ def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = Tr
     parts = [items[start : start + stride] for start in range(0, len(items), stride)]
     done = _pool(os.getpid(), size).map(lambda part: [function(item) for item in part], parts)
     return [result for part in done for result in part]
+
+
+def serial_blas(size: int) -> AbstractContextManager[Any]:
+    """Keeps BLAS to one thread, unless matrices of this size need more. Its idle threads spin, and take our cores."""
+    return _blas().limit(limits=1, user_api="blas") if size < 1000 else nullcontext()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401 (SciPy brings a BLAS of its own, which must be loaded to be found.)
+
+    return ThreadpoolController()

@@ -56,7 +56,3 @@ def dense(array: np.ndarray) -> np.ndarray:
     flags = array.flags
     ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
     return array if ready else np.array(array, dtype=np.float64, order="C")
-
-
-brief = jit
-few = inner(lambda c: c)

@@ -45,6 +45,12 @@ class Program:
         used = {*self.graph.outputs, *(i for _, arguments in self.graph.operations for i in arguments)}
         return not used.isdisjoint(range(self.graph.inputs, self.graph.inputs + self.graph.weights))
 
+    @cached_property
+    def copies(self) -> int:
+        """The number of outputs if they are simply the first inputs, and else 0."""
+        size = len(self.graph.outputs)
+        return size * (size <= self.graph.inputs and self.graph.outputs == tuple(range(size)))
+
     def given(self, weights: np.ndarray = _NO_WEIGHTS) -> np.ndarray:
         """The weights and then the constants, as a row for a kernel."""
         return np.concatenate([weights, self.constants])[None]
@@ -52,11 +58,15 @@ class Program:
     def __call__(self, given: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
         """The (..., outputs) values. `given` has one row, or one for each row of the inputs."""
         rows, shape = self._rows(inputs)
-        if len(given) not in (1, len(rows)):
-            raise ValueError(f"Expected inputs for {len(given)} systems; got {len(rows)}.")
+        return self.evaluate(given, rows).reshape(*shape, len(self.graph.outputs))
+
+    def evaluate(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """As a call, for one dense (rows, inputs) array."""
+        if len(given) not in (1, len(rows)) or rows.shape[1] != self.graph.inputs:  # Compiled code checks no bounds.
+            raise ValueError(f"Expected {self.graph.inputs} inputs, for {len(given)} systems; got shape {rows.shape}.")
         values = np.empty((len(rows), len(self.graph.outputs)))
         evaluate(self.layout, given, rows, values, _NO_JACOBIAN)
-        return values.reshape(*shape, len(self.graph.outputs))
+        return values
 
     def jacobian(self, given: np.ndarray, *inputs: np.ndarray, of_weights: bool = False) -> np.ndarray:
         """d outputs / d variables, (..., outputs, variables); with `of_weights`, the weights' columns follow."""

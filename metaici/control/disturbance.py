@@ -4,63 +4,17 @@ With one disturbance for each output, the estimated output settles on the measur
 of the mismatch is (Pannocchia and Rawlings, 2003).
 """
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 import scipy.linalg
 
-from closedloop_envs.system import System
-from metaici.models.operating import linear_part
-from metaici.systems.kalman import Estimator
-
-
-@dataclass(frozen=True, eq=False)
-class Offset:
-    """x+ = step(x, u + on_input),  y = output(x) + on_output."""
-
-    plant: System
-    on_input: np.ndarray
-    on_output: np.ndarray
-
-    def init(self, y0: np.ndarray) -> np.ndarray:
-        return self.plant.init(y0 - self.on_output)
-
-    def output(self, x: np.ndarray) -> np.ndarray:
-        return self.plant.output(x) + self.on_output
-
-    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
-        return self.plant.step(x, v + self.on_input)
-
-
-@dataclass(frozen=True, eq=False)
-class Disturbed:
-    """The plant with the state (x, d), in which d is constant and offsets u and y by these matrices."""
-
-    plant: System
-    to_input: np.ndarray  # (nu, nd)
-    to_output: np.ndarray  # (ny, nd)
-
-    def split(self, state: np.ndarray) -> tuple[Offset, np.ndarray]:
-        """The plant under this d, and x."""
-        n = state.shape[-1] - self.to_input.shape[1]
-        d = state[..., n:]
-        return Offset(self.plant, d @ self.to_input.T, d @ self.to_output.T), state[..., :n]
-
-    def init(self, y0: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.plant.init(y0), np.zeros((*y0.shape[:-1], self.to_input.shape[1]))], axis=-1)
-
-    def output(self, x: np.ndarray) -> np.ndarray:
-        plant, own = self.split(x)
-        return plant.output(own)
-
-    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
-        plant, own = self.split(x)
-        return np.concatenate([plant.step(own, v), x[..., own.shape[-1] :]], axis=-1)
+from metaici.systems.disturbance import Disturbed
+from metaici.systems.equilibria import linear_part
+from metaici.systems.kalman import KalmanFilter
 
 
 def with_disturbances(
-    estimator: Estimator, x: np.ndarray, u: np.ndarray, u_scale: np.ndarray, samples: float | None
-) -> Estimator:
+    estimator: KalmanFilter, x: np.ndarray, u: np.ndarray, u_scale: np.ndarray, samples: float | None
+) -> KalmanFilter:
     """The estimator of a `Disturbed` plant, designed at (x, u), that learns a disturbance in about `samples` steps.
 
     None is no disturbance at all.
@@ -69,17 +23,11 @@ def with_disturbances(
     if samples is not None:
         directions = _directions(estimator, x, u, u_scale) / samples
     ones = np.ones(directions.shape[1])
-    return replace(
-        estimator,
-        plant=Disturbed(estimator.plant, *np.split(directions, [len(u)])),
-        process_variance=np.concatenate([estimator.process_variance, ones]),
-        # The variance at which it would settle.
-        start_covariance=scipy.linalg.block_diag(estimator.start_covariance, np.diag((samples or 0) * ones)),
-        state_scale=np.concatenate([estimator.state_scale, 1e3 * ones]),
-    )
+    plant = Disturbed(estimator.plant, *np.split(directions, [len(u)]))
+    return estimator.with_states(plant, ones, (samples or 0) * ones, 1e3 * ones)  # It starts as it would settle.
 
 
-def _directions(estimator: Estimator, x: np.ndarray, u: np.ndarray, u_scale: np.ndarray) -> np.ndarray:
+def _directions(estimator: KalmanFilter, x: np.ndarray, u: np.ndarray, u_scale: np.ndarray) -> np.ndarray:
     """(nu + ny, nd) offsets, each of which moves the settled filter's innovation by one standard deviation.
 
     Inputs come first: an offset on the output of an integrating or unstable plant cannot stand in for a load.

@@ -17,7 +17,7 @@ from metaici.control.checks import require_match, require_model
 from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched
 from metaici.data.episode import same_period
-from metaici.models.files import load
+from metaici.loading import load
 from metaici.models.model import Model
 
 # A model keeps only a sample of its data's hidden states, so their range is widened by this share on each side.
@@ -36,12 +36,18 @@ class LearnedEnv(PlantEnv):
         bounds = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
         if np.array_equal(model.plant.output(states), states[:, : model.ny]):
             bounds[:, : model.ny] = [[-np.inf], [np.inf]]  # These are the outputs, whose range is known exactly.
-        super().__init__(batched([model.plant]), task, domain=Domain(model.profile.y_range, bounds), **settings)
+        self._structures = [own.plant for _, own in model.structures()] if posterior else []
+        plant = batched([model.plant], self._structures, model.profile.y_mean)
+        if len(self._structures) > 1:  # Their hidden states differ in meaning.
+            bounds = np.outer([-np.inf, np.inf], np.ones(len(plant.init(model.profile.y_mean))))
+        super().__init__(plant, task, domain=Domain(model.profile.y_range, bounds), **settings)
 
     def begin(self, rng: np.random.Generator, batch: int, options: dict[str, Any] | None) -> Snapshot:
         if self.posterior:
             draws = self.model.sample(batch, seed=int(rng.integers(2**63)))
-            self.simulator = self.simulator.with_twin(batched([draw.plant for draw in draws]))
+            self.simulator = self.simulator.with_twin(
+                batched([draw.plant for draw in draws], self._structures, self.model.profile.y_mean)
+            )
         return super().begin(rng, batch, options)
 
 

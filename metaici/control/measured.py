@@ -10,7 +10,7 @@ from closedloop_envs.system import System
 from metaici.data.disturbances import GAINS, Widened
 from metaici.data.episode import same_controller
 from metaici.models.model import Model
-from metaici.models.simulation import plant_of
+from metaici.systems.kalman import KalmanFilter
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,20 @@ class _HeldModel(Model):
 
     @cached_property
     def plant(self) -> System:
-        plant = plant_of(self.weights, self.whole.controller, self.profile.setpoint)
-        return Held(plant, self.whole.profile.u_mean[self.nu :])
+        return Held(self.whole.plant, self.whole.profile.u_mean[self.nu :])
+
+    @cached_property
+    def estimator(self) -> KalmanFilter:
+        estimator = with_queue(self.whole)
+        return replace(estimator, plant=Held(estimator.plant, self.whole.profile.u_mean[self.nu :]))
+
+
+def with_queue(model: Model) -> KalmanFilter:
+    """The model's filter on its plant's whole state, any queue of past inputs included."""
+    estimator, profile = model.estimator, model.profile
+    queue = len(estimator.plant.init(profile.y_mean)) - len(estimator.state_scale)
+    scale = profile.state_scale[len(profile.state_scale) - queue :]
+    return estimator.with_states(estimator.plant, 0 * scale, 0 * scale, scale)
 
 
 def driven(model: Model) -> Model:

@@ -16,13 +16,14 @@ from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
 from metaici._util.differences import jacobian
 from metaici.control.checks import per_channel, require_match, require_model
-from metaici.control.disturbance import Disturbed, with_disturbances
-from metaici.control.measured import Held, driven
+from metaici.control.disturbance import with_disturbances
+from metaici.control.measured import Held, driven, with_queue
 from metaici.control.planning import Planner
 from metaici.control.plants import batched
 from metaici.models.model import Model
+from metaici.systems.disturbance import Disturbed
 from metaici.systems.equilibria import least_squares
-from metaici.systems.kalman import Estimate, Estimator
+from metaici.systems.kalman import Estimate, KalmanFilter
 
 Cost = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -33,7 +34,7 @@ SEARCH_FIRST, SEARCH_EVERY = 3, 20
 class _Knowledge(NamedTuple):
     """What MPC needs of a plant, whether learned or given by its equations."""
 
-    estimator: Estimator
+    estimator: KalmanFilter
     y_range: np.ndarray
     u_range: np.ndarray
     y_usual: np.ndarray
@@ -42,8 +43,10 @@ class _Knowledge(NamedTuple):
     def of_model(cls, model: Model) -> "_Knowledge":
         require_model(model, "MPC")
         own = driven(model)
-        profile, estimator = own.profile, replace(own.estimator, plant=batched([own.plant]))
-        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean)
+        profile, estimator = own.profile, with_queue(own)
+        return cls(
+            replace(estimator, plant=batched([estimator.plant])), profile.y_range, profile.u_range, profile.y_mean
+        )
 
     @classmethod
     def of_equations(cls, plant: System, env: PlantEnv) -> "_Knowledge":
@@ -54,7 +57,7 @@ class _Knowledge(NamedTuple):
         rest = jacobian(plant.init, y, y_scale)
         scale = np.abs(rest) @ y_scale
         scale = np.where(scale > 0, scale, y_scale.max())
-        estimator = Estimator(plant, sensor, (1e-5 * scale) ** 2, (rest * sensor) @ rest.T, scale)
+        estimator = KalmanFilter(plant, sensor, (1e-5 * scale) ** 2, (rest * sensor) @ rest.T, scale)
         return cls(estimator, task.output_range, task.action_limits, y)
 
 
@@ -63,7 +66,7 @@ class _Memory:
     """One episode so far."""
 
     rng: np.random.Generator
-    estimator: Estimator  # under the measured disturbances of this step
+    estimator: KalmanFilter  # under the measured disturbances of this step
     estimate: Estimate
     u: np.ndarray
     plan: np.ndarray
@@ -73,7 +76,7 @@ class _Memory:
         """The plant under its estimated disturbance, and its estimated state."""
         return cast(Disturbed, self.estimator.plant).split(self.estimate.x[0])
 
-    def advanced(self, estimator: Estimator, y: np.ndarray) -> "_Memory":
+    def advanced(self, estimator: KalmanFilter, y: np.ndarray) -> "_Memory":
         """One sample later, with y measured. The plan moves on by a step, which is the warm start."""
         estimate = estimator.correct(self.estimator.predict(self.estimate, self.u[None]), y[None])
         return replace(self, estimator=estimator, estimate=estimate, plan=np.vstack([self.plan[1:], self.plan[-1:]]))
@@ -233,14 +236,14 @@ class MPC:
             u = np.stack([self._act(estimator, row, values) for row, values in enumerate(np.atleast_2d(observed))])
         return (u if observed.ndim == 2 else u[0]).astype(self._dtype), None
 
-    def _estimator_under(self, disturbance: ArrayLike) -> Estimator:
+    def _estimator_under(self, disturbance: ArrayLike) -> KalmanFilter:
         measured = np.atleast_1d(finite("disturbance", disturbance))
         if not isinstance(self._plant, Held) or measured.shape != self._plant.measured.shape:
             raise ValueError(f"disturbance must have one value for each of model.disturbances; got {disturbance!r}.")
         disturbed = cast(Disturbed, self._estimator.plant)
         return replace(self._estimator, plant=replace(disturbed, plant=Held(self._plant.plant, measured)))
 
-    def _act(self, estimator: Estimator, row: int, observed: np.ndarray) -> np.ndarray:
+    def _act(self, estimator: KalmanFilter, row: int, observed: np.ndarray) -> np.ndarray:
         y, shown = np.split(observed, [len(self._y_half)])
         memory = self._memories[row].advanced(estimator, y) if row in self._memories else self._begin(estimator, y)
         ahead = np.minimum(memory.k + np.arange(self.horizon), len(self._setpoints) - 1)
@@ -263,7 +266,7 @@ class MPC:
         self._memories[row] = replace(memory, plan=plan, u=plan[1, len(x) :], k=memory.k + 1)
         return plan[1, len(x) :]
 
-    def _begin(self, estimator: Estimator, y: np.ndarray) -> _Memory:
+    def _begin(self, estimator: KalmanFilter, y: np.ndarray) -> _Memory:
         estimate = estimator.start(y[None])
         plant, x = cast(Disturbed, estimator.plant).split(estimate.x[0])
         u = self._holding_input(plant, x) if self._first_u is None else self._first_u

@@ -1,64 +1,96 @@
 """Learned plants in the form that envs and planners step fastest: one for a whole batch, or one for each row."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from closedloop_envs.channels import Channels
 from closedloop_envs.system import System
-from metaici.kernels import columns
-from metaici.kernels.plant import CompiledPlant
+from metaici.codegen.program import Program
+from metaici.systems.compiled import Compiled
+from metaici.systems.loops import split_delay
 
 
-def batched(plants: Sequence[System]) -> System:
-    """One plant, for any batch; or several of one structure, of which plant i takes row i."""
-    compiled = [plant for plant in plants if isinstance(plant, CompiledPlant)]
-    if len(compiled) == len(plants):
-        return _Networks(compiled)
+def batched(plants: Sequence[System], structures: Sequence[System] = (), y: np.ndarray | None = None) -> System:
+    """One plant, for any batch; or several, of which plant i takes row i.
+
+    If they may be of any of several `structures`, each state is padded to the widest that those have at the output y.
+    """
+    if len(structures) > 1:
+        return _Rows(plants, max(len(structure.init(y)) for structure in structures))
+    if all(isinstance(split_delay(plant)[0], Compiled) for plant in plants):
+        return _Alike(plants)
     return plants[0] if len(plants) == 1 else _Rows(plants)
 
 
 class _Rows:
-    def __init__(self, plants: Sequence[System]) -> None:
-        self.plants = plants
+    def __init__(self, plants: Sequence[System], width: int | None = None) -> None:
+        self.plants, self.width = plants, width
+        self.widths: list[int | None] = [None] * len(plants)
 
     def init(self, y0: np.ndarray) -> np.ndarray:
-        return self._each("init", y0)
+        states = self._each("init", y0)
+        self.widths = [x.shape[-1] for x in states]
+        return self._pad(states)
 
     def output(self, x: np.ndarray) -> np.ndarray:
-        return self._each("output", x)
+        outputs = self._each("output", x)
+        return outputs[0] if len(outputs) == 1 else np.stack(outputs)
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
-        return self._each("step", x, v)
+        return self._pad(self._each("step", x, v))
 
-    def _each(self, method: str, *arrays: np.ndarray) -> np.ndarray:
-        if len(self.plants) == 1:
-            return getattr(self.plants[0], method)(*arrays)
-        return np.stack([getattr(plant, method)(*rows) for plant, *rows in zip(self.plants, *arrays, strict=True)])
+    def _each(self, method: str, *arrays: np.ndarray) -> list[np.ndarray]:
+        parts = [arrays] if len(self.plants) == 1 else zip(*arrays, strict=True)
+        return [
+            getattr(plant, method)(first if method == "init" else first[..., :width], *rest)
+            for plant, width, (first, *rest) in zip(self.plants, self.widths, parts, strict=True)
+        ]
+
+    def _pad(self, states: list[np.ndarray]) -> np.ndarray:
+        if self.width is not None:
+            states = [np.concatenate([x, np.zeros((*x.shape[:-1], self.width - x.shape[-1]))], axis=-1) for x in states]
+        return states[0] if len(states) == 1 else np.stack(states)
 
 
-class _Networks(_Rows):
-    def __init__(self, plants: Sequence[CompiledPlant]) -> None:
+class _Alike(_Rows):
+    """Compiled plants of one structure, which one call steps together."""
+
+    def __init__(self, plants: Sequence[System]) -> None:
         super().__init__(plants)
-        net = plants[0].network
-        self._ny, self._width = net.ny, net.n + (net.delay + 1) * net.nu
-        self._packed = np.stack([columns.pack(plant.network) for plant in plants])
+        self._compiled: dict[int, tuple[Program, np.ndarray, np.ndarray, int] | None] = {}
 
-    def output(self, x: np.ndarray) -> np.ndarray:
-        return x[..., : self._ny]
+    @cached_property
+    def _cores(self) -> list[Compiled]:
+        return [split_delay(plant)[0] for plant in self.plants]  # type: ignore[misc]
+
+    def _prepare(self, given: np.ndarray, nu: int) -> tuple[Program, np.ndarray, np.ndarray, int] | None:
+        """The step, its weights, the columns of (x, queue, u) that it reads, and how many states are the output."""
+        dead_times, core = np.resize(split_delay(self.plants[0])[1], nu), self._cores[0]
+        n = given.shape[1] - nu * (1 + dead_times.max())
+        columns = np.append(np.arange(n), n + nu * (dead_times.max() - dead_times) + np.arange(nu))
+        step, output = core.program("step", given[:, :n], given[:, -nu:]), core.program("output", given[:, :n])
+        if step is None or output is None:
+            return None
+        return step, np.concatenate([step.given(each.theta) for each in self._cores]), columns, output.copies
+
+    def _step(self, given: np.ndarray, nu: int) -> tuple[np.ndarray, int]:
+        if given.shape[1] not in self._compiled:
+            self._compiled[given.shape[1]] = self._prepare(given, nu)
+        if (found := self._compiled[given.shape[1]]) is None:
+            return super().step(given[:, :-nu], given[:, -nu:]), 0
+        step, weights, columns, copies = found
+        if len(columns) == given.shape[1]:
+            return step.evaluate(weights, given), copies
+        return np.concatenate([step.evaluate(weights, given.take(columns, 1)), given[:, len(columns) :]], 1), copies
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
         given = np.concatenate([x, v], axis=-1, dtype=float)
-        return self._step(given.reshape(-1, given.shape[-1]).T.copy()).T.reshape(x.shape)
+        return self._step(np.ascontiguousarray(given.reshape(-1, given.shape[-1])), v.shape[-1])[0].reshape(x.shape)
 
     def step_channels(self, x: Channels, u: Channels) -> tuple[Channels, Channels]:
-        given = np.array([*x, *u])
-        x = self._step(given[:, None]).ravel().tolist() if given.ndim == 1 else self._step(given)
-        return x, x[: self._ny]
-
-    def _step(self, given: np.ndarray) -> np.ndarray:
-        if len(given) != self._width or len(self._packed) not in (1, given.shape[1]):  # The kernel checks no bounds.
-            raise ValueError(
-                f"Expected {self._width} states and inputs, for {len(self._packed)} plants; got shape {given.T.shape}."
-            )
-        return columns.step(self._packed, given)
+        given = np.array([*x, *u], dtype=float)
+        moved, copies = self._step(given[None] if given.ndim == 1 else given.T.copy(), len(u))
+        y = moved[:, :copies] if copies else self.output(moved)
+        return (moved[0].tolist(), y[0].tolist()) if given.ndim == 1 else (moved.T, y.T)

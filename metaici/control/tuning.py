@@ -15,8 +15,8 @@ from metaici.control.measured import driven, narrowed
 from metaici.control.sensitivity import respond
 from metaici.data.episode import check_controller
 from metaici.models.model import Model
-from metaici.models.operating import Point, linear_part, operating_point, scale_of
-from metaici.systems.equilibria import engaged
+from metaici.models.operating import Point, operating_point, scale_of
+from metaici.systems.equilibria import engaged, linear_part
 from metaici.systems.loops import Drive, run
 
 Tunable = TypeVar("Tunable", PID, Gain)
@@ -171,13 +171,11 @@ class _Trial:
         y = model.plant.output(x)
         # The loop has been at rest, so a step of the setpoint kicks the derivative as it would in use.
         xc = engaged(controller, y, y, u - profile.r_rest)
-        signals = run(model.plant, x, Drive.under(controller, xc, self.r, self.setpoint)).signals
+        simulated = run(model.plant, x, Drive.under(controller, xc, self.r, self.setpoint))
         linear = controller.linear(model.ny)
         responses = [respond(plant, linear, np.ptp(profile.u_range, axis=0)) for plant in self.plants]
         with np.errstate(all="ignore"):
-            errors = np.concatenate(
-                [signals[:, 1:, : model.ny] - self.setpoint, signals[:, :-1, model.ny :] - self.rest.u], axis=-1
-            )
+            errors = np.concatenate([simulated.y[:, 1:] - self.setpoint, simulated.u - self.rest.u], axis=-1)
             noise = np.nan_to_num(np.mean([r.noise for r in responses], axis=0), posinf=0) @ profile.sensor_variance
             cost = (np.mean(errors**2, axis=(0, 1)) + noise) @ self.weights
         margin = min(1 / r.peak if np.isfinite(r.peak) else min(1 - r.spectral_radius, 0) for r in responses)

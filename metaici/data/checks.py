@@ -80,3 +80,8 @@ def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> li
 def stack(task: list[Episode], name: str) -> np.ndarray:
     """One signal of all the episodes, end to end."""
     return np.concatenate([getattr(episode, name) for episode in task])
+
+
+def in_fixed_order(task: list[Episode]) -> list[Episode]:
+    """The episodes sorted by their content, so that no result depends on the order in which they were given."""
+    return sorted(task, key=lambda e: (e.steps, e.y_filled[:2].tolist(), e.y.tobytes(), e.u.tobytes()))

@@ -5,7 +5,6 @@ import numpy as np
 from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
-from metaici.estimation.windows import even_pieces
 
 # The share of picks that goes to stretches whatever their excitation.
 EVEN_SHARE = 0.1
@@ -33,3 +32,15 @@ def excerpt(task: list[Episode], rows: int) -> list[Episode]:
     chosen = np.unique(np.searchsorted(np.cumsum(weights), (np.arange(picks) + 0.5) / picks * weights.sum()))
     end = begin + sizes
     return [task[owner[i]] if counts[owner[i]] == 1 else task[owner[i]][begin[i] : end[i]] for i in chosen]
+
+
+def even_pieces(lengths: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each length cut into the fewest like pieces of up to `longest`.
+
+    Returns the number of pieces of each length, and then each piece's owner, start within it, and size.
+    """
+    counts = -(-lengths // longest)
+    owner = np.repeat(np.arange(len(lengths)), counts)
+    place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    begin, end = ((place + side) * lengths[owner] // counts[owner] for side in (0, 1))
+    return counts, owner, begin, end - begin

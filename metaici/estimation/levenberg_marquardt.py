@@ -1,4 +1,9 @@
-"""Levenberg-Marquardt over one or many tasks, on windows that lengthen in stages."""
+"""Levenberg-Marquardt over one task or many, under either criterion.
+
+    (J'J + prior precision + damping D) step = -gradient
+
+Each task's own unknowns are eliminated first, so a step costs time in proportion to the data.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,11 +15,9 @@ import numpy as np
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import SILENT, Progress
 from metaici._util.threads import spread
-from metaici.estimation.residuals import Residuals, rough_weighting
+from metaici.estimation.residuals import FLOOR, Residuals, rough_weighting
 from metaici.estimation.shooting import MultipleShooting, Normal
-from metaici.kernels.algebra import solve_symmetric
-from metaici.kernels.plant import dense
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ NEGLIGIBLE = 0.1
 
 
 class Point(Protocol):
-    """The unknowns of a fit: they give each task's parameters, and have a prior cost."""
+    """The unknowns that tasks may share: they give each task's parameters, and have a prior cost."""
 
     @property
     def thetas(self) -> np.ndarray:
@@ -35,12 +38,16 @@ class Point(Protocol):
         """-2 log prior."""
         ...
 
-    def moved(self, normals: list[Normal], damping: float) -> Self:
+    def step(self, normals: list[Normal], damping: float) -> Self:
         """The point after one damped Gauss-Newton step."""
         ...
 
-    def reweighted(self, normals: list[Normal]) -> Self:
+    def reweight(self, normals: list[Normal]) -> Self:
         """The same parameters, under prior widths that the data support better."""
+        ...
+
+    def freedom(self, normals: list[Normal]) -> float:
+        """How many of the unknowns the data determine, rather than the prior."""
         ...
 
 
@@ -54,8 +61,7 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
     """
     diagonal = np.abs(np.diag(matrix))
     scale = np.sqrt(diagonal * diagonal.mean())
-    damped = matrix + np.diag(damping * scale + 1e-13 * diagonal + 1e-200)
-    return solve_symmetric(dense(damped), dense(right)) if len(right) < 500 else np.linalg.solve(damped, right)
+    return np.linalg.solve(matrix + np.diag(damping * scale + 1e-13 * diagonal + 1e-200), right)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +85,15 @@ class Fit(Generic[P]):
         """Each task's weights."""
         return [self.form.at(theta) for theta in self.point.thetas]
 
-    def each(self, function: Callable[[MultipleShooting, Weights], T]) -> list[T]:
+    @property
+    def result(self) -> Weights:
+        """Those of the first task, with its dead times and any noise model."""
+        return self.problems[0].result(self.weights[0])
+
+    def each(self, function: Callable[[Any, Weights], T]) -> list[T]:
         """function(problem, weights) of every task."""
-        compiled = hasattr(self.weights[0].system, "compiles")
-        return spread(lambda pair: function(*pair), list(zip(self.problems, self.weights, strict=True)), compiled)
+        pairs = list(zip(self.problems, self.weights, strict=True))
+        return spread(lambda pair: function(*pair), pairs, self.problems[0].device == "cpu")
 
     @cached_property
     def variation(self) -> np.ndarray:
@@ -91,7 +102,18 @@ class Fit(Generic[P]):
 
     @cached_property
     def residuals(self) -> Residuals:
-        return Residuals.of(self.ranks.sum(np.sum(self.each(MultipleShooting.moments), axis=0)), self.variation)
+        """Those of all the tasks together."""
+        sums = self.each(lambda problem, weights: problem.moments(weights))
+        return Residuals.of(self.ranks.sum(sum(sums[1:], sums[0])), self.variation)
+
+    def residuals_after(self, rows: int) -> Residuals:
+        """With `loss` and `counts` taken without each episode's first rows."""
+        whole, knee = self.residuals, self.residuals.weighting[1]
+        counts, losses = self.ranks.sum(
+            sum(p.opening(w, rows, knee) for p, w in zip(self.problems, self.weights, strict=True))
+        )
+        loss = np.maximum(whole.loss * whole.counts - losses, 0) / np.maximum(whole.counts - counts, 1)
+        return whole._replace(loss=np.maximum(loss, (FLOOR * self.variation) ** 2), counts=whole.counts - counts)
 
     @property
     def weighting(self) -> np.ndarray:
@@ -104,46 +126,55 @@ class Fit(Generic[P]):
         """Whether the simulation is so far off that Gauss-Newton has nothing to go on."""
         return not np.all(self.residuals.loss < 1e8 * self.variation**2)
 
-    def cost(self, weighting: np.ndarray) -> float:
-        return self.point.penalty + float(
-            self.ranks.sum(sum(self.each(lambda p, w: p.costs(w, weighting).sum() + w.restraint[0] ** 2)))
+    @property
+    def tolerance(self) -> float:
+        """The share of the cost that still matters. Under the prediction error, loads make up most of that cost."""
+        return 1e-4 if self.problems[0].own_unknowns else 1e-3
+
+    @cached_property
+    def freedom(self) -> float:
+        """The effective number of unknowns in `point`."""
+        normals = self.__dict__.pop("_last_normals", None) or self.normals()
+        return (
+            self.point.freedom(normals) - self.form.operator.constraints(self.form.constants)
+            if self.usable(normals)
+            else np.inf
         )
 
+    def cost(self, weighting: np.ndarray) -> float:
+        """-2 log posterior, up to a constant."""
+        return self.point.penalty + float(self.ranks.sum(sum(self.each(lambda p, w: p.cost(w, weighting)))))
+
     def normals(self, weighting: np.ndarray | None = None) -> list[Normal]:
-        """Each task's normal equations."""
-        used = self.weighting if weighting is None else weighting
-        return self.each(lambda problem, weights: problem.normal(weights, used))
+        """Each task's normal equations in theta."""
+        return self._in_theta(self._linearise(self.weighting if weighting is None else weighting), 0.0)
 
     def usable(self, normals: list[Normal]) -> bool:
         """False if a sensitivity has blown up, as it does where a simulated loop is chaotic."""
-        return not self.ranks.sum(not all(normal.matrix.trace() + normal.saving < 1e40 for normal in normals))
+        return not self.ranks.sum(not all(abs(normal.matrix.trace()) + normal.saving < 1e40 for normal in normals))
 
-    def settled(self, weighting: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
+    def settle(self, weighting: np.ndarray | None = None, iterations: int = 3) -> "Fit[P]":
         """With the first states fitted to the present weights."""
         used = rough_weighting(self.variation) if weighting is None else weighting
         return self._alike(problems=self.each(lambda problem, weights: problem.settle(weights, used, iterations)))
 
-    def recut(self, length: int) -> "Fit[P]":
-        """On windows of another length."""
-        return self._alike(problems=self.each(lambda problem, weights: problem.recut(weights, length)))
+    def recut(self, length: int | None = None, dead_times: np.ndarray | None = None) -> "Fit[P]":
+        """On windows of another length, or under other dead times."""
+        return self._alike(problems=self.each(lambda problem, weights: problem.recut(weights, length, dead_times)))
 
-    def using_all_data(self) -> "Fit[P]":
-        """With the held-out rows put back."""
-        return self._alike(problems=[replace(problem, hold_out=False) for problem in self.problems])
-
-    def staged(self, lengths: list[int], iterations: int, progress: Progress = SILENT) -> "Fit[P]":
-        """Minimise on each window length in turn. The first must be the present one."""
+    def minimise_in_stages(self, lengths: list[int], iterations: int, progress: Progress = SILENT) -> "Fit[P]":
+        """On each window length in turn."""
         fit = self
         for i, length in enumerate(lengths):
-            fit = fit.recut(length) if i else fit
+            fit = fit if length == fit.problems[0].length else fit.recut(length)
             if fit.diverged:
                 break
             part = progress.part(i / len(lengths), (i + 1) / len(lengths))
-            fit = fit.minimised(iterations, 3e-3 if length == lengths[-1] else 1e-2, part)
+            fit = fit.minimise(iterations, 3e-3 if length == lengths[-1] else 1e-2, part)
         return fit
 
-    def minimised(self, iterations: int, tolerance: float, progress: Progress = SILENT) -> "Fit[P]":
-        """Levenberg-Marquardt with Nielsen's damping, until steps gain less than `tolerance` of the cost.
+    def minimise(self, iterations: int, tolerance: float, progress: Progress = SILENT) -> "Fit[P]":
+        """With Nielsen's damping, until steps gain less than `tolerance` of the cost.
 
         The noise levels and the prior's widths are estimated anew whenever the cost has halved, and every
         few steps: the objective is the posterior with those at their most likely values.
@@ -155,23 +186,21 @@ class Fit(Generic[P]):
             refresh = age % 8 == 0 or cost < reference / 2
             if refresh:
                 weighting = fit.weighting
-            normals = fit.normals(weighting)
+            normals = fit._linearise(weighting)
             if not fit.usable(normals):
                 break
             if refresh:
                 if iteration:
-                    fit = fit._alike(point=fit.point.reweighted(normals))
+                    fit = fit._alike(point=fit.point.reweight(fit._in_theta(normals, 0.0)))
                 cost = reference = fit.cost(weighting)
                 age = 0
+            gain = 0.0
             for attempt in range(8):
-                trial, promise = fit._stepped(normals, damping)
-                if abs(promise) < NEGLIGIBLE:
-                    return fit
-                gain = cost - trial.cost(weighting)
-                if gain > 0:
+                trial, promise = fit._step(normals, damping)
+                if abs(promise) < NEGLIGIBLE or (gain := cost - trial.cost(weighting)) > 0:
                     break
                 damping, floor = damping * 4 * 2**attempt, 1 / 3  # Once a step has failed, damping falls gently.
-            else:
+            if not gain > 0:
                 break
             agreement = min(gain / abs(promise), 1.0)
             # A step that kept its promise and was small may only have been damped too much.
@@ -180,6 +209,8 @@ class Fit(Generic[P]):
             fit, cost, age = trial, cost - gain, age + 1
             if stalls >= 2:
                 break
+        if iterations and "freedom" not in fit.__dict__ and fit.usable(normals):
+            fit.__dict__["_last_normals"] = fit._in_theta(normals, 0.0)  # Near enough for `freedom`.
         return fit
 
     def _alike(self, **changes: Any) -> "Fit[P]":
@@ -188,12 +219,21 @@ class Fit(Generic[P]):
         fit.__dict__["weights"] = self.weights
         return fit
 
-    def _stepped(self, normals: list[Normal], damping: float) -> tuple["Fit[P]", float]:
+    def _linearise(self, weighting: np.ndarray) -> list[Normal]:
+        return self.each(lambda problem, weights: problem.normal(weights, weighting))
+
+    def _in_theta(self, normals: list[Normal], damping: float) -> list[Normal]:
+        pairs = zip(normals, self.problems, strict=True)
+        return [normal.without_last(p.own_unknowns, damping) if p.own_unknowns else normal for normal, p in pairs]
+
+    def _step(self, normals: list[Normal], damping: float) -> tuple["Fit[P]", float]:
         """The fit one step on, and the fall in cost that the linearisation promises."""
-        point, share = self.point.moved(normals, damping), 1 / (1 + damping)
-        moves = list(zip(self.problems, normals, point.thetas - self.point.thetas, strict=True))
-        problems = [p.starting_at(p.starts + normal.start_step(move, share)) for p, normal, move in moves]
-        promise = float(self.ranks.sum(sum(normal.gain(move, share) for _, normal, move in moves)))
-        return replace(
-            self, point=point, problems=problems, damping=damping
-        ), promise + self.point.penalty - point.penalty
+        in_theta, share = self._in_theta(normals, damping), 1 / (1 + damping)
+        point, problems, promise = self.point.step(in_theta, damping), [], 0.0
+        moves = point.thetas - self.point.thetas
+        for problem, normal, reduced, move in zip(self.problems, normals, in_theta, moves, strict=True):
+            own = reduced.own_step(move)[0] if problem.own_unknowns else move[:0]
+            problems.append(problem.move(normal.own_step(whole := np.append(move, own), share), own))
+            promise += normal.gain(whole, share)
+        promise = float(self.ranks.sum(promise)) + self.point.penalty - point.penalty
+        return replace(self, point=point, problems=problems, damping=damping), promise

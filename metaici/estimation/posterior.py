@@ -8,12 +8,15 @@ Sigma being that of the errors e. In a loop they are coloured, and the error in 
 y, so Sigma is far from the identity for which this would be A^-1.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.fft
 
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.windows import Windows
-from metaici.operators.contract import Weights
+from metaici.estimation.prediction import PredictionError
+from metaici.estimation.shooting import Normal
+from metaici.operators.weights import Learned, Weights
 
 # With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
 MANY_WINDOWS = 12
@@ -25,23 +28,30 @@ USUAL_MEMORY = 8.0
 
 def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
     """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
-    problem, count, memory = fit.problems[0], len(fit.problems[0].starts), fit.residuals.correlation_time
-
-    def of(batch: Windows, rows: np.ndarray, solved: np.ndarray, saving: float) -> np.ndarray:
-        error, slopes = rows[..., 0], rows[..., 1:] @ root
-        flat = slopes.reshape(-1, root.shape[1])
-        gram, (windows, times, channels) = flat.T @ flat, batch.role.shape
+    if isinstance(fit.problems[0], PredictionError):  # Innovations are white.
+        return (gram := root.T @ fit.normals()[0].matrix @ root), gram
+    (problem,), memory, weighting = fit.problems, fit.residuals.correlation_time, fit.weighting
+    count, n, gram, scatter = len(problem.starts), problem.order, 0.0, 0.0
+    for index, batch in enumerate(problem.batches):
+        parts = (part for _, part in problem.jacobians(fit.weights[0], weighting, index))
+        rows = np.concatenate([np.concatenate([p[..., :n], p[..., -1:], p[..., n:-1] @ root], -1) for p in parts], 1)
+        # What a window's first state can explain is taken out of each column.
+        flat = rows.reshape(len(rows), -1, rows.shape[3])
+        own = flat[..., :n].mT @ flat
+        own[..., :n] += np.diag(fit.weights[0].start_precision * np.ones(n))
+        flat = flat[..., n:] - flat[..., :n] @ Normal.of(np.zeros((1 + root.shape[1],) * 2), own).solved
+        error, slopes = flat[..., 0], flat[..., 1:]
+        gram += (square := np.tensordot(slopes, slopes, ((0, 1), (0, 1))))
         if count >= many:
             gradients = (error[:, None] @ slopes)[:, 0]
-            return np.array([gram, count / (count - 1) * gradients.T @ gradients])
-        if times < SHORTEST:
-            return np.array([gram, gram])
-        error, slopes = (a[:, : times * channels].reshape(windows, times, channels, -1) for a in (error, slopes))
-        reach = min(times // 2, round(max(3 * times**0.5, 6 * memory)))
-        return np.array([gram, _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))])
-
-    gram, scatter = np.sum(problem.linearized(fit.weights[0], fit.weighting, of), axis=0)
-    return gram, scatter
+            scatter += count / (count - 1) * gradients.T @ gradients
+        elif (times := rows.shape[1]) < SHORTEST:
+            scatter += square
+        else:
+            reach = min(times // 2, round(max(3 * times**0.5, 6 * memory)))
+            error, slopes = (a.reshape(*rows.shape[:3], -1) for a in (error, slopes))
+            scatter += _coloured(error, slopes, reach, int((batch.drive.steps + 1).sum()))
+    return np.asarray(gram), np.asarray(scatter)
 
 
 def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -> np.ndarray:
@@ -56,13 +66,15 @@ def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -
     return (j.reshape(-1, j.shape[3]).conj().T @ (spectrum @ j).reshape(-1, j.shape[3])).real / size
 
 
-def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray]:
-    """What a model keeps: the L with L L' the covariance of theta, the root of its prior, and the noise level.
+def with_posterior(fit: Fit, root: np.ndarray, memory: float) -> Weights:
+    """A one-task fit's weights, with the L for which L L' is their covariance, their prior's `root`, and the noise.
 
     A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
     the samples that count as one: see `effective_memory`.
     """
-    (gram, scatter), errors, problem = information(fit, root), fit.residuals, fit.problems[0]
+    if isinstance(problem := fit.problems[0], PredictionError):
+        fit, memory = replace(fit, problems=[problem.with_found_loads(fit.weights[0])]), 1.0
+    (gram, scatter), errors = information(fit, root), fit.residuals
     variance = errors.variance
     if len(problem.table.y) < 2 * SHORTEST:
         variance = np.maximum(variance, fit.greatest_gain**-2.0 / memory)
@@ -70,11 +82,10 @@ def posterior(fit: Fit, root: np.ndarray, memory: float) -> dict[str, np.ndarray
         least = memory * np.mean((variance * fit.weighting[0] ** 2)[errors.active])
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     # Coloured errors may be the model's own misfit, which more data do not average out.
-    # The constants were set by the coverage of bands: see docs/trust.md.
     identity, allowance = np.eye(len(gram)), min(errors.correlation_time, 3) ** 0.75
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
-    noise = variance * errors.active
-    return {"posterior": root @ factor, "root": root, "noise": noise, "memory": np.array(memory)}
+    learned = Learned(posterior=root @ factor, root=root, noise=variance * errors.active, memory=np.array(memory))
+    return problem.result(replace(fit.weights[0], learned=learned))
 
 
 def effective_memory(fit: Fit, root: np.ndarray) -> float:
@@ -100,8 +111,13 @@ def square_root(covariance: np.ndarray) -> np.ndarray:
     return vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
 
 
-def embedded(block: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+def embed(block: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
     """`block` as those rows of a matrix with `size` rows."""
     whole = np.zeros((size, block.shape[1]))
     whole[rows] = block
     return whole
+
+
+def mixture(parts: list[tuple[float, Weights]]) -> Weights:
+    """The first of these weights, with the others as its alternatives. Each comes with its probability."""
+    return replace(parts[0][1], alternatives=tuple(parts[1:]))

@@ -1,4 +1,4 @@
-"""Gaussian beliefs about one plant's parameters, as points that Gauss-Newton can move."""
+"""Gaussian priors on one plant's parameters, as points that Gauss-Newton can move."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +7,7 @@ import numpy as np
 
 from metaici.estimation.levenberg_marquardt import damped_solve
 from metaici.estimation.shooting import Normal
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 # The prior width of a weight that the operator has `fixed`.
 FIXED = 1e-3
@@ -43,27 +43,38 @@ class GaussianPrior:
         shared = np.sqrt(np.bincount(self.group, self.std**2) / np.maximum(np.bincount(self.group), 1))
         return np.where(self.group > 0, shared[self.group], self.std)
 
-    def reweighted(self, square: np.ndarray, information: np.ndarray) -> "GaussianPrior":
-        """std^2 = square / (the share of it that the data determine), for each parameter (MacKay's rule).
+    def determined(self, information: np.ndarray) -> np.ndarray:
+        """The share of each parameter that the data determine, given their Gauss-Newton matrix."""
+        return _determined(information * np.outer(self.std, self.std))
+
+    def unknowns(self, information: np.ndarray) -> np.ndarray:
+        """As `determined`, but a parameter with a learned width stands for two unknowns."""
+        return self.determined(information) * (1 + (self.group > 0))
+
+    def reweight(self, square: np.ndarray, information: np.ndarray) -> "GaussianPrior":
+        """std^2 = square / (the share of it that the data determine), for each parameter (ARD, by MacKay's rule).
 
         `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. So a few features do the
         work, and many cannot cancel within the data only to part beyond them.
         """
         if not self.group.any():
             return self
-        whitened = information * np.outer(self.std, self.std) + np.eye(len(self.std))
-        determined = np.clip(1 - np.diag(np.linalg.inv(whitened)), 0, 1)
-        widths = np.sqrt(square / (determined + 1e-9))
+        widths = np.sqrt(square / (self.determined(information) + 1e-9))
         # Small moves: a width that fell at once would switch its weights off before they had been fitted.
         std = np.clip(np.clip(widths, self.std / 3, self.std * 3), self.least, 1e3)
         return replace(self, std=np.where(self.group > 0, std, self.std))
+
+
+def _determined(whitened: np.ndarray) -> np.ndarray:
+    """1 - posterior variance, under the prior N(0, I). The ridge keeps rounding from passing for information."""
+    return np.clip(1 - np.diag(np.linalg.inv(whitened + np.diag(1 + 1e-12 * np.abs(np.diag(whitened))))), 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Single:
     """One plant with no relatives: every parameter is free, under the operator's belief."""
 
-    belief: GaussianPrior
+    prior: GaussianPrior
     theta: np.ndarray
 
     @classmethod
@@ -76,16 +87,19 @@ class Single:
 
     @property
     def penalty(self) -> float:
-        return float(np.sum(((self.theta - self.belief.mean) / self.belief.std) ** 2))
+        return float(np.sum(((self.theta - self.prior.mean) / self.prior.std) ** 2))
 
-    def moved(self, normals: list[Normal], damping: float) -> "Single":
-        precision = self.belief.std**-2.0
-        gradient = normals[0].gradient + precision * (self.theta - self.belief.mean)
+    def step(self, normals: list[Normal], damping: float) -> "Single":
+        precision = self.prior.std**-2.0
+        gradient = normals[0].gradient + precision * (self.theta - self.prior.mean)
         step = damped_solve(normals[0].matrix + np.diag(precision), gradient, damping)
         return replace(self, theta=self.theta - step)
 
-    def reweighted(self, normals: list[Normal]) -> "Single":
-        return replace(self, belief=self.belief.reweighted((self.theta - self.belief.mean) ** 2, normals[0].matrix))
+    def reweight(self, normals: list[Normal]) -> "Single":
+        return replace(self, prior=self.prior.reweight((self.theta - self.prior.mean) ** 2, normals[0].matrix))
+
+    def freedom(self, normals: list[Normal]) -> float:
+        return float(self.prior.unknowns(normals[0].matrix).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +118,14 @@ class Member:
     def penalty(self) -> float:
         return float(self.z @ self.z)
 
-    def moved(self, normals: list[Normal], damping: float) -> "Member":
+    def step(self, normals: list[Normal], damping: float) -> "Member":
         if not self.z.size:
             return self
         matrix = self.root.T @ normals[0].matrix @ self.root + np.eye(len(self.z))
         return replace(self, z=self.z - damped_solve(matrix, self.root.T @ normals[0].gradient + self.z, damping))
 
-    def reweighted(self, normals: list[Normal]) -> "Member":
+    def reweight(self, normals: list[Normal]) -> "Member":
         return self
+
+    def freedom(self, normals: list[Normal]) -> float:
+        return float(_determined(self.root.T @ normals[0].matrix @ self.root).sum())

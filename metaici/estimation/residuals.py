@@ -1,42 +1,71 @@
-"""How large the simulation errors are, and how many independent samples they amount to."""
+"""How large a fit's errors are, and how many independent samples they amount to."""
 
 from typing import NamedTuple
 
 import numpy as np
-
-from metaici.kernels.residuals import KNEE, LAGS
+import scipy.fft
 
 # Errors below this share of a signal's size count as zero, so that noise-free data have finite weights.
 FLOOR = 1e-5
-# The number of whole lags for which each of LAGS stands.
-_WIDTHS = np.gradient(LAGS)[:, None]
+# Errors beyond this many standard deviations count linearly, so that outliers cannot steer a fit.
+KNEE = 4.0
+LAGS = 1000
+# The number of samples over which a burst of errors is judged.
+BLOCK = 40
+
+
+def huber(errors: np.ndarray, knee: np.ndarray) -> np.ndarray:
+    """e^2 up to the knee, and its tangent beyond."""
+    inner = np.minimum(size := np.abs(errors), knee)
+    return inner * (2 * size - inner)
+
+
+def moments(errors: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """(3 + lags, channels) sums over (N, T, channels) errors, which are zero where they are not scored.
+
+    They are the count, the count times `Residuals.bursts`, the sum of huber(e), and that of e[t] e[t + lag] with e
+    clipped at the knee.
+    """
+    errors, count, knee = np.ascontiguousarray(np.moveaxis(errors, 2, 0)), scored.sum(axis=(0, 1)), np.array(np.inf)
+    with np.errstate(all="ignore"):
+        squares = errors * errors
+        # Few rounds: the knee must not collapse onto a signal that is exact most of the time, as at a limit.
+        for _ in range(3):
+            power = np.minimum(squares, knee**2).sum(axis=(1, 2)) / np.maximum(count, 1)
+            knee = KNEE * np.sqrt(power)[:, None, None]
+        lags = min(LAGS, errors.shape[2])
+        size = scipy.fft.next_fast_len(errors.shape[2] + lags, real=True)
+        spectrum = (np.abs(scipy.fft.rfft(errors.clip(-knee, knee), size)) ** 2).sum(axis=1)
+        losses, whole = huber(errors, knee), errors.shape[2] // BLOCK * BLOCK
+        blocks = losses[..., :whole].reshape(len(errors), -1, BLOCK).mean(axis=2) if whole else np.ones((len(count), 1))
+        bursts = np.nan_to_num(blocks.var(axis=1) / blocks.mean(axis=1) ** 2) * BLOCK / 2
+        return np.vstack([count, count * bursts, losses.sum(axis=(1, 2)), scipy.fft.irfft(spectrum, size)[:, :lags].T])
 
 
 class Residuals(NamedTuple):
     """Statistics of the errors in each channel of (y, u)."""
 
-    variance: np.ndarray  # over the trained entries, with outliers clipped
-    loss: np.ndarray  # the mean of Huber's loss over the trained entries
-    held_loss: np.ndarray  # and over the held-out ones
-    rows: int
-    held_rows: int
-    active: np.ndarray  # which channels are scored: u is not in open loop
+    variance: np.ndarray  # with outliers clipped
+    loss: np.ndarray  # the mean of Huber's loss
+    counts: np.ndarray  # how many errors there are: none for u in open loop
     times: np.ndarray  # samples per independent one: 1 + 2 (sum of autocorrelations)
+    bursts: np.ndarray  # how many times as much their power varies from block to block as that of white noise does
 
     @classmethod
-    def of(cls, moments: np.ndarray, variation: np.ndarray) -> "Residuals":
-        """From the sums of `kernels.residuals.moments`, and the spread of each signal."""
-        count, loss, held_count, held_loss, power = moments[:5]
-        active, floor = count > 0, (FLOOR * variation) ** 2
+    def of(cls, sums: np.ndarray, variation: np.ndarray) -> "Residuals":
+        """From the total of some `moments`, and the spread of each signal."""
         with np.errstate(all="ignore"):
-            means = np.array([power, loss, held_loss]) / np.maximum([count, count, held_count], 1)
-            # Clipping hides a NaN, which the loss keeps.
-            means = np.where(np.isfinite(means + loss), means + floor, np.inf)
-            correlation = moments[5:] / (np.maximum(count, 1) * means[0])
+            bursts, means = sums[1] / np.maximum(sums[0], 1), sums[2:] / np.maximum(sums[0], 1)
+            loss, variance = np.where(np.isfinite(means[:2] + means[0]), means[:2] + (FLOOR * variation) ** 2, np.inf)
+            correlation = means[2:] / variance
             # Summing up to the first value near zero keeps the noisy tail out.
-            early = np.logical_and.accumulate(correlation > 0.05)
-            times = 1 + 2 * np.where(early, correlation * _WIDTHS, 0).sum(axis=0)
-        return cls(means[0], means[1], means[2], int(count[0]), int(held_count[0]), active, times)
+            times = 1 + 2 * np.where(np.logical_and.accumulate(correlation > 0.05), correlation, 0).sum(axis=0)
+        return cls(variance, loss, sums[0], times, bursts)
+
+    @property
+    def active(self) -> np.ndarray:
+        """Which channels are scored."""
+        return self.counts > 0
 
     @property
     def correlation_time(self) -> float:
@@ -51,12 +80,7 @@ class Residuals(NamedTuple):
         """
         slowest = float(self.times[self.active].max())
         # Yet a short record must still outweigh a prior that knows nothing of the plant.
-        return max(self.correlation_time, min(slowest * min(0.85 + 0.15 * slowest, 2.5), self.rows / 50))
-
-    @property
-    def independent(self) -> float:
-        """How many independent samples the held-out rows of the slowest channel amount to."""
-        return max(self.held_rows, 1) / float(self.times[self.active].max())
+        return max(self.correlation_time, min(slowest * min(0.85 + 0.15 * slowest, 2.5), self.counts.max() / 50))
 
     @property
     def weighting(self) -> np.ndarray:
@@ -70,18 +94,8 @@ class Residuals(NamedTuple):
 
     @property
     def size(self) -> float:
-        """The mean over channels of the log rms error on the trained entries."""
+        """The mean over channels of the log rms error."""
         return float(np.log(self.loss[self.active]).mean() / 2)
-
-    @property
-    def held_size(self) -> float:
-        """The same on the held-out entries: the score by which models are ranked. 0.01 is 1%."""
-        return float(np.log(self.held_loss[self.active]).mean() / 2)
-
-    @property
-    def margin(self) -> float:
-        """By how much a larger model must lower `held_size` to be preferred. Few data make the score noisy."""
-        return 0.02 + min(0.1, 0.3 / np.sqrt(self.independent))
 
 
 def rough_weighting(variation: np.ndarray) -> np.ndarray:

@@ -1,102 +1,133 @@
-"""Deciding between two fitted models of the same data."""
+"""Model selection: the one rule that compares two fits of the same data, and the search over dead times by it.
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+    -2 log evidence = n log(mean squared error) + 2 k log log n        (Hannan and Quinn's criterion)
+
+n counts independent samples, so slow errors weigh little. k counts the unknowns that the data determine, so a tanh
+layer pays only for the features that it uses.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.priors import Single
-from metaici.estimation.staging import fragile
-from metaici.estimation.windows import Windows
-from metaici.systems.profile import Profile, leading
-from metaici.systems.stability import Loop
+from metaici.estimation.prediction import PredictionError
 
-# A held-out error lower by this much outweighs doubts about a model's behaviour.
-DECISIVE = 0.15
+F = TypeVar("F", bound=Fit)
 
-
-def score(fit: Fit) -> float:
-    """The held-out error, as a mean log rms; infinite for a fit that diverged."""
-    return np.inf if fit.diverged else fit.residuals.held_size
+# Structures whose -2 log evidence is within this of the best share the posterior.
+PLAUSIBLE = 8.0
+# Coloured errors are partly the model's own misfit, which more data do not average out. Beyond about this many
+# samples, any gain at all would otherwise pass for evidence.
+MOST_SAMPLES = 2000
 
 
-def forecast(fit: Fit) -> float:
-    """The `score` when each window's first state is fitted to its first fifth alone."""
+def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
+    """2 log (evidence for `new` / evidence for `old`), on the rows that both cover.
 
-    def opened(batch: Windows) -> Windows:
-        early = (5 * np.arange(batch.role.shape[1]) <= np.maximum(batch.drive.steps, 50)[:, None])[..., None]
-        return batch._replace(role=np.where(early, batch.scored, 2 * (batch.role == 2)).astype(np.int8))
-
-    problems = [replace(problem, batches=[opened(batch) for batch in problem.batches]) for problem in fit.problems]
-    blind = replace(fit, problems=problems).settled(fit.weighting, 5)
-    return score(blind) if blind.residuals.held_rows else score(fit)
-
-
-def beats(larger: Fit, smaller: Fit, margins: float = 1.0) -> bool:
-    """Whether the larger model is worth its size."""
-    if larger.diverged or smaller.diverged:
-        return not larger.diverged
-    new, old = larger.residuals, smaller.residuals
-    held_gain, trained_gain = old.held_size - new.held_size, old.size - new.size
-    # A further state has a free start in every window, which soaks up slow noise around the held-out rows too.
-    if added := larger.problems[0].order - smaller.problems[0].order:
-        held_gain = (min if added > 0 else max)(held_gain, forecast(smaller) - forecast(larger))
-    # A linear plant has so few weights that the trained rows can vouch for it (Schwarz's criterion).
-    samples = 3 * np.sqrt(old.independent * new.independent)
-    price = max(1, len(larger.form.theta) - len(smaller.form.theta)) * np.log(samples + 2)
-    if _is_linear(larger) and 2 * trained_gain * samples > price:
-        return held_gain > 0.005 * margins
-    # A gain on the trained rows that the held-out ones do not share is overfitting.
-    margin = margins * max(new.margin, old.margin)
-    return held_gain > max(margin, min(margin + 0.2 * (trained_gain - held_gain), DECISIVE * max(1.0, margins)))
+    old_is_free: `old` was fitted by another criterion, so it has had no chance to adapt to these errors.
+    """
+    if new.diverged or old.diverged:
+        return -np.inf if new.diverged else np.inf
+    a, b = (fit.residuals_after(max(_longest_dead_time(new), _longest_dead_time(old))) for fit in (new, old))
+    ny, time = new.problems[0].table.y.shape[1], (a.correlation_time * b.correlation_time) ** 0.5
+    samples = 1 / (time / max(a.counts[:ny].sum(), 1) + (1 - 1 / time) / MOST_SAMPLES)
+    # A tanh layer can learn a few steps of a load by heart, and their bursts of errors are then most of its gain.
+    layers = [bool(getattr(fit.form.operator, "features", 0)) for fit in (new, old)]
+    bursts = min(a.bursts[:ny].mean(), b.bursts[:ny].mean()) / time if layers[0] != layers[1] else 1.0
+    prices = _price(new, samples, new.freedom), _price(old, samples, 0.0 if old_is_free else old.freedom)
+    return float(2 * samples * (b.size - a.size) / max(bursts, 1.0) - prices[0] + prices[1])
 
 
-def _is_linear(fit: Fit) -> bool:
-    return getattr(fit.form.operator, "features", None) == 0
+def _longest_dead_time(fit: Fit) -> int:
+    return max(fit.ranks.gather([max(int(problem.dead_times.max()) for problem in fit.problems)]))
+
+
+def _price(fit: Fit, samples: float, freedom: float) -> float:
+    """2 k log log n, where a first state has only its window's share of n. Below Akaike's 2 k, noise would pay."""
+    pairs = zip(fit.problems, fit.weights, strict=True)
+    own = sum(np.array([p.own_freedom, p.starts.size, len(p.starts), p.start_cost(w)]) for p, w in pairs)
+    unknowns, starts, windows, exact = fit.ranks.sum(own)
+    delays = np.count_nonzero(fit.ranks.gather([fit.problems[0].dead_times])[0])
+    each, each_start = 2 * np.log(np.log(np.maximum([samples, samples / windows], np.e**np.e)))
+    return (freedom + unknowns + delays) * each + max(starts * each_start, exact)
+
+
+def best_of(fits: Iterable[F]) -> F:
+    """The first, unless a later one has the advantage."""
+    best, *others = fits
+    for other in others:
+        best = other if advantage(other, best) > 0 else best
+    return best
 
 
 def is_white(fit: Fit) -> bool:
-    """Whether the errors have no memory left for a further state to explain."""
+    """Whether the errors have no memory left for a larger model to explain."""
     return not fit.diverged and fit.residuals.correlation_time < 1.3
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """A fitted plant, and the linear plant that it grew from."""
+def with_best_decay(fit: Fit) -> Fit:
+    """A one-task fit whose loads are random walks, or the same with loads that fade, whichever has the advantage."""
+    (problem,) = fit.problems
+    if not isinstance(problem, PredictionError) or problem.own_freedom == problem.own_unknowns or fit.diverged:
+        return fit
+    return best_of([fit, replace(fit, problems=[problem.with_fading_loads()]).minimise(20, fit.tolerance)])
 
-    fit: Fit[Single]
-    linear: Fit[Single]
 
-    def improves_on(self, old: "Candidate", margins: float = 1.0) -> bool:
-        """Whether to prefer it to an earlier one. The held-out error decides, unless one of them misbehaves."""
-        if _is_linear(self.fit) and not _is_linear(old.fit):  # One more state is less than a tanh layer.
-            return not old.improves_on(self, margins)
-        # With a tanh layer, each further state is also a further way to extrapolate badly.
-        margins += 0.5 * max(0, self.fit.problems[0].order - old.fit.problems[0].order) * (not _is_linear(old.fit))
-        if not beats(self.fit, old.fit, margins):
-            return old.runs_away and not self.runs_away
-        if self.runs_away or old.runs_away:
-            return old.runs_away
-        hunts = self._loop and old._loop and self._loop.spectral_radius > 1 > old._loop.spectral_radius
-        drifts = old._open_loop_miss < 0.2 and self._open_loop_miss > 2 * old._open_loop_miss + 0.02
-        return not (hunts or drifts) or score(self.fit) < score(old.fit) - DECISIVE
+class DeadTimeSearch:
+    """Fits of one structure to one task under dead times from 0 to `longest`."""
 
-    @cached_property
-    def runs_away(self) -> bool:
-        """Whether its loop diverges on its data, or when it runs on past them."""
-        return self.fit.diverged or (fragile(self.fit) if self._loop is None else self._loop.diverges())
+    def __init__(self, fit: Fit, longest: int) -> None:
+        self.best, self.longest = fit, longest
+        self.tried = {tuple(fit.problems[0].dead_times): fit}
 
-    @cached_property
-    def _loop(self) -> Loop | None:
-        plant, controller = self.fit.weights[0].system, leading(self.fit.problems[0].table.episodes).controller
-        profile = Profile.of(plant, self.fit, tuned=False)
-        return None if controller is None else Loop(plant, controller, profile.setpoint, profile)
+    def _at(self, near: Fit, channel: int, change: int) -> Fit | None:
+        if not self.longest:
+            return None
+        dead_times = near.problems[0].dead_times.copy()
+        dead_times[channel] = np.clip(dead_times[channel] + change, 0, self.longest)
+        if (key := tuple(dead_times)) not in self.tried:
+            moved = near.recut(dead_times=dead_times).settle(near.weighting, 1)
+            self.tried[key] = moved if moved.diverged else moved.minimise(8, moved.tolerance)
+        return None if self.tried[key] is near else self.tried[key]
 
-    @cached_property
-    def _open_loop_miss(self) -> float:
-        """The rms error under the logged u, as a share of y's spread. It is small only if the disturbances are."""
-        problem, ny = self.fit.problems[0], len(self.fit.form.constants["y_scale"])
-        opened = [b._replace(drive=b.drive._replace(closed=np.zeros_like(b.drive.closed))) for b in problem.batches]
-        loss = replace(self.fit, problems=[replace(problem, batches=opened)]).residuals.loss
-        return float(np.max(np.sqrt(loss[:ny]) / self.fit.variation[:ny]))
+    def climb(self, stride: int | None = None) -> Fit:
+        """The best fit, by a pattern search: each input's stride grows while it gains, and halves while it loses."""
+        strides = np.maximum(1, self.best.problems[0].dead_times // 8).clip(max=stride)
+        left: list[Fit] = []  # Fits are compared on rows that differ, so the search might go round in a circle.
+        while strides.any() and not self.best.diverged:
+            for channel in np.flatnonzero(strides).tolist():
+                others = (self._at(self.best, channel, side * strides[channel]) for side in (-1, 1))
+                better = next(
+                    (fit for fit in others if fit and fit not in left and advantage(fit, self.best) > 0), None
+                )
+                if better is None:
+                    strides[channel] //= 2
+                else:
+                    left.append(self.best)
+                    self.best, strides[channel] = better, strides[channel] * 3 // 2 + 1
+        return self.best
+
+    def plausible(self) -> list[tuple[Fit, float]]:
+        """The best fit and those around it that are `PLAUSIBLE`, each with how many dead times it stands for."""
+        found = [(self.best, 1.0)]
+        for channel in range(len(self.best.problems[0].dead_times)):
+            for side in (-1, 1):
+                fit, stride = self.best, 1.0
+                while (other := self._at(fit, channel, side * int(stride))) and advantage(
+                    other, self.best
+                ) > -PLAUSIBLE:
+                    found.append((other, (int(stride) + int(1.6 * stride)) / 2))
+                    fit, stride = other, 1.6 * stride
+        return found
+
+
+def probabilities(candidates: list[tuple[F, float]]) -> list[tuple[float, F]]:
+    """The posterior probability of each plausible fit, from its prior weight; the best first."""
+    best = best_of(fit for fit, _ in candidates)
+    odds = [(0.0 if fit is best else min(advantage(fit, best), 0.0), fit, weight) for fit, weight in candidates]
+    kept = sorted((entry for entry in odds if entry[0] > -PLAUSIBLE), key=lambda entry: entry[1] is not best)
+    shares = np.array([weight * np.exp(log / 2) for log, _, weight in kept])
+    return [(float(share), fit) for share, (_, fit, _) in zip(shares / shares.sum(), kept, strict=True)]

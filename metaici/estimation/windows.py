@@ -7,34 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metaici._util.differences import variation
+from metaici.codegen.llvm import LANES
 from metaici.data.episode import Episode, same_controller
+from metaici.data.excerpts import even_pieces
 from metaici.systems.loops import Drive
 
-# Where a batch's Jacobian is formed whole, these two bound the memory in use.
-LONGEST_WINDOW = 20_000
-BATCH_ROWS = 2048
-# Every fourth of this many stretches of a task is held out, so that each part of a log has a say.
-BLOCKS = 16
+# Several windows run side by side and on several cores, so a long episode is cut though it need not be.
+LONGEST_WINDOW = 5000
+BATCH_ROWS = 8192
 
 
 class Windows(NamedTuple):
     """N windows of at most T steps under one controller."""
 
     drive: Drive
-    first: np.ndarray  # (N,): the row of the task's table at which each starts
-    logged: np.ndarray  # (N, T + 1, ny + nu): y, then u
-    role: np.ndarray  # like `logged`: 0 where there is nothing to match, 1 in training, 2 if held out
-    past: np.ndarray  # (N, delay nu): the inputs that have yet to act at the start
-
-    @property
-    def rows(self) -> np.ndarray:
-        """Where each sample lies in the task's table, (N, T + 1)."""
-        return _rows(self.first, self.drive.steps)
-
-    @property
-    def scored(self) -> np.ndarray:
-        """Which entries of `logged` a simulation should match."""
-        return self.role > 0
+    rows: np.ndarray  # (N, T + 1): where each sample lies in the task's table. Padding repeats the last
+    logged: np.ndarray  # (N, T + 1, channels): y, and then any u that a controller drives
+    scored: np.ndarray  # like `logged`: which entries a simulation should match
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,27 +33,37 @@ class Table:
     episodes: list[Episode]
     as_loop: bool
     first: np.ndarray  # the row at which each episode starts
-    y: np.ndarray
+    age: np.ndarray  # how many rows of its episode lie before each
+    y: np.ndarray  # with its gaps bridged
+    seen: np.ndarray  # where y is not missing
     u: np.ndarray
     r: np.ndarray
     setpoint: np.ndarray
     closed: np.ndarray
-    held: np.ndarray
 
     @classmethod
     def of(cls, episodes: list[Episode], as_loop: bool = False) -> "Table":
+        """An input that lacks the last row of y repeats its own."""
+
         def column(name: str) -> np.ndarray:
             arrays = ((getattr(e, name), len(e.y)) for e in episodes)
             return np.concatenate([part for a, rows in arrays for part in (a, a[-1:][: rows - len(a)])])
 
         sizes = np.array([len(e.y) for e in episodes])
         first = np.cumsum(sizes) - sizes
-        age = np.arange(sizes.sum()) - np.repeat(first, sizes)
-        # An episode's opening stays in training, since its first state has to come from somewhere.
-        opening = np.repeat(np.clip(sizes // 8, 1, 50), sizes)
-        held = (np.arange(len(age)) * BLOCKS // len(age) % 4 == 2) & (age >= opening)
-        u, closed = column("r" if as_loop else "u"), column("closed") & (not as_loop)
-        return cls(episodes, as_loop, first, column("y"), u, column("r"), column("setpoint"), closed, held)
+        age, seen = np.arange(sizes.sum()) - np.repeat(first, sizes), ~np.isnan(column("y"))
+        inputs = column("r" if as_loop else "u"), column("r"), column("setpoint"), column("closed") & (not as_loop)
+        return cls(episodes, as_loop, first, age, column("y_filled"), seen, *inputs)
+
+    @property
+    def driven(self) -> int:
+        """How many of the first inputs are no measured disturbances."""
+        return self.u.shape[1] - self.episodes[0].disturbances
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """Of each episode."""
+        return np.diff(self.first, append=len(self.y)) - 1
 
     @cached_property
     def variation(self) -> np.ndarray:
@@ -88,51 +87,41 @@ class Table:
             found.append((controller, np.array(members), np.concatenate(states)))
         return found
 
-    def cut(self, length: int, delay: int = 0) -> list[Windows]:
-        """Windows of up to `length` steps. An episode's first `delay` rows only fill the input's queue."""
-        batches, sizes = [], np.diff(self.first, append=len(self.y))
-        for controller, members, states in self._by_controller:
-            span = np.maximum(sizes[members] - 1 - delay, 0)
-            counts, owner, offset, steps = even_pieces(span, min(length, LONGEST_WINDOW))
-            begin = delay + offset
-            starts = self.first[members][owner] + begin
-            xc0 = states[(np.cumsum(sizes[members]) - sizes[members])[owner] + begin]
+    def cut(self, length: int, dead_times: np.ndarray | None = None, closed: bool = True) -> list[Windows]:
+        """Windows of up to `length` steps, under their controllers if `closed`.
+
+        An episode's first rows only fill the queue of inputs that `dead_times` need.
+        """
+        batches, skipped = [], 0 if dead_times is None else int(dead_times.max())
+        everything = [(None, np.arange(len(self.first)), self.y[:, :0])]
+        for controller, members, states in self._by_controller if closed else everything:
+            sizes = self.steps[members] + 1
+            span = np.maximum(sizes - 1 - skipped, 0)
+            counts, owner, offset, steps = even_pieces(span, min(length, LONGEST_WINDOW + 2 * skipped))
+            starts = self.first[members][owner] + skipped + offset
+            xc0 = states[(np.cumsum(sizes) - sizes)[owner] + skipped + offset]
             # Only windows of like length share a batch, so padding stays under half.
             octave = np.frexp(span[owner] // counts[owner])[1]
             for alike in (np.flatnonzero(octave == value) for value in np.unique(octave)):
-                parts = min(len(alike), -(-len(alike) * int(steps[alike].max()) // BATCH_ROWS))
-                for part in np.array_split(alike, parts):
-                    batches.append(self._batch(controller, xc0[part], starts[part], steps[part], delay))
+                size = LANES * max(1, BATCH_ROWS // (LANES * int(steps[alike].max())))
+                for part in np.split(alike, range(size, len(alike), size)):
+                    batches.append(self._batch(controller, xc0[part], starts[part], steps[part], dead_times))
         return batches
 
-    def _batch(self, controller: Any, xc0: np.ndarray, starts: np.ndarray, steps: np.ndarray, delay: int) -> Windows:
-        rows, ny = _rows(starts, steps), self.y.shape[1]
-        time, acting = np.arange(rows.shape[1]), rows[:, :-1]
-        drive = Drive(
-            controller, xc0, self.r[acting], self.setpoint[acting], self.u[acting], self.closed[acting], steps
-        )
-        logged = np.concatenate([self.y[rows], self.u[rows]], axis=-1)
-        role, kind = np.zeros(logged.shape, dtype=np.int8), 1 + self.held[rows]
-        role[..., :ny] = (kind * (time <= steps[:, None]))[..., None]
-        # A measured disturbance is an input that no controller moves, so it has no error.
-        driven = logged.shape[2] - self.episodes[0].disturbances
-        role[..., ny:driven] = (kind * ((time < steps[:, None]) & self.closed[rows]))[..., None]
-        past = self.u[starts[:, None] + np.arange(-delay, 0)].reshape(len(starts), -1)
-        return Windows(drive, starts, logged, role, past)
-
-
-def even_pieces(lengths: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each length cut into the fewest like pieces of up to `longest`.
-
-    Returns the number of pieces of each length, and then each piece's owner, start within it, and size.
-    """
-    counts = -(-lengths // longest)
-    owner = np.repeat(np.arange(len(lengths)), counts)
-    place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-    begin, end = ((place + side) * lengths[owner] // counts[owner] for side in (0, 1))
-    return counts, owner, begin, end - begin
-
-
-def _rows(starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Padding repeats a window's last row."""
-    return starts[:, None] + np.minimum(np.arange(steps.max() + 1), steps[:, None])
+    def _batch(
+        self, controller: Any, xc0: np.ndarray, starts: np.ndarray, steps: np.ndarray, dead_times: np.ndarray | None
+    ) -> Windows:
+        time = np.arange(steps.max() + 1)
+        rows = starts[:, None] + np.minimum(time, steps[:, None])
+        signals = (signal[rows[:, :-1]] for signal in (self.r, self.setpoint, self.u, self.closed))
+        drive = Drive(controller, xc0, *signals, steps)  # type: ignore[call-arg]
+        if dead_times is not None and dead_times.any():
+            drive = drive._replace(
+                dead_times=dead_times, past=self.u[starts[:, None] + np.arange(-dead_times.max(), 0)]
+            )
+        logged, scored = self.y[rows], self.seen[rows] & (time <= steps[:, None])[..., None]
+        if controller is not None:
+            acts = ((time < steps[:, None]) & self.closed[rows])[..., None]
+            logged = np.concatenate([logged, self.u[rows, : self.driven]], axis=-1)
+            scored = np.concatenate([scored, acts.repeat(self.driven, axis=-1)], axis=-1)
+        return Windows(drive, rows, logged, scored)

@@ -7,7 +7,7 @@ from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import SILENT, Progress
 from metaici.data.episode import Episode
 from metaici.learners.checkpoint import Checkpoint
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""From fitted weights to a `Model`, or to a refusal: no diverging model is handed out as a success."""
+"""From fitted weights to a model, or to a refusal: no diverging model is handed out as a success."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,54 +11,96 @@ from metaici._util.errors import ADVICE, FitError, FitWarning
 from metaici.data.checks import Signature
 from metaici.data.episode import Episode
 from metaici.data.excitation import REMEDY, UNEXCITED
-from metaici.estimation.staging import followed, fragile
-from metaici.models.model import Model
-from metaici.models.simulation import plant_of
-from metaici.operators.contract import Weights
+from metaici.estimation.criteria import can_simulate
+from metaici.estimation.diagnostics import residual_tests
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.profiling import is_fragile, profile_of
+from metaici.estimation.staging import follow
+from metaici.estimation.windows import Table
+from metaici.models.base import LearnedPlant, plant_of
+from metaici.models.uncertainty import unsettled
+from metaici.operators.weights import Weights
 from metaici.systems.profile import Profile, leading
 from metaici.systems.stability import Loop
 
+M = TypeVar("M", bound=LearnedPlant)
+
 # Below this FIT on its own data, a model comes with a warning.
 POOR_FIT = 25.0
+# So it does if its loop is not known exactly, and its innovations follow the inputs with a p-value below this.
+BIASED = 1e-3
 ASSUMED = "u was not logged: the controller's law was assumed."
 
 
 def accept(
-    weights: Weights, task: list[Episode], known_doubts: Sequence[str] = (), earlier: Model | None = None
-) -> Model:
-    """The model, after simulating it on its data and beyond them. `earlier` is the one that these data update."""
+    kind: type[M], weights: Weights, task: list[Episode], known: Sequence[str] = (), earlier: M | None = None
+) -> M:
+    """The model, after running it on its data and beyond them. It gives the `known` warnings, and any of its own.
+
+    `earlier` is the model that these data update.
+    """
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
-    fit, last = followed(weights, task, noise=weights.learned.get("noise")), leading(task)
+    table, last = Table.of(task, weights.operator.kind == "loop"), leading(task)
+    fit = follow(weights, table, noise=weights.learned.get("noise"))
     spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
     if last.ny > 10:  # In a field some points hardly move, so each is judged against a typical one.
         spread = np.maximum(spread, np.median(spread))
     error = np.sqrt(fit.residuals.variance[: last.ny]) / spread
-    if fit.diverged or not error.max() < 10 or (last.controller is None and fragile(fit)):
+    if fit.diverged or not error.max() < 10 or (last.controller is None and is_fragile(fit)):
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
-    plant = plant_of(weights, last.controller, last.setpoint[0])
-    profile = Profile.of(plant, fit) if earlier is None else earlier.profile.extended(task, earlier.controller)
-    model = Model(weights, Signature.of(last), last.controller, profile, (), last.names, last.disturbances)
 
-    doubts = list(known_doubts)
+    def profile(own: Weights, own_fit: Fit | None = None) -> Profile:
+        for _, model in earlier.structures() if earlier else ():
+            if model.operator == own.operator and _noise_states(model.weights) == _noise_states(own):
+                return model.profile.extend(task, model.controller)
+        plant = plant_of(own, own.system, last.controller, last.setpoint[0])
+        found = profile_of(plant, own_fit or follow(own, table, noise=own.learned.get("noise")))
+        return found if earlier is None else found.within(earlier.profile.extend(task, earlier.controller))
+
+    others = tuple(profile(other) for _, other in weights.alternatives)
+    controller = last.controller
+    model = kind(
+        weights, Signature.of(last), controller, profile(weights, fit), (), last.names, last.disturbances, others
+    )
+
+    found = list(known)
+    unexcited = any(warning.startswith(UNEXCITED) for warning in found)
+    if unexcited and weights.noise_model:  # A predictor follows even noise well.
+        error = np.sqrt(follow(weights.with_noise_model(None), table).residuals.variance[: last.ny]) / spread
     if (worst := 100 * (1 - error.max())) < POOR_FIT:
-        if any(doubt.startswith(UNEXCITED) for doubt in doubts):
+        if unexcited:
             raise FitError(f"Neither r nor the setpoint varies and y is mostly noise, so there is no model. {REMEDY}")
-        doubts.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
-    if last.controller is not None:
-        loop = Loop(plant, last.controller, model.profile.setpoint, model.profile)
-        if loop.diverges() and not (last.referenced and loop.nears_setpoint()):
-            raise FitError(
-                f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE} "
-                "If the real loop is unstable too, record under a controller that stabilises it."
-            )
-        if loop.spectral_radius > 1 + 1e-6:
-            doubts.append(
-                f"The model's closed loop is unstable at its equilibrium (spectral radius "
-                f"{loop.spectral_radius:.5f}), though it stays bounded. Trust it only if the real loop hunts too."
-            )
-    for doubt in doubts:
-        warnings.warn(doubt, FitWarning, stacklevel=3)
+        found.append(f"The model explains little of y[:, {error.argmax()}]: FIT {worst:.0f} on its own data. {ADVICE}")
+    elif sentence := unsettled(model):
+        found.append(sentence)
+    if weights.noise_model and residual_tests(fit)[1] < BIASED and not can_simulate(fit):
+        found.append(
+            "The model may be biased: its errors still follow u, which feedback moved, and the controller is not known "
+            "exactly. Give each episode the controller that it ran under, or recover that with fit_controller."
+        )
+    if controller is not None:
+        found += _check_loop(Loop(model.plant, controller, model.profile.setpoint, model.profile), last.referenced)
+    for warning in found:
+        warnings.warn(warning, FitWarning, stacklevel=3)
     # Further data may settle an earlier doubt, but cannot undo an assumption.
     assumed = any(e.u_assumed for e in task) or (earlier is not None and ASSUMED in earlier.notes)
-    return replace(model, notes=(*[ASSUMED] * assumed, *doubts))
+    return replace(model, notes=(*[ASSUMED] * assumed, *found))
+
+
+def _noise_states(weights: Weights) -> int | None:
+    return weights.noise_model and len(weights.noise_model.gain)
+
+
+def _check_loop(loop: Loop, referenced: bool) -> list[str]:
+    if loop.diverges() and not (referenced and loop.nears_setpoint()):
+        raise FitError(
+            f"The fitted model's closed loop diverges when it runs on past the data. {ADVICE} "
+            "If the real loop is unstable too, record under a controller that stabilises it."
+        )
+    if not loop.spectral_radius > 1 + 1e-6:
+        return []
+    return [
+        f"The model's closed loop is unstable at its equilibrium (spectral radius {loop.spectral_radius:.5f}), though "
+        "it stays bounded. Trust it only if the real loop hunts too."
+    ]

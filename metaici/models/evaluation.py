@@ -1,34 +1,34 @@
 """Scoring a model by free runs against recorded episodes."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from closedloop_envs.system import System
 from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import check_law
+from metaici.models.base import LearnedPlant
 from metaici.systems.loops import Drive, run
-from metaici.systems.profile import Profile
 
-# FIT means little on fewer samples than this, so shorter episodes are scored together.
-SHORTEST = 10
 # The posterior draws behind a prediction band.
 DRAWS = 100
+# For forecasts, the filter goes through stretches of about this many rows side by side.
+STRETCH = 2000
 
 
 def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """FIT = 100 (1 - |true - predicted| / |true - its mean|), for each channel of (..., time, channel).
 
     100 is exact, and 0 no better than the mean. It is -inf for a run that overflowed, and NaN where `true`
-    is constant.
+    is constant. Samples of `true` that are NaN do not count.
     """
     with np.errstate(all="ignore"):
-        miss = np.nan_to_num(np.linalg.norm(true - predicted, axis=-2), nan=np.inf, posinf=np.inf)
-        spread = np.linalg.norm(true - true.mean(axis=-2, keepdims=True), axis=-2)
-        return np.where(np.ptp(true, axis=-2) > 0, 100 * (1 - miss / spread), np.nan)
+        seen = ~np.isnan(true)
+        mean = np.nansum(true, axis=-2, keepdims=True) / seen.sum(axis=-2, keepdims=True)
+        miss, spread = (np.linalg.norm(np.where(seen, true - other, 0.0), axis=-2) for other in (predicted, mean))
+        varies = np.fmax.reduce(true, axis=-2) > np.fmin.reduce(true, axis=-2)
+        return np.where(varies, 100 * (1 - np.nan_to_num(miss, nan=np.inf, posinf=np.inf) / spread), np.nan)
 
 
 def band(runs: list[np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
@@ -54,10 +54,10 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """The median FIT over episodes, for each channel.
+    """The FIT of each channel, over the rows of all the episodes together.
 
-    fit_y, fit_u: of the run with the episode's controller in the loop. `fit_u` is None for open-loop data.
-    fit_open_loop: of y under the logged u. It is None if that run diverges in half the episodes or more.
+    fit_y, fit_u: of a free run with the episode's controller in the loop. `fit_u` is None for open-loop data.
+    fit_open_loop: of y under the logged u. It is None if that run diverges.
     """
 
     fit_y: np.ndarray
@@ -65,18 +65,35 @@ class Evaluation:
     fit_open_loop: np.ndarray | None
     runs: list[Run]
     law: str = ""  # what is amiss between the logged u and the controller
-    drawn: Callable[[], list[Any]] | None = None  # models from the posterior
+    model: LearnedPlant | None = None
+
+    @cached_property
+    def fit_with_load(self) -> np.ndarray:
+        """As `fit_y`, but with the state and any unmeasured load estimated afresh every `horizon` samples.
+
+        A load that changes spoils the free run of even a perfect model, and has far less effect on this figure.
+        """
+        assert self.model is not None
+        pairs = [pair for r in self.runs for pair in _forecasts(self.model, r.episode, r.warmup, self.horizon)]
+        return _pooled(pairs) if pairs else self.fit_y
+
+    @property
+    def horizon(self) -> int:
+        """About the time in which the loop acts, in samples."""
+        assert self.model is not None
+        return int(self.model.profile.warmup)
 
     def __repr__(self) -> str:
         closed = {"closed loop, y": self.fit_y, "closed loop, u": self.fit_u} if self.fit_u is not None else {}
-        rows = {**closed, "open loop, y": self.fit_open_loop}
+        rows = {**closed, "open loop, y": self.fit_open_loop, "with load, y": self.fit_with_load}
         channels = max(len(self.fit_y), 0 if self.fit_u is None else len(self.fit_u))
-        lines = [f"{'Median FIT, %':<16}" + "".join(f"{f'[{i}]':>10}" for i in range(channels))]
+        lines = [f"{'FIT, %':<16}" + "".join(f"{f'[{i}]':>10}" for i in range(channels))]
         for name, values in rows.items():
             cells = ["diverges"] if values is None else [f"{v:.1f}" if abs(v) < 1e5 else f"{v:.1e}" for v in values]
             lines.append(f"{name:<16}" + "".join(f"{cell:>10}" for cell in cells))
         count, warmup = len(self.runs), max(r.warmup for r in self.runs)
         lines.append(f"{count} episode{'s' * (count > 1)}, after a warm-up of {warmup} samples.")
+        lines.append(f"With load, the state and any load are estimated afresh every {self.horizon} samples.")
         if diverged := sum(r.diverged for r in self.runs):
             lines.append(
                 f"The open-loop run diverged in {diverged}. For an unstable plant it does so even with a good "
@@ -105,8 +122,8 @@ class Evaluation:
                 if symbol == "y" and not diverged:
                     panel.plot(time[start : start + len(y)], y_open_loop[:, i], "C1--", lw=1, label="model, open loop")
                 panel.set_ylabel(f"{symbol}[{i}]")
-        if self.drawn is not None:
-            others = [free_runs(model.plant, model.profile, [record], start)[0] for model in self.drawn()]
+        if self.model is not None and self.model.has_posterior:
+            others = [free_runs(model, [record], start)[0] for model in self.model.sample(DRAWS)]
             low, high = band([other.y if diverged else other.y_open_loop for other in others], 0.9)
             for i, panel in enumerate(axes[: record.ny]):
                 panel.set_ylim(panel.get_ylim())
@@ -117,25 +134,26 @@ class Evaluation:
         return figure
 
 
-def evaluate(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> Evaluation:
+def evaluate(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -> Evaluation:
     """Estimate each state from the first `warmup` samples, and run free from there."""
     for i, episode in enumerate(episodes):
         if warmup is not None and warmup > episode.steps:
             raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
     found: dict[int, Run] = {}
     for group in _batches(episodes):
-        found.update(zip(group, free_runs(plant, profile, [episodes[i] for i in group], warmup), strict=True))
+        found.update(zip(group, free_runs(model, [episodes[i] for i in group], warmup), strict=True))
     runs = [found[i] for i in range(len(episodes))]
     closed = [r for r in runs if r.episode.controller is not None and len(r.u)]
-    fit_open_loop = _median([(r.episode.y[r.warmup :], r.y_open_loop + (np.inf if r.diverged else 0)) for r in runs])
+    fit_open_loop = _pooled([(r.episode.y[r.warmup :], r.y_open_loop) for r in runs])
     law, driven = check_law(episodes), episodes[0].nu - episodes[0].disturbances
     inputs = [(r.episode.u[r.warmup : r.episode.steps, :driven], r.u[:, :driven]) for r in closed]
     return Evaluation(
-        _median([(r.episode.y[r.warmup :], r.y) for r in runs]),
-        _median(inputs) if inputs else None,
-        None if np.isneginf(fit_open_loop).any() else fit_open_loop,
+        _pooled([(r.episode.y[r.warmup :], r.y) for r in runs]),
+        _pooled(inputs) if inputs else None,
+        None if any(r.diverged for r in runs) else fit_open_loop,
         runs,
         str(law) if law.explanation or not law.agrees else "",
+        model,
     )
 
 
@@ -153,27 +171,36 @@ def _batches(episodes: list[Episode]) -> list[list[int]]:
     return groups
 
 
-def free_runs(plant: System, profile: Profile, episodes: list[Episode], warmup: int | None) -> list[Run]:
+def free_runs(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -> list[Run]:
     """The runs of episodes that share a length and a controller."""
-    steps, ny = episodes[0].steps, episodes[0].ny
+    steps, estimator, profile = episodes[0].steps, model.estimator, model.profile
     start = max(1, min(int(profile.warmup), steps // 5)) if warmup is None else warmup
-    y, u = np.stack([e.y for e in episodes]), np.stack([e.u[:steps] for e in episodes])
-    x = profile.estimator(plant).follow(y[:, : max(start, 1)], u[:, :start])
-    closed = run(plant, x, Drive.logged(episodes, start, steps)).signals
-    free = run(plant, x, Drive.open(u[:, start:], ny)).signals[..., :ny]
+    y, filled = (np.stack([getattr(e, name) for e in episodes]) for name in ("y", "y_filled"))
+    u = np.stack([e.u[:steps] for e in episodes])
+    x = estimator.follow(y[:, : max(start, 1)], u[:, :start], filled)
+    closed = run(estimator.plant, x, Drive.logged(episodes, start, steps))
+    free = run(estimator.plant, x, Drive.open(u[:, start:], model.ny)).y
     # Test data may range further than the training data did.
-    reach = 10 * np.maximum(np.ptp(profile.y_range, axis=0), np.ptp(y, axis=1, keepdims=True))
-    diverged = ~(np.abs(free - y[:, start:]) < reach).all(axis=(1, 2))
-    return [
-        Run(episode, start, closed[i, :, :ny], closed[i, :-1, ny:], free[i], bool(diverged[i]))
-        for i, episode in enumerate(episodes)
-    ]
+    reach = 10 * np.maximum(np.ptp(profile.y_range, axis=0), np.ptp(filled, axis=1, keepdims=True))
+    diverged = ~(np.abs(free - filled[:, start:]) < reach).all(axis=(1, 2))
+    return [Run(e, start, closed.y[i], closed.u[i], free[i], bool(diverged[i])) for i, e in enumerate(episodes)]
 
 
-def _median(pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    short = [pair for pair in pairs if len(pair[0]) < SHORTEST]
-    scores = [fit_percent(*pair) for pair in pairs if len(pair[0]) >= SHORTEST]
-    if short:
-        scores.append(fit_percent(*map(np.concatenate, zip(*short, strict=True))))
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A channel may be constant in all.
-        return np.nanmedian(scores, axis=0)
+def _forecasts(model: LearnedPlant, episode: Episode, warmup: int, horizon: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The logged y and its forecast over each `horizon` after the warm-up, from all that was logged before."""
+    length = min(episode.steps, warmup + horizon * max(1, STRETCH // horizon))
+    if length <= warmup:
+        return []
+    firsts = np.unique(np.minimum(np.arange(0, episode.steps - warmup, length - warmup), episode.steps - length))
+    pieces, origins = [episode[first : first + length + 1] for first in firsts], range(warmup, length, horizon)
+    found: list[tuple[np.ndarray, np.ndarray]] = []
+    y, u, filled = (np.stack([getattr(p, name)[: length + 1] for p in pieces]) for name in ("y", "u", "y_filled"))
+    for origin, x in zip(origins, model.estimator.states(y, u, filled, origins), strict=True):
+        end = min(origin + horizon, length)
+        forecast = run(model.estimator.plant, x, Drive.logged(pieces, origin, end)).y
+        found += zip(y[:, origin + 1 : end + 1], forecast[:, 1:], strict=True)
+    return found
+
+
+def _pooled(pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    return fit_percent(*map(np.concatenate, zip(*pairs, strict=True)))

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import finite
-from metaici.models.model import Model
-from metaici.models.operating import linear_part, operating_point, scale_of
+from metaici.models.base import LearnedPlant
+from metaici.models.operating import operating_point, scale_of
+from metaici.systems.equilibria import linear_part
 
 
-def linearize(model: Model, y: ArrayLike | None, u: ArrayLike | None) -> control.StateSpace:
+def linearize(model: LearnedPlant, y: ArrayLike | None, u: ArrayLike | None) -> control.StateSpace:
     """dx+ = A dx + B du,  dy = C dx, about the point nearest to rest with this y, this u or both."""
     held = None if u is None else _point("u", u, model.nu)
     output = model.profile.y_mean if y is None else _point("y", y, model.ny)
@@ -23,7 +24,7 @@ def linearize(model: Model, y: ArrayLike | None, u: ArrayLike | None) -> control
     return control.ss(a, b, c, np.zeros((model.ny, model.nu)), float(model.dt))
 
 
-def to_control(model: Model) -> control.NonlinearIOSystem:
+def to_control(model: LearnedPlant) -> control.NonlinearIOSystem:
     """x+ = step(x, u),  y = output(x), in the user's units. `model.plant.init(y0)` gives a first state."""
     plant = model.plant
 

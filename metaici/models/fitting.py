@@ -1,27 +1,30 @@
 """The two ways to learn: one plant alone, or the prior of a family."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 from closedloop_envs.checks import count
 from metaici._util.devices import require_device
+from metaici._util.errors import FitWarning
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import progress_bar
-from metaici.data.checks import Signature, as_task
+from metaici.data.checks import Signature, as_task, in_fixed_order
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.data.excitation import require_excitation, shortcomings
 from metaici.learners.checkpoint import Checkpoint, stable_name
 from metaici.learners.contract import Job, Learner
+from metaici.learners.registry import built_in, is_built_in
 from metaici.models.acceptance import accept
 from metaici.models.model import Model
 from metaici.models.prior import Prior
-from metaici.models.registry import built_in, is_built_in
-from metaici.operators.contract import Operator, Weights
+from metaici.operators.contract import Operator
 from metaici.operators.state_space import StateSpace
-from metaici.operators.suitability import prepared, require_measured_state
+from metaici.operators.suitability import prepare, require_measured_state
+from metaici.operators.weights import Weights
 
 Source = Iterable[Episode] | Callable[[], Iterable[Episode]]
 
@@ -44,7 +47,7 @@ def fit(
 
     operator: `StateSpace()` by default.
     learner: by default the operator's usual one.
-    order: the number of states. None leaves it to the operator; `StateSpace` chooses it on held-out data.
+    order: the number of states. None leaves it to the operator; `StateSpace` chooses it from the data.
     device: where torch does the training, such as "cuda".
     checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.
 
@@ -52,15 +55,15 @@ def fit(
     """
     task, seed = as_task(episodes), count("seed", seed, least=0)
     operator, learner = _method(operator, learner, order)
-    task = prepared(operator, task)
-    require_excitation(task)
+    given, notes = prepare(operator, task)
+    require_excitation(task := in_fixed_order(given))
     first = Weights.first(operator, [task], seed)
     require_measured_state(first, [task])
     kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], ProcessGroup())
     with progress_bar("fit", progress) as bar:
         job = Job(seed, bar, require_device(device), checkpoint=kept)
         weights = learner.fit(first, task, job)
-    return accept(weights, task, shortcomings(task) + job.warnings)
+    return accept(Model, weights, given, notes + shortcomings(task) + job.warnings)
 
 
 def meta_fit(
@@ -83,7 +86,11 @@ def meta_fit(
     operator, learner = _method(operator, learner, order)
     ranks = ProcessGroup.joined(len(listed))
     own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
-    own = [prepared(operator, task, f"tasks[{i}]") for i, task in zip(ranks.share, own, strict=True)]
+    for place, i in enumerate(ranks.share):
+        task, notes = prepare(operator, own[place], f"tasks[{i}]")
+        own[place] = in_fixed_order(task)
+        for note in notes:
+            warnings.warn(f"tasks[{i}]: {note}", FitWarning, stacklevel=2)
     overview = ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in own])
     signature = Signature.of(overview[0][0])
     for i, task in enumerate(overview):

@@ -2,40 +2,39 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count
-from closedloop_envs.system import Controller, System
+from closedloop_envs.system import Controller
 from metaici._util.devices import require_device
-from metaici._util.differences import jacobian
 from metaici.data.arrays import held
-from metaici.data.checks import Signature, as_episodes, require_disturbances
+from metaici.data.checks import as_episodes, require_disturbances
+from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
-from metaici.learners.context.updating import updated
+from metaici.estimation.windows import Table
+from metaici.learners.context.updating import update
 from metaici.models import simulation
+from metaici.models.acceptance import accept
+from metaici.models.base import LearnedPlant
 from metaici.models.evaluation import DRAWS, Evaluation, band, evaluate
-from metaici.models.simulation import History, LoopResponse, plant_of
-from metaici.operators.contract import Operator, Weights
-from metaici.operators.suitability import prepared, require_measured_state
+from metaici.models.linearization import linear_plant
+from metaici.models.process import ProcessModel, process_model
+from metaici.models.saving import save_model
+from metaici.models.simulation import History, LoopResponse
+from metaici.operators.suitability import prepare, require_measured_state
 from metaici.systems.certificate import Certificate, Claim
-from metaici.systems.equilibria import holding_input
-from metaici.systems.kalman import Estimator
-from metaici.systems.profile import Profile
 from metaici.systems.stability import Loop
 
 if TYPE_CHECKING:
     import control
 
-    from metaici.models.process import ProcessModel
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(LearnedPlant):
     """The open-loop dynamics of one plant, in the units of its data. Made by `fit`, `Prior.adapt` or `load`.
 
     controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
@@ -44,48 +43,15 @@ class Model:
     disturbances: how many of the last inputs are measured disturbances, which no controller moves.
     """
 
-    weights: Weights
-    signature: Signature
-    controller: Controller | None
-    profile: Profile
-    notes: tuple[str, ...] = ()
-    names: dict[str, list[str]] = field(default_factory=dict)
-    disturbances: int = 0
-
-    @property
-    def ny(self) -> int:
-        return self.signature.ny
-
-    @property
-    def nu(self) -> int:
-        return self.signature.nu
-
-    @property
-    def dt(self) -> float:
-        return self.signature.dt
-
-    @property
-    def operator(self) -> Operator:
-        """The operator, with every setting that was left open as it was chosen."""
-        return self.weights.operator
-
-    @cached_property
-    def plant(self) -> System:
-        """The plant as `init`, `output` and `step` on NumPy arrays."""
-        return plant_of(self.weights, self.controller, self.profile.setpoint)
-
-    @cached_property
-    def estimator(self) -> Estimator:
-        """The state estimator behind `history` and `evaluate`."""
-        return self.profile.estimator(self.plant)
-
     def simulate(
         self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, device: str = "cpu"
     ) -> np.ndarray:
         """The plant without its controller: (T, nu) inputs give (T + 1, ny) outputs.
 
-        y0: the first output. Hidden states start at rest with it. The default is the data's mean.
-        history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it.
+        y0: the first output. Hidden states start at rest with it, and any unmeasured load is at its mean in the
+            data. The default is the data's mean.
+        history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it. Any
+            load then starts as that episode leaves it.
         device: a torch device, such as "cuda", for a large batch. The result is NumPy all the same.
         A leading batch axis on u or y0, or a list of histories, gives a batch. Nothing is clamped.
         """
@@ -119,8 +85,7 @@ class Model:
         records = as_episodes(episodes)
         self.signature.require(records[0], "episodes[0]", "the model")
         skipped = None if warmup is None else count("warmup", warmup, least=0)
-        drawn = partial(self.sample, DRAWS) if "posterior" in self.weights.learned else None
-        return replace(evaluate(self.plant, self.profile, records, skipped), drawn=drawn)
+        return evaluate(self, drop_failed_reads(records)[0], skipped)
 
     def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
         """What stability is proved for this model, under its own or another controller, and what is not."""
@@ -139,18 +104,8 @@ class Model:
 
         A pole outside the unit circle is unstable, and log(pole) / dt is its rate.
         """
-        x, _ = simulation.start(self, y, None)
-        if x.ndim > 1:
-            raise ValueError(f"y must be one point, with a value for each of {self.ny} outputs; got {y!r}.")
-        u = holding_input(self.plant, x[None], self.profile)[0]
-        step = jacobian(lambda x: self.plant.step(x, np.tile(u, (len(x), 1))), x, self.profile.state_scale)
-        return np.linalg.eigvals(step)
-
-    def sample(self, n: int, *, seed: int = 0) -> list["Model"]:
-        """n models drawn from the posterior."""
-        root = self._posterior()
-        draws = np.random.default_rng(seed).normal(size=(count("n", n), root.shape[1]))
-        return [replace(self, weights=self.weights.at(self.weights.theta + root @ draw)) for draw in draws]
+        plant = linear_plant(self, y)
+        return np.append(np.linalg.eigvals(plant.a), np.zeros(plant.dead_times.max() * self.nu))
 
     def band(
         self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, level: float = 0.9, seed: int = 0
@@ -165,14 +120,12 @@ class Model:
 
         forgetting: in (0, 1], the weight that all earlier data keep. Below 1, the model follows a drifting plant.
         """
-        from metaici.models.acceptance import accept
-
-        self._posterior()
+        self.sample(1)  # Refuses a model that has no posterior.
         if not 0 < forgetting <= 1:
             raise ValueError(f"forgetting must lie in (0, 1]; got {forgetting!r}.")
         task = as_episodes(episodes)
         self.signature.require(task[0], "episodes[0]", "the model")
-        task = prepared(self.operator, task)
+        task, notes = prepare(self.operator, task)
         require_disturbances(task[0], self.disturbances, "episodes[0]", "the model")
         if self.operator.kind == "loop" and not (
             same_controller(task[0].controller, self.controller)
@@ -183,13 +136,9 @@ class Model:
                 f"setpoint {self.profile.setpoint}."
             )
         require_measured_state(self.weights, [task])
-        model = accept(updated(self.weights, task, forgetting), task, earlier=self)
+        weights = update(self.weights, Table.of(task, self.operator.kind == "loop"), forgetting)
+        model = accept(Model, weights, task, notes, earlier=self)
         return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
-
-    def _posterior(self) -> np.ndarray:
-        if "posterior" not in self.weights.learned:
-            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
-        return self.weights.learned["posterior"]
 
     def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
         """The discrete python-control system of small deviations about an operating point.
@@ -200,14 +149,12 @@ class Model:
 
         return linearize(self, y, u)
 
-    def process_model(self, y: ArrayLike | None = None, *, output: int = 0, input: int = 0) -> "ProcessModel":
+    def process_model(self, y: ArrayLike | None = None, *, output: int = 0, input: int = 0) -> ProcessModel:
         """The nearest gain, one or two lags, zero and dead time from one input to one output, with 90% intervals.
 
         y is the operating point, and the data's mean by default. The form is the simplest whose frequency response
         is within 5% of the model's, from the slowest motion that the data could show up to 180 degrees of lag.
         """
-        from metaici.models.process import process_model
-
         return process_model(self, y, output, input)
 
     def to_control(self) -> "control.NonlinearIOSystem":
@@ -224,9 +171,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""
-        from metaici.models.files import save
-
-        save(self, path)
+        save_model(self, path)
 
     def __repr__(self) -> str:
         head = f"Model({self.operator}, ny={self.ny}, nu={self.nu}, dt={self.dt:g}, controller={self.controller})"

@@ -9,7 +9,7 @@ import torch
 
 from closedloop_envs.controllers import has_feedback
 from metaici._util.writing import require_replaceable, write_file
-from metaici.models.model import Model
+from metaici.models.base import LearnedPlant
 from metaici.operators.contract import tensors
 from metaici.systems.loops import open_loop
 
@@ -29,7 +29,7 @@ class _ExplicitSolve(torch.overrides.TorchFunctionMode):
 
 
 class _Step(torch.nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LearnedPlant) -> None:
         super().__init__()
         self.plant = model.operator.build(tensors(model.weights.params), tensors(model.weights.constants))
         if model.operator.kind == "loop" and model.controller is not None:
@@ -46,7 +46,7 @@ class _Step(torch.nn.Module):
         return x, self.plant.output(x).clone()
 
 
-def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
+def export_onnx(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
     """Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units."""
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from closedloop_envs.system import System
-from metaici._util.differences import jacobian
-from metaici.models.model import Model
+from metaici.models.base import LearnedPlant
 from metaici.systems.equilibria import holding_input, least_squares
+from metaici.systems.loops import split_delay
 
 # A rest point may move, or miss its output, by this share of the data's variation.
 TOLERANCE = 1e-6
@@ -21,13 +20,13 @@ class Point(NamedTuple):
     at_rest: bool
 
 
-def operating_point(model: Model, y: np.ndarray, u: np.ndarray | None, fixed: list[int]) -> Point:
+def operating_point(model: LearnedPlant, y: np.ndarray, u: np.ndarray | None, fixed: list[int]) -> Point:
     """The point nearest to rest at which the `fixed` outputs are those of y, under u if that is given.
 
     The other outputs of y are a first guess.
     """
-    plant, profile = model.plant, model.profile
-    x, n = plant.init(y), len(profile.state_scale)
+    (plant, dead_times), profile = split_delay(model.plant), model.profile  # Dead time moves no rest point.
+    n = len(x := plant.init(y))
     y_scale = np.ptp(profile.y_range, axis=0)
 
     def parts(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,22 +34,18 @@ def operating_point(model: Model, y: np.ndarray, u: np.ndarray | None, fixed: li
 
     def misses(v: np.ndarray) -> np.ndarray:
         state, held = parts(v)
-        motion = (plant.step(state, held) - state) / profile.state_scale
+        motion = (plant.step(state, held) - state) / profile.state_scale[:n]
         # Where both cannot be had, as with a pendulum at speed, the output comes first.
         return np.concatenate([motion, 1e3 * ((plant.output(state) - y) / y_scale)[..., fixed]], axis=-1)
 
     first = np.append(x, holding_input(plant, x[None], profile)[0] if u is None else u)
-    found = least_squares(misses, first[None], scale_of(model))[0]
-    return Point(*parts(found), bool(np.abs(misses(found)).max() < TOLERANCE))
+    found = least_squares(misses, first[None], np.append(profile.state_scale[:n], scale_of(model)[-model.nu :]))[0]
+    x, held = parts(found)
+    return Point(
+        np.append(x, np.tile(held, dead_times.max(initial=0))), held, bool(np.abs(misses(found)).max() < TOLERANCE)
+    )
 
 
-def linear_part(plant: System, x: np.ndarray, u: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, ...]:
-    """A, B and C at the (..., n) states x under u. `scale` is the typical variation of (x, u)."""
-    n = x.shape[-1]
-    slopes = jacobian(lambda v: plant.step(v[..., :n], v[..., n:]), np.concatenate([x, u], axis=-1), scale)
-    return slopes[..., :n], slopes[..., n:], jacobian(plant.output, x, scale[:n])
-
-
-def scale_of(model: Model) -> np.ndarray:
+def scale_of(model: LearnedPlant) -> np.ndarray:
     """The typical variation of (x, u)."""
     return np.append(model.profile.state_scale, np.ptp(model.profile.u_range, axis=0))

@@ -11,15 +11,17 @@ from numpy.typing import ArrayLike
 from closedloop_envs.checks import channel_limits, count
 from closedloop_envs.system import Controller
 from metaici._util.progress import progress_bar
-from metaici.data.checks import Signature, as_task
+from metaici.data.checks import Signature, as_task, in_fixed_order
 from metaici.data.episode import Episode, check_controller
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.learners.context.design import designed, scenarios
+from metaici.learners.context.design import design, scenarios
 from metaici.learners.contract import Job, Learner
 from metaici.models.acceptance import accept
 from metaici.models.model import Model
-from metaici.operators.contract import Operator, Weights
-from metaici.operators.suitability import prepared, require_measured_state
+from metaici.models.saving import save_prior
+from metaici.operators.contract import Operator
+from metaici.operators.suitability import prepare, require_measured_state
+from metaici.operators.weights import Weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,13 +45,13 @@ class Prior:
         """
         task = as_task(episodes)
         self.signature.require(task[0], "episodes[0]", "the prior")
-        task = prepared(self.operator, task)
+        task, notes = prepare(self.operator, task)
         if all(episode.controller is None for episode in task):
             require_excitation(task)
         require_measured_state(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
-            weights = self.learner.adapt(self.weights, task, job := Job(progress=bar))
-        return accept(weights, task, shortcomings(task) + job.warnings)
+            weights = self.learner.adapt(self.weights, in_fixed_order(task), job := Job(progress=bar))
+        return accept(Model, weights, task, notes + shortcomings(task) + job.warnings)
 
     def design_excitation(
         self,
@@ -85,13 +87,11 @@ class Prior:
             raise ValueError(f"limit must be positive and finite; got {limit!r}.")
         start = None if y0 is None else _each("y0", y0, ny)
         cases = scenarios(self.weights, controller, _each("setpoint", setpoint, ny), start)
-        return designed(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, allowed, seed)
+        return design(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, allowed, seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""
-        from metaici.models.files import save
-
-        save(self, path)
+        save_prior(self.weights, self.signature, self.learner, path)
 
     def __repr__(self) -> str:
         ny, nu, dt = self.signature

@@ -1,17 +1,15 @@
 """A model's frequency response, and the gain, lags and dead time that come nearest to it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import count, finite
-from closedloop_envs.system import System
+from closedloop_envs.checks import count
+from metaici.models.base import LearnedPlant
 from metaici.models.evaluation import DRAWS, band
-from metaici.models.model import Model
-from metaici.models.operating import linear_part, scale_of
-from metaici.systems.equilibria import holding_input
+from metaici.models.linearization import LinearPlant, linear_plant
 
 # The relative error of the frequency response at which a simpler form is good enough.
 TOLERANCE = 0.05
@@ -65,20 +63,6 @@ class ProcessModel:
         return "\n".join(lines)
 
 
-class _Linear(NamedTuple):
-    """dx+ = a dx + b du[k - dead_times],  dy = c dx."""
-
-    a: np.ndarray
-    b: np.ndarray
-    c: np.ndarray
-    dead_times: np.ndarray
-
-    def response(self, angles: np.ndarray) -> np.ndarray:
-        z = np.exp(1j * angles)[:, None, None]
-        states = np.linalg.solve(z * np.eye(len(self.a)) - self.a, self.b[None])
-        return self.c @ states * np.exp(-1j * angles[:, None, None] * self.dead_times)
-
-
 class _Fit(NamedTuple):
     """(1 + lead s) exp(-dead_time s) / (c0 + c1 s + c2 s^2), in samples, for each of N responses."""
 
@@ -88,26 +72,15 @@ class _Fit(NamedTuple):
     mismatch: np.ndarray
 
 
-def frequency_response(model: Model, angles: ArrayLike, y: ArrayLike | None = None) -> np.ndarray:
-    """G(z) = C (z - A)^-1 B z^-dead_times at z = exp(j angles), as (len(angles), ny, nu).
-
-    The angles are in radians per sample. The plant is at rest with output y, which is the data's mean by default.
-    """
-    return _linearize(model, y).response(np.ravel(finite("angles", angles)))
-
-
-def process_model(model: Model, y: ArrayLike | None, output: int, input: int) -> ProcessModel:
+def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: int) -> ProcessModel:
     """See `Model.process_model`."""
     for name, index, channels in (("output", output, model.ny), ("input", input, model.nu)):
         if count(name, index, least=0) >= channels:
             raise ValueError(f"{name} must be below {channels}, the model's number of {name}s; got {index}.")
-    try:
-        draws = model.sample(DRAWS)
-    except ValueError:  # It has no posterior.
-        draws = []
+    draws = model.sample(DRAWS) if model.has_posterior else []
     # From here on, the model itself is entry 0 of each array, and its draws follow.
-    plants = [_linearize(each, y) for each in (model, *draws)]
-    plants = [_Linear(a, b[:, [input]], c[[output]], late[[input]]) for a, b, c, late in plants]
+    plants = [linear_plant(each, y) for each in (model, *draws)]
+    plants = [p._replace(b=p.b[:, [input]], c=p.c[[output]], dead_times=p.dead_times[[input]]) for p in plants]
     rows = int(model.profile.longest)
     angles = _band(plants[0], rows)
     responses = np.array([plant.response(angles)[:, 0, 0] for plant in plants])
@@ -133,35 +106,9 @@ def process_model(model: Model, y: ArrayLike | None, output: int, input: int) ->
     return ProcessModel(float(gain), times, float(dead_time), integrating, lead, damping, mismatch, intervals)
 
 
-def _core(model: Model) -> tuple[System, np.ndarray]:
-    """The plant without its queue of past inputs, and the dead time of each input in samples."""
-    operator, weights = model.operator, model.weights
-    dead_times = np.full(model.nu, operator.dead_time())
-    if not dead_times.any():
-        return model.plant, dead_times
-    return replace(operator, delay=0).compile(weights.params, weights.constants), dead_times  # type: ignore[type-var]
-
-
-def _linearize(model: Model, y: ArrayLike | None) -> _Linear:
-    point = model.profile.y_mean if y is None else np.atleast_1d(finite("y", y))
-    if point.shape != (model.ny,):
-        raise ValueError(f"y must be one point, with a value for each of {model.ny} outputs; got {y!r}.")
-    core, dead_times = _core(model)
-    x = core.init(point)
-    profile = replace(model.profile, state_scale=np.resize(model.profile.state_scale, len(x)))
-    u = holding_input(core, x[None], profile)[0]
-    a, b, c = linear_part(core, x, u, scale_of(replace(model, profile=profile)))
-    return _Linear(a, b, c, dead_times)
-
-
-def _band(plant: _Linear, rows: int) -> np.ndarray:
+def _band(plant: LinearPlant, rows: int) -> np.ndarray:
     """The angles from half a cycle in the longest record, up to 180 degrees of lag, beyond which no loop acts."""
-    lowest = min(np.pi / rows, 0.01, 0.1 / (1 + plant.dead_times[0]))
-    angles = np.geomspace(lowest, 1, 200)
-    phase = np.unwrap(np.angle(plant.response(angles)[:, 0, 0]))
-    # Whatever the gain's sign, a lag then starts near 0 degrees and an integrator near -90.
-    phase -= np.pi * np.ceil(phase[0] / np.pi - 0.25)
-    highest = angles[phase < -np.pi].min(initial=1.0)
+    lowest, highest = plant.lowest_angle(rows), plant.phase_crossover(rows)
     return np.geomspace(min(lowest, highest / 10), highest, 24)
 
 

@@ -1,7 +1,7 @@
 """From what a user passes to `simulate` and `simulate_loop`, to batches that `loops.run` can take."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,16 +13,13 @@ from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
 from metaici.data.disturbances import widened
 from metaici.data.episode import Episode, same_controller
-from metaici.operators.contract import Weights, tensors
+from metaici.models.base import LearnedPlant, plant_of
 from metaici.systems.equilibria import engaged, holding_input
-from metaici.systems.loops import Drive, open_loop, run, unroll
-
-if TYPE_CHECKING:
-    from metaici.models.model import Model
+from metaici.systems.loops import Drive, run, unroll
 
 History = Episode | Sequence[Episode] | None
 
-# The estimator has long forgotten anything older than this many samples.
+# The estimator has long forgotten anything older than this many samples, and the dead time.
 MEMORY = 2000
 
 
@@ -33,24 +30,16 @@ class LoopResponse(NamedTuple):
     u: np.ndarray
 
 
-def plant_of(weights: Weights, controller: Controller | None, setpoint: np.ndarray, device: str = "cpu") -> System:
-    """The plant u -> y: the operator's own system, or the one rebuilt from its loop. Off the CPU it is torch's."""
-    operator, system = weights.operator, weights.system
-    if device != "cpu":
-        system = operator.build(tensors(weights.params, device), tensors(weights.constants, device))
-    return system if operator.kind == "plant" or controller is None else open_loop(system, controller, setpoint)
-
-
-def simulate(model: "Model", u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
+def simulate(model: LearnedPlant, u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
     """See `Model.simulate`."""
-    x, _ = start(model, y0, history)
+    plant, x, _ = start(model, y0, history)
     (inputs, x), batched = _aligned(u=(_sequence("u", u, model.nu), 2), start=(x, 1))
-    y = _signals(model, x, Drive.open(inputs, model.ny), device)[..., : model.ny]
+    y = _run(model, plant, x, Drive.open(inputs, model.ny), device).y
     return y if batched else y[0]
 
 
 def simulate_loop(
-    model: "Model",
+    model: LearnedPlant,
     r: ArrayLike | None,
     setpoint: ArrayLike | None,
     steps: int | None,
@@ -63,7 +52,7 @@ def simulate_loop(
     controller, profile = controller_of(model, controller), model.profile
     if controller is None:
         raise ValueError("The model was fitted on open-loop data. Pass the controller to close its loop with.")
-    x, past = start(model, y0, history)
+    plant, x, past = start(model, y0, history)
     signals = _timed(
         steps,
         r=(profile.r_rest if r is None else r, model.nu),
@@ -74,7 +63,7 @@ def simulate_loop(
     if past and setpoint is None:
         levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
         target = np.broadcast_to(levels[:, None], target.shape)
-    y, bias = model.plant.output(x), profile.r_rest if r is None else profile.r_mean
+    y, bias = plant.output(x), profile.r_rest if r is None else profile.r_mean
     if past and all(same_controller(episode.controller, controller) for episode in past):
         xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
         xc = np.broadcast_to(xc, (len(x), xc.shape[1]))
@@ -82,14 +71,13 @@ def simulate_loop(
         u = np.stack([e.u[e.steps - 1] for e in past])  # A log may hold one more, which has yet to act.
         xc = engaged(controller, y, target[:, 0], u - bias + 0 * excitation[:, 0])
     else:
-        u = holding_input(model.plant, x, profile)
+        u = holding_input(plant, x, profile)
         xc = engaged(controller, y, target[:, 0], u - bias)
-    result = _signals(model, x, Drive.under(controller, xc, excitation, target), device)
-    result = result if batched else result[0]
-    return LoopResponse(result[..., : model.ny], result[..., :-1, model.ny :])
+    result = _run(model, plant, x, Drive.under(controller, xc, excitation, target), device)
+    return result if batched else LoopResponse(result.y[0], result.u[0])
 
 
-def controller_of(model: "Model", controller: Controller | None) -> Controller | None:
+def controller_of(model: LearnedPlant, controller: Controller | None) -> Controller | None:
     """The given controller, checked and made to leave the measured disturbances alone; or else the model's."""
     if controller is None or same_controller(controller, model.controller):
         return model.controller
@@ -100,30 +88,41 @@ def controller_of(model: "Model", controller: Controller | None) -> Controller |
     return controller
 
 
-def start(model: "Model", y0: ArrayLike | None, history: History) -> tuple[np.ndarray, list[Episode]]:
-    """The first state, (n,) or (batch, n), and the episodes that led to it."""
+def start(model: LearnedPlant, y0: ArrayLike | None, history: History) -> tuple[System, np.ndarray, list[Episode]]:
+    """The plant to run, its first state, (n,) or (batch, n), and the episodes that led to it."""
     if history is not None:
         if y0 is not None:
             raise ValueError("Pass y0 or history, not both: a history's last y is where the run starts.")
         past = as_episodes(history, "history")
         model.signature.require(past[0], "history", "the model")
-        recent = ((e.y[None, -MEMORY - 1 :], e.u[None, : e.steps][:, -MEMORY:]) for e in past)
-        x = np.concatenate([model.estimator.follow(y, u) for y, u in recent])
-        return (x[0] if isinstance(history, Episode) else x), past
+        x = np.concatenate(
+            [model.estimator.follow(*_recent(episode, MEMORY + len(model.profile.state_scale))) for episode in past]
+        )
+        return model.estimator.plant, (x[0] if isinstance(history, Episode) else x), past
     y = model.profile.y_mean if y0 is None else np.atleast_1d(numbers("y0", y0))
     y = y[:, None] if y.ndim == 1 and model.ny == 1 < len(y) else y
     if y.ndim > 2 or y.shape[-1] != model.ny or not y.size:
         raise ValueError(f"y0 must have shape ({model.ny},) or (batch, {model.ny}); got {y.shape}.")
-    return model.plant.init(y), []
+    return model.plant, model.plant.init(y), []
 
 
-def _signals(model: "Model", x: np.ndarray, drive: Drive, device: str) -> np.ndarray:
+def _recent(episode: Episode, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return (
+        episode.y[None, -rows - 1 :],
+        episode.u[None, : episode.steps][:, -rows:],
+        episode.y_filled[None, -rows - 1 :],
+    )
+
+
+def _run(model: LearnedPlant, plant: System, x: np.ndarray, drive: Drive, device: str) -> LoopResponse:
     if device == "cpu":
-        return run(model.plant, x, drive).signals
+        return LoopResponse(*run(plant, x, drive)[:2])
     import torch
 
-    plant = plant_of(model.weights, model.controller, model.profile.setpoint, device)
-    return unroll(plant, torch.tensor(x, device=device), drive)[0].cpu().numpy()
+    weights = model.weights
+    system = weights.on_device(device, loaded=plant is not model.plant)
+    plant = plant_of(weights, system, model.controller, model.profile.setpoint)
+    return LoopResponse(*(signal.cpu().numpy() for signal in unroll(plant, torch.tensor(x, device=device), drive)[:2]))
 
 
 def _sequence(name: str, value: ArrayLike, channels: int) -> np.ndarray:

@@ -9,7 +9,8 @@ from closedloop_envs.arrays import Array
 from closedloop_envs.system import System
 from metaici.data.checks import as_task
 from metaici.data.episode import Episode
-from metaici.operators.contract import Operator, Weights, tensors
+from metaici.operators.contract import Operator, tensors
+from metaici.operators.weights import Weights
 from metaici.systems.certificate import Claim
 
 
@@ -40,13 +41,13 @@ def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *,
     rng = np.random.default_rng(seed)
     weights = first.at(first.theta + 0.02 * rng.normal(size=first.theta.shape))
     rows = rng.integers(len(task[0]), size=(2, 3))
-    y0 = torch.tensor(task[0].y[rows])
+    y0 = torch.tensor(task[0].y_filled[rows])
     v = torch.tensor((task[0].u if operator.kind == "plant" else task[0].r)[rows])
     constants, theta = tensors(weights.constants), torch.tensor(weights.theta)
 
     def outputs(system: System, y0: Array, v: Array) -> Array:
         x = system.init(y0)
-        for _ in range(operator.dead_time() + 3):
+        for _ in range(operator.dead_times(v.shape[-1]).max() + 3):
             x = system.step(x, v)
         return system.output(x)
 

@@ -1,7 +1,7 @@
-"""The contract of an operator, and an operator with its weights."""
+"""The contract of an operator."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -68,17 +68,35 @@ class Operator(ABC):
         """An error in standard deviations that `Context` adds to the data's, and its gradient unless it is zero."""
         return 0.0, {}
 
-    def dead_time(self) -> int:
-        """How many past inputs end the system's state. The log supplies those, so they are not estimated."""
+    def constraints(self, constants: Arrays) -> int:
+        """How many degrees of freedom the `restraint` takes away."""
         return 0
+
+    def first_states(self, system: System, y0: np.ndarray) -> np.ndarray:
+        """A first guess of the (N, n) states of the system without its dead time, from their outputs."""
+        return system.init(y0)
+
+    def dead_times(self, nu: int) -> np.ndarray:
+        """How many samples late each input acts. A queue of past inputs then ends the state, as in `Delayed`."""
+        return np.zeros(nu, int)
+
+    def with_dead_times(self, samples: np.ndarray) -> "Operator":
+        """The same operator with other dead times, if it has any."""
+        return self
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """What the structure and these NumPy weights prove."""
         return []
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        """The same system as `build`, from and on NumPy arrays. Override it with something faster."""
+        """The same system as `build`, from and on NumPy arrays. It runs whatever the compiler cannot trace."""
         return _OnNumPy(self, params, constants)
+
+
+def on_numpy(operator: Operator, params: Arrays, constants: Arrays) -> System:
+    """The operator's `compile`, unless a subclass has changed `build` since that was written."""
+    owner = next(kind for kind in type(operator).__mro__ if {"build", "compile"} & vars(kind).keys())
+    return (owner if "compile" in vars(owner) else Operator).compile(operator, params, constants)  # type: ignore[attr-defined]
 
 
 def tensors(arrays: Arrays, device: str = "cpu") -> Arrays:
@@ -116,78 +134,3 @@ class _OnNumPy:
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
         return self._call("step", x, v)
-
-
-@dataclass(frozen=True, eq=False)
-class Weights:
-    """An operator with NumPy values for its parameters and constants, and whatever its learner keeps."""
-
-    operator: Operator
-    params: Arrays
-    constants: Arrays
-    learned: Arrays = field(default_factory=dict)
-
-    @classmethod
-    def first(cls, operator: Operator, tasks: list[list[Episode]], seed: int) -> "Weights":
-        """The operator's starting point for these data."""
-        params, constants = operator.setup(tasks, seed)
-        params = {name: np.array(value, dtype=float) for name, value in params.items()}
-        return cls(operator, params, {name: np.array(value) for name, value in constants.items()})
-
-    @cached_property
-    def system(self) -> System:
-        """The system, on NumPy arrays."""
-        return self.operator.compile(self.params, self.constants)
-
-    @cached_property
-    def theta(self) -> np.ndarray:
-        """All the parameters as one vector."""
-        return self.flatten(self.params)
-
-    def flatten(self, values: Arrays) -> np.ndarray:
-        """One value for each parameter, broadcast to its shape, as a vector in the order of their names."""
-        return np.concatenate([np.full(shape, values[name]) for name, _, shape in self._layout], axis=None)
-
-    def unflatten(self, theta: Array) -> Arrays:
-        """The inverse of `flatten`, for NumPy or torch."""
-        return {name: theta[part].reshape(shape) for name, part, shape in self._layout}
-
-    @cached_property
-    def _layout(self) -> list[tuple[str, slice, tuple[int, ...]]]:
-        layout, start = [], 0
-        for name, p in sorted(self.params.items()):
-            layout.append((name, slice(start, start := start + p.size), p.shape))
-        return layout
-
-    @cached_property
-    def start_precision(self) -> Array:
-        """1 / the operator's `state_spread` squared."""
-        return self.operator.state_spread(self.params, self.constants) ** -2.0
-
-    def at(self, theta: np.ndarray) -> "Weights":
-        """These weights with another parameter vector."""
-        moved = Weights(self.operator, self.unflatten(theta), self.constants, self.learned)
-        moved.__dict__.update(theta=theta, _layout=self._layout, start_precision=self.start_precision)
-        return moved
-
-    @cached_property
-    def adaptable(self) -> np.ndarray:
-        """The operator's `adaptable`, less what it has `fixed`, as a mask over `theta`."""
-        names = self.operator.adaptable or tuple(self.params)
-        return self.flatten({name: name in names for name in self.params}) & ~self.fixed
-
-    @cached_property
-    def fixed(self) -> np.ndarray:
-        """The operator's `fixed`, as a mask over `theta`."""
-        return self.flatten(dict.fromkeys(self.params, False) | self.operator.fixed(self.params, self.constants))
-
-    @cached_property
-    def restraint(self) -> tuple[float, np.ndarray | None]:
-        """The operator's `restraint`, with its gradient in `theta`."""
-        error, slopes = self.operator.restraint(self.params, self.constants)
-        return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error else None
-
-    @cached_property
-    def gauge(self) -> np.ndarray:
-        """The operator's `gauge`, as a mask over `theta`."""
-        return self.flatten(dict.fromkeys(self.params, False) | self.operator.gauge(self.params, self.constants))

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from metaici.codegen.jit import inner, intrinsic, jit
+from metaici.codegen.tanh import TANH_REACH, rational_tanh
 
 WIDTH = 8
 
@@ -110,19 +111,13 @@ _at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("
 _at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
 
+inner(rational_tanh)
+
+
 @inner
 def tanh(a: Any) -> Any:
-    """p / q, the [9/8] Pade approximant at a / 4, doubled twice by tanh 2x = 2 p q / (p^2 + q^2).
-
-    It is exact to rounding in either precision, keeps NaN, and is short: each neuron of a REN waits for the last.
-    """
-    x = _at_least(_at_most(a, 19.0), -19.0) * 0.25
-    s = x * x
-    p = x * ((1.0 + s * (7 / 51)) + s * s * ((1 / 255 + s * (2 / 69615)) + s * s * (1 / 34459425)))
-    q = (1.0 + s * (8 / 17)) + s * s * ((7 / 255 + s * (4 / 9945)) + s * s * (1 / 765765))
-    for _ in range(2):
-        p, q = (p + p) * q, p * p + q * q
-    return p / q
+    """It keeps NaN, and is short: each neuron of a REN waits for the last."""
+    return rational_tanh(_at_least(_at_most(a, TANH_REACH), -TANH_REACH))
 
 
 @jit

@@ -11,10 +11,10 @@ from closedloop_envs.checks import check_fields, count, flag, positive
 from closedloop_envs.system import System
 from metaici._util.differences import jacobian
 from metaici.data.episode import Episode
-from metaici.operators.contract import Arrays, Operator, Weights
+from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import plain_units
+from metaici.operators.weights import Weights
 from metaici.systems.certificate import REBUILT_PLANT, Claim
-from metaici.systems.loops import Drive, Trajectory
 
 if TYPE_CHECKING:
     from metaici.operators.ren_kernel import Rollout
@@ -152,27 +152,20 @@ class _Compiled(_Explicit):
 
     weights: Weights
 
-    def compiles(self, drive: Drive) -> bool:
-        """The loop has its controller inside, so the kernels know of no other."""
-        return drive.controller is None
+    def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """See `OwnKernel`."""
+        rollout = self._rollout(x0, self._scaled(_one_row_more(r), "v"))
+        with np.errstate(all="ignore"):
+            y = self.units["y_offset"] + self.units["y_scale"] * rollout.y[0]
+        return y, np.concatenate([x0[:, None], rollout.following[0, :, :-1]], axis=1)
 
-    def run(self, x0: np.ndarray, drive: Drive) -> Trajectory:
-        """Twin of `loops.run`."""
-        return self._run(x0, drive)[0]
-
-    def sensitivities(
-        self, y0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Twin of `learning.sensitivities.sensitivities`."""
-        (signals, _), rollout = self._run(self.init(y0), drive)
-        slopes, ny = np.zeros((*signals.shape, of_weights * len(self.weights.theta))), y0.shape[1]
-        if of_weights:
-            of_matrix, of_x0 = np.split(rollout.jacobian(), [self.matrix.size], axis=-1)
-            of_g = of_x0[..., None] * self._scaled(y0, "y")[:, None, None, None]
-            rows = np.concatenate([of_matrix, of_g.reshape(*of_x0.shape[:3], -1)], axis=-1)
-            rows *= (weight[..., :ny] * self.units["y_scale"])[..., None]
-            slopes[:, :, :ny] = (rows.reshape(-1, rows.shape[3]) @ self._chain).reshape(*rows.shape[:3], -1)
-        return signals, slopes
+    def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """See `OwnKernel`."""
+        rollout = self._rollout(self.init(y0), self._scaled(_one_row_more(r), "v"))
+        of_matrix, of_x0 = np.split(rollout.jacobian(), [self.matrix.size], axis=-1)
+        of_g = of_x0[..., None] * self._scaled(y0, "y")[:, None, None, None]
+        rows = np.concatenate([of_matrix, of_g.reshape(*of_x0.shape[:3], -1)], axis=-1) * self.units["y_scale"][:, None]
+        return (rows.reshape(-1, rows.shape[3]) @ self._chain).reshape(*rows.shape[:3], -1)
 
     @cached_property
     def _chain(self) -> np.ndarray:
@@ -186,15 +179,6 @@ class _Compiled(_Explicit):
             return np.hstack([part.reshape(len(thetas), -1) for part in parts])
 
         return jacobian(entries, theta, np.ones(len(theta)))
-
-    def _run(self, x0: np.ndarray, drive: Drive) -> tuple[Trajectory, "Rollout"]:
-        r, time = _one_row_more(drive.forced), np.arange(drive.forced.shape[1] + 1)[:, None]
-        rollout, last = self._rollout(x0, self._scaled(r, "v")), drive.steps[:, None, None]
-        with np.errstate(all="ignore"):
-            y = self.units["y_offset"] + self.units["y_scale"] * rollout.y[0]
-        states = np.concatenate([x0[:, None], rollout.following[0, :, :-1]], axis=1)
-        signals = join(np.where(time <= last, y, 0.0), np.where(time < last, r, 0.0))
-        return Trajectory(signals, np.where(time <= last, states, 0.0)), rollout
 
     def _solve(self, x: np.ndarray, r: np.ndarray) -> np.ndarray:
         rollout = self._rollout(x.reshape(-1, x.shape[-1]), r.reshape(-1, 1, r.shape[-1]))

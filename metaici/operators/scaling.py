@@ -12,7 +12,7 @@ def standard_units(tasks: list[list[Episode]], input_name: str = "u") -> Arrays:
     """`y_offset`, `y_scale`, `v_offset`, `v_scale`: the mean and deviation of y and of the input, u or r."""
     episodes = [episode for task in tasks for episode in task]
     units = {}
-    for symbol, rows in (("y", stack(episodes, "y")), ("v", stack(episodes, input_name))):
+    for symbol, rows in (("y", stack(episodes, "y_filled")), ("v", stack(episodes, input_name))):
         units[f"{symbol}_offset"], units[f"{symbol}_scale"] = rows.mean(axis=0), variation(rows)
     return units
 
@@ -35,8 +35,8 @@ def pace(tasks: list[list[Episode]]) -> float:
 
     It is read at the longest lag over which y is still correlated, where noise matters least.
     """
-    scales = [variation(stack(task, "y")) for task in tasks]
-    outputs = [episode.y / scale for task, scale in zip(tasks, scales, strict=True) for episode in task]
+    scales = [variation(stack(task, "y_filled")) for task in tasks]
+    outputs = [episode.y_filled / scale for task, scale in zip(tasks, scales, strict=True) for episode in task]
     lag, rate = 1, 1.0
     while moves := [y[lag:] - y[:-lag] for y in outputs if len(y) > lag]:
         distance = float(np.sqrt(np.mean(np.concatenate(moves) ** 2, axis=0)).max())

@@ -1,6 +1,6 @@
 """The default operator: a linear plant with an optional tanh layer, trained inside the known loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -11,9 +11,6 @@ from closedloop_envs.checks import check_fields, choice, count
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
 from metaici.data.episode import Episode
-from metaici.kernels.plant import CompiledPlant, dense
-from metaici.kernels.rest import PRIORITY
-from metaici.kernels.state_space import Network
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
 from metaici.systems.certificate import Claim
@@ -21,17 +18,19 @@ from metaici.systems.certificate import Claim
 FEATURES = 16
 # By how much, in scaled time, the linear part may be expected to outgrow the best linear plant.
 GROWTH_STD = 0.05
+# Where y0 is no equilibrium (a pendulum off its upright), a zero rate of y comes first by this factor.
+PRIORITY = 30.0
 
 
 @dataclass(frozen=True)
 class StateSpace(Operator):
     """dx/dt = A x + B u + c + V tanh(W x + b),  y = the first ny states, in scaled units and time.
 
-    A setting left at None is chosen on held-out data by `Context`.
+    A setting left at None is chosen from the data by `Context`.
 
     order: the number of states, at least the number of outputs.
     features: the width of the tanh layer. 0 is a linear plant.
-    delay: dead time at the input, in samples.
+    delay: dead time in samples, as one number or as one for each input and measured disturbance.
     method: "rk4", or "euler", under which the equation is a general discrete-time model.
     input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
     rates: whether the hidden states are the outputs' rates, as in a mechanism. The order is then twice the number
@@ -40,7 +39,7 @@ class StateSpace(Operator):
 
     order: int | None = None
     features: int | None = None
-    delay: int | None = None
+    delay: int | tuple[int, ...] | None = None
     method: Literal["rk4", "euler"] | None = None
     input_features: bool | None = None
     rates: bool | None = None
@@ -49,9 +48,13 @@ class StateSpace(Operator):
     widening: ClassVar[tuple[str, ...]] = ("W", "b")  # Friction needs far sharper features than a spring does.
 
     def __post_init__(self) -> None:
-        for name, least in (("order", 1), ("features", 0), ("delay", 0)):
+        for name, least in (("order", 1), ("features", 0)):
             if getattr(self, name) is not None:
                 check_fields(self, count, name, least=least)
+        if self.delay is not None:
+            given = self.delay if isinstance(self.delay, tuple | list | np.ndarray) else [self.delay]
+            samples = tuple(count("delay", each, least=0) for each in given)
+            object.__setattr__(self, "delay", samples[0] if len(set(samples)) == 1 else samples)
         choice("method", self.method, None, *TABLEAUS)
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
@@ -86,21 +89,19 @@ class StateSpace(Operator):
         return Delayed(plant, self.delay, params["B"].shape[1], plant.rest_input) if self.delay else plant
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        (n, nu), (q, m), ny = params["B"].shape, params["W"].shape, len(constants["y_scale"])
-        network = Network(
-            dense(np.concatenate([params["A"], params["B"], params["c"][:, None]], axis=1)),
-            dense(params["V"]),
-            dense(params["W"].T),
-            dense(params["b"]),
-            np.concatenate([constants["y_offset"], [0.0] * (n - ny), constants["v_offset"]]),
-            np.concatenate([constants["y_scale"], [1.0] * (n - ny), constants["v_scale"]]),
-            np.multiply(constants["h"], TABLEAUS[self.method or "rk4"]),
-            *(n, ny, nu, q, m, self.dead_time()),
-        )
-        return CompiledPlant(network)
+        return self.build(params, constants)
 
-    def dead_time(self) -> int:
-        return self.delay or 0
+    def first_states(self, system: System, y0: np.ndarray) -> np.ndarray:
+        """The hidden states are centred, so no search for rest is needed."""
+        return np.hstack([y0, np.zeros((len(y0), (self.order or 2 * y0.shape[1]) - y0.shape[1]))])
+
+    def dead_times(self, nu: int) -> np.ndarray:
+        if isinstance(self.delay, tuple) and len(self.delay) != nu:
+            raise ValueError(f"delay must be a number, or one for each of {nu} inputs; got {self.delay}.")
+        return np.full(nu, self.delay or 0)
+
+    def with_dead_times(self, samples: np.ndarray) -> "StateSpace":
+        return replace(self, delay=tuple(samples.tolist()))
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
         """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
@@ -130,14 +131,20 @@ class StateSpace(Operator):
         return float(rates[i]), (along * u.conj()[:, None] * v).real
 
     def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
-        """How far `growth` exceeds constants["growth"], if that is set.
+        """How far `growth` exceeds constants["growth"], or differs from 0 in units of constants["integrating"].
 
-        Far from the data tanh is flat and the linear part acts alone, though the data say little about it.
+        The first is for a tanh layer. Far from the data tanh is flat and the linear part acts alone, though the data
+        say little about it. The second makes the slowest mode of a linear plant an integrator.
         """
-        if "growth" not in constants or not np.isfinite(params["A"]).all():
+        if not ({"growth", "integrating"} & constants.keys() and np.isfinite(params["A"]).all()):
             return 0.0, {}
         rate, slopes = self.growth(params, constants)
+        if "integrating" in constants:
+            return rate / float(constants["integrating"]), {"A": slopes / constants["integrating"]}
         return max(0.0, rate - float(constants["growth"])) / GROWTH_STD, {"A": slopes / GROWTH_STD}
+
+    def constraints(self, constants: Arrays) -> int:
+        return int("integrating" in constants)
 
     def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
         """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.

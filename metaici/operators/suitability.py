@@ -3,19 +3,25 @@
 import numpy as np
 
 from metaici.data.checks import stack
+from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import require_law
-from metaici.operators.contract import Operator, Weights
+from metaici.operators.contract import Operator
+from metaici.operators.weights import Weights
 from metaici.systems.equilibria import integrates
 
 
-def prepared(operator: Operator, task: list[Episode], name: str = "episodes") -> list[Episode]:
-    """The task, once its controllers are found to be the true ones and to suit the operator."""
+def prepare(operator: Operator, task: list[Episode], name: str = "episodes") -> tuple[list[Episode], list[str]]:
+    """The task without its failed reads, and the sentences that count those.
+
+    Its controllers must be the true ones, and must suit the operator.
+    """
+    task, notes = drop_failed_reads(task)
     require_law(task, name)
     if operator.kind == "plant":
-        return task
+        return task, notes
     _require_one_stable_loop(type(operator).__name__, task)
-    return [episode if episode.controller is not None else _as_loop(episode) for episode in task]
+    return [episode if episode.controller is not None else _as_loop(episode) for episode in task], notes
 
 
 def _as_loop(episode: Episode) -> Episode:
@@ -29,7 +35,7 @@ def _as_loop(episode: Episode) -> Episode:
 def require_measured_state(weights: Weights, tasks: list[list[Episode]]) -> None:
     """Refuse scattered transitions for an operator with hidden states."""
     name, first = type(weights.operator).__name__, tasks[0][0]
-    states = weights.system.init(first.y[0]).shape[-1]
+    states = weights.system.init(first.y_filled[0]).shape[-1]
     for task in tasks:
         if states > first.ny and max(episode.steps for episode in task) == 1:
             raise ValueError(

@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from closedloop_envs.arrays import Array, join, like, namespace
-from metaici.kernels.plant import dense
+from metaici.codegen.jit import dense
 from metaici.reduced.splitting_kernel import rollout
 from metaici.reduced.stepping import Rotation, Splitting
-from metaici.systems.loops import Drive, Trajectory
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,29 +60,19 @@ class CompiledLoop(QuadraticLoop):
         rows = self._rollout(x.reshape(-1, x.shape[-1]), v.reshape(-1, 1, v.shape[-1]), self.splitting.substeps)
         return rows[:, 1].reshape(x.shape)
 
-    def compiles(self, drive: Drive) -> bool:
-        """The loop has its controller inside."""
-        return drive.controller is None
+    def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """See `OwnKernel`."""
+        x = self._rollout(x0, r, self.splitting.substeps)
+        return self.output(x), x
 
-    def run(self, x0: np.ndarray, drive: Drive) -> Trajectory:
-        """Twin of `loops.run`."""
-        return self._trajectory(self._rollout(x0, drive.forced, self.splitting.substeps), drive)
-
-    def sensitivities(
-        self, y0: np.ndarray, drive: Drive, weight: np.ndarray, of_weights: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Twin of `learning.sensitivities.sensitivities`. The recurrence runs in x, which is far shorter than y."""
-        split, decoder = self.splitting, self.constants["decoder"]
-        r = np.repeat(drive.forced, split.substeps, axis=1)
+    def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """See `OwnKernel`. The recurrence runs in x, which is far shorter than y."""
+        r = np.repeat(r, self.splitting.substeps, axis=1)
         x = self._rollout(self.init(y0), r, 1)
-        slopes = np.zeros((*x.shape, of_weights * len(self.theta)))
-        if of_weights:
-            by_state, by_theta = self._jacobians(x[:, :-1], r)
-            for k in range(r.shape[1]):
-                slopes[:, k + 1] = by_state[:, k] @ slopes[:, k] + by_theta[:, k]
-        result, ny = np.zeros((*weight.shape, slopes.shape[-1])), decoder.shape[1]
-        np.matmul(weight[..., :ny, None] * decoder.T, slopes[:, :: split.substeps], out=result[:, :, :ny])
-        return self._trajectory(x[:, :: split.substeps], drive).signals, result
+        slopes, (by_state, by_theta) = np.zeros((*x.shape, len(self.theta))), self._jacobians(x[:, :-1], r)
+        for k in range(r.shape[1]):
+            slopes[:, k + 1] = by_state[:, k] @ slopes[:, k] + by_theta[:, k]
+        return self.constants["decoder"].T @ slopes[:, :: self.splitting.substeps]
 
     def _rollout(self, x0: np.ndarray, r: np.ndarray, substeps: int) -> np.ndarray:
         half, (n, width) = self.splitting.half, self.splitting.half.shape
@@ -125,11 +114,6 @@ class CompiledLoop(QuadraticLoop):
         q, d_q = solved(*solved(y, d_y))
         d_next = e @ (2 * d_q - d_y)
         return d_next[..., :n], d_next[..., n:] + half_step(2 * q - y)
-
-    def _trajectory(self, x: np.ndarray, drive: Drive) -> Trajectory:
-        age = (np.arange(x.shape[1]) - drive.steps[:, None])[..., None]
-        r = np.where(age < 0, np.pad(drive.forced, ((0, 0), (0, 1), (0, 0))), 0.0)
-        return Trajectory(join(np.where(age <= 0, self.output(x), 0.0), r), np.where(age <= 0, x, 0.0))
 
 
 def _combined(stack: Array, theta: Array) -> Array:

@@ -90,7 +90,7 @@ def _episodes(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list
     for i in sorted(sorted(range(len(runs)), key=lambda i: -runs[i].episode.steps)[:EPISODES]):
         whole = runs[i].episode
         episode, warmup = whole[:ROWS] if len(whole) > ROWS else whole, runs[i].warmup
-        run, *draws = (free_runs(m.plant, m.profile, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
+        run, *draws = (free_runs(m, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
         plots = [
             (name, figures.simulation(run, draws, symbol, channel))
             for symbol, names in (("y", outputs), ("u", inputs))

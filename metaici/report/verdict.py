@@ -61,7 +61,7 @@ class Evidence:
         run = max(self.scores.runs, key=lambda run: run.episode.steps)
         episode = run.episode[: run.warmup + 2000]
         reach, logged = np.ptp(self.model.profile.y_range, axis=0), episode.y[run.warmup :]
-        runs = (free_runs(draw.plant, draw.profile, [episode], run.warmup)[0] for draw in self.sampled)
+        runs = (free_runs(draw, [episode], run.warmup)[0] for draw in self.sampled)
         lost = sum(not np.all(np.abs(other.y - logged) < reach) for other in runs)
         return self.sampled if 5 * lost < len(self.sampled) else []
 

@@ -8,6 +8,7 @@ from closedloop_envs.controllers import is_builtin
 from closedloop_envs.system import Controller, System
 from metaici._util.differences import jacobian
 from metaici.data.disturbances import Widened
+from metaici.systems.compiled import Compiled
 from metaici.systems.profile import Profile
 
 
@@ -28,12 +29,24 @@ def least_squares(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: n
 
 
 def holding_input(plant: System, x: np.ndarray, profile: Profile) -> np.ndarray:
-    """The (N, nu) input under which the states x move least."""
+    """The (N, nu) input under which the states x move least. They may lack the profile's queue, or have loads."""
+    scale = np.resize(profile.state_scale, x.shape[-1])
 
     def motion(u: np.ndarray) -> np.ndarray:
-        return (plant.step(np.broadcast_to(x, (*u.shape[:-1], x.shape[-1])), u) - x) / profile.state_scale
+        return (plant.step(np.broadcast_to(x, (*u.shape[:-1], x.shape[-1])), u) - x) / scale
 
     return least_squares(motion, np.tile(profile.u_mean, (len(x), 1)), np.ptp(profile.u_range, axis=0))
+
+
+def linear_part(plant: System, x: np.ndarray, u: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A, B and C at the (..., n) states x under u. `scale` is the typical variation of (x, u)."""
+    n = x.shape[-1]
+    if isinstance(plant, Compiled) and plant.program("step", x, u) and plant.program("output", x):
+        slopes, c = plant.jacobian("step", x, u), plant.jacobian("output", x)
+    else:
+        slopes = jacobian(lambda v: plant.step(v[..., :n], v[..., n:]), np.concatenate([x, u], axis=-1), scale)
+        c = jacobian(plant.output, x, scale[:n])
+    return slopes[..., :n], slopes[..., n:], c
 
 
 def integrates(controller: Controller, ny: int) -> bool:

@@ -4,13 +4,17 @@ Throughout, u = clip(r + C(setpoint, y)), and the loop is the map S: r -> y.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from closedloop_envs.arrays import Array, join, like, namespace
 from closedloop_envs.controllers import feedback
+from closedloop_envs.delay import Delayed
 from closedloop_envs.system import Controller, System
+from metaici.codegen.controllers import controller_program
+from metaici.systems import kernels
+from metaici.systems.compiled import Compiled
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Drive(NamedTuple):
     forced: np.ndarray  # (N, T, nu): the input wherever the loop is not closed
     closed: np.ndarray  # (N, T) of bool
     steps: np.ndarray  # (N,): later rows are padding
+    dead_times: np.ndarray | None = None  # (nu,): how many samples late each input acts
+    past: np.ndarray | None = None  # (N, the longest of them, nu): the inputs before the start
 
     @classmethod
     def open(cls, u: np.ndarray, ny: int) -> "Drive":
@@ -92,44 +98,98 @@ class Drive(NamedTuple):
         xc0 = np.stack([episode.replayed.xc[start] for episode in episodes])
         return cls(episodes[0].controller, xc0, r, setpoint, u, closed, np.full(len(r), stop - start))
 
+    def acting(self, u: np.ndarray) -> np.ndarray:
+        """u[k - dead_times], for the (N, T, nu) inputs of these runs."""
+        if self.past is None or self.dead_times is None:
+            return u
+        rows = np.arange(u.shape[1])[:, None] + self.past.shape[1] - self.dead_times
+        return np.concatenate([self.past, u], axis=1)[:, rows, np.arange(u.shape[2])]
+
 
 class Trajectory(NamedTuple):
-    """Runs of a `Drive`. Padding rows are zero, and so is u in each run's last row."""
+    """Runs of a `Drive`, as (N, rows, channels). u has T rows, and the others T + 1. Padding rows hold anything."""
 
-    signals: np.ndarray  # (N, T + 1, ny + nu): y, then u
-    states: np.ndarray  # (N, T + 1, n)
+    y: Array
+    u: Array
+    states: Array  # without any queue of past inputs
+    controller_states: Array
+
+
+@runtime_checkable
+class OwnKernel(Protocol):
+    """A loop's system that brings its own code for whole runs in open loop."""
+
+    def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """y and the states, each with T + 1 rows, under the (N, T, nu) input."""
+        ...
+
+    def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """dy / dtheta of the runs from `init(y0)`, (N, T + 1, ny, P)."""
+        ...
+
+
+def split_delay(plant: System) -> tuple[System, np.ndarray]:
+    """The plant without its dead time, and that of each input; or else the plant itself, and no inputs at all."""
+    return (plant.system, np.array(plant.dead_times)) if isinstance(plant, Delayed) else (plant, np.zeros(0, int))
 
 
 def run(plant: System, x0: np.ndarray, drive: Drive) -> Trajectory:
     """Simulate from the (N, n) states x0. Nothing is clamped: a diverging run ends in infinity or NaN."""
-    compiled: Any = plant
-    if hasattr(compiled, "compiles") and compiled.compiles(drive):
-        return compiled.run(x0, drive)
+    if isinstance(plant, Delayed):  # The queue is kept out of the state, so a step costs no more for it.
+        x0, queue = plant.split(x0)
+        past = queue.reshape(len(x0), max(plant.dead_times), plant.nu)
+        return run(plant.system, x0, drive._replace(dead_times=np.array(plant.dead_times), past=past))
+    if isinstance(plant, Compiled):
+        if drive.steps.any() and (found := _run_compiled(plant, x0, drive)):
+            return found
+    elif drive.controller is None and isinstance(plant, OwnKernel):
+        y, states = plant.run(x0, drive.forced)
+        return Trajectory(y, drive.forced, states, y[..., :0])
     with np.errstate(all="ignore"):
-        signals, states, _ = unroll(plant, x0, drive)
-    return Trajectory(signals, states)
+        return unroll(plant, x0, drive)
 
 
-def unroll(plant: System, x0: Array, drive: Drive) -> tuple[Array, Array, Array]:
-    """(signals, states, controller states) in the array library of x0, so differentiable under torch."""
+def _run_compiled(plant: Compiled, x0: np.ndarray, drive: Drive) -> Trajectory | None:
+    (runs, steps, nu), n, nc, ny = drive.forced.shape, x0.shape[1], drive.xc0.shape[1], drive.setpoint.shape[2]
+    step, output = plant.program("step", x0, drive.forced[:, 0]), plant.program("output", x0)
+    if step is None or output is None or len(step.graph.outputs) != n:
+        return None
+    if drive.controller is None:
+        x = np.concatenate([x0[:, None], step.scan(step.given(plant.theta), x0, drive.acting(drive.forced))], axis=1)
+        return Trajectory(plant.output(x), drive.forced, x, x[..., :0])
+    law = controller_program(drive.controller, nc, ny, nu)
+    if law is None or len(output.graph.outputs) != ny:
+        return None
+    x, xc, y = (np.empty((runs, steps + 1, width)) for width in (n, nc, ny))
+    x[:, 0], xc[:, 0] = x0, drive.xc0
+    u = np.concatenate([drive.forced[:, :0] if drive.past is None else drive.past, drive.forced], axis=1)
+    u, outside = np.ascontiguousarray(u), np.ascontiguousarray(np.concatenate([drive.setpoint, drive.r], axis=2))
+    layouts = np.array([output.layout, law.layout, step.layout])
+    given = output.given(plant.theta), law.given(), step.given(plant.theta)
+    dead_times = np.zeros(nu, int) if drive.dead_times is None else drive.dead_times
+    kernels.close_loop(layouts, given, outside, np.array(drive.closed), dead_times, x, xc, y, u)
+    return Trajectory(y, u[:, -steps:], x, xc)
+
+
+def unroll(plant: System, x0: Array, drive: Drive) -> Trajectory:
+    """`run` step by step, in the array library of x0, so differentiable under torch."""
     xp = namespace(x0)
     xc, r, setpoint, forced = (like(a, x0) for a in (drive.xc0, drive.r, drive.setpoint, drive.forced))
-    rows = np.arange(drive.r.shape[1] + 1)[:, None]
-    closed, moving, real = (
-        like(mask[..., None].astype(float), x0) > 0
-        for mask in (drive.closed, (rows < drive.steps).T, (rows <= drive.steps).T)
-    )
-    states, controller_states, outputs, inputs = [x0], [xc], [plant.output(x0)], []
+    moving = np.arange(drive.r.shape[1]) < drive.steps[:, None]
+    closed, moving = (like(mask[..., None].astype(float), x0) > 0 for mask in (drive.closed, moving))
+    states, controller_states, outputs = [x0], [xc], [plant.output(x0)]
+    inputs = [] if drive.past is None else [like(past, x0) for past in drive.past.swapaxes(0, 1)]
     for k in range(r.shape[1]):
         u = forced[:, k]
         if drive.controller is not None:
             xc, applied = drive.controller.step(xc, outputs[k], setpoint[:, k], r[:, k])
             u = xp.where(closed[:, k], applied, u)
+        inputs.append(u)
+        if drive.dead_times is not None:
+            u = join(*(inputs[-1 - late][:, i : i + 1] for i, late in enumerate(drive.dead_times)))
         # A finished run stands still, so that padding can neither overflow nor reach a gradient.
         states.append(xp.where(moving[:, k], plant.step(states[k], u), states[k]))
         controller_states.append(xc)
         outputs.append(plant.output(states[-1]))
-        inputs.append(u)
-    inputs.append(like(np.zeros((len(x0), r.shape[2])), x0))
-    y, u, x, xc = (xp.stack(parts, axis=1) for parts in (outputs, inputs, states, controller_states))
-    return join(xp.where(real, y, 0.0), xp.where(moving, u, 0.0)), xp.where(real, x, 0.0), xc
+    y, x, xc = (xp.stack(parts, axis=1) for parts in (outputs, states, controller_states))
+    return Trajectory(y, xp.stack(inputs[-r.shape[1] :], axis=1) if r.shape[1] else forced, x, xc)

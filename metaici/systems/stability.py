@@ -1,5 +1,6 @@
 """The stability of a model's closed loop, checked on the discrete step that users run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,12 +9,15 @@ import numpy as np
 from closedloop_envs.system import Controller, System
 from metaici._util.differences import jacobian
 from metaici.systems.certificate import Claim
+from metaici.systems.compiled import Compiled
 from metaici.systems.equilibria import engaged, least_squares
-from metaici.systems.loops import Drive, close_loop, run
+from metaici.systems.loops import Drive, close_loop, run, split_delay
 from metaici.systems.profile import Profile
 
 # A radius nearer to 1 than this is within the error of a Jacobian from differences.
 MARGIN = 1e-7
+# The cost of eigenvalues is cubic in the number of past inputs that a state holds.
+LONGEST_QUEUE = 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,49 +37,52 @@ class Loop:
         )
 
     @cached_property
-    def _scale(self) -> np.ndarray:
-        xc = np.abs(self._controller_states).max(axis=0)
-        return np.concatenate(
-            [self.profile.state_scale, np.maximum(xc, np.ptp(self.profile.u_range, axis=0).min() * 1e-3)]
-        )
+    def _queue(self) -> int:
+        """How many of the plant's states are past inputs."""
+        return int(split_delay(self.plant)[1].max(initial=0)) * len(self.profile.u_mean)
 
-    @cached_property
-    def _system(self) -> System:
-        return close_loop(self.plant, self.controller, self.setpoint)
+    def _scale(self, states: int) -> np.ndarray:
+        xc, least = np.abs(self._controller_states).max(axis=0), np.ptp(self.profile.u_range, axis=0).min() * 1e-3
+        return np.concatenate([self.profile.state_scale[:states], np.maximum(xc, least)])
 
-    def _step(self, x: np.ndarray) -> np.ndarray:
-        return self._system.step(x, np.broadcast_to(self.profile.r_mean, (*x.shape[:-1], len(self.profile.r_mean))))
+    def _stepper(self, plant: System) -> Callable[[np.ndarray], np.ndarray]:
+        loop, r = close_loop(plant, self.controller, self.setpoint), self.profile.r_mean
+        return lambda x: loop.step(x, np.broadcast_to(r, (*x.shape[:-1], len(r))))
 
     @cached_property
     def equilibrium(self) -> np.ndarray | None:
         """The rest point (plant state, then controller state) whose y is nearest the data's mean, if any."""
-        p, y = self.profile, np.stack([self.setpoint, self.profile.y_mean])
-        xc = engaged(self.controller, y, np.tile(self.setpoint, (2, 1)), np.tile(p.u_mean - p.r_mean, (2, 1)))
-        points = least_squares(
-            lambda x: (self._step(x) - x) / self._scale, np.hstack([self.plant.init(y), xc]), self._scale
-        )
+        p, y, core = self.profile, np.stack([self.setpoint, self.profile.y_mean]), split_delay(self.plant)[0]
+        n, step = len(p.state_scale) - self._queue, self._stepper(core)  # Dead time moves no equilibrium.
+        xc, scale = engaged(self.controller, y, y[[0, 0]], np.tile(p.u_mean - p.r_mean, (2, 1))), self._scale(n)
+        points = least_squares(lambda x: (step(x) - x) / scale, np.hstack([core.init(y), xc]), scale)
         with np.errstate(all="ignore"):
-            points = points[np.abs((self._step(points) - points) / self._scale).max(axis=1) < 1e-9]
-        distance = np.abs((self._system.output(points) - p.y_mean) / np.ptp(p.y_range, axis=0)).sum(axis=1)
-        return points[distance.argmin()] if len(points) else None
+            points = points[np.abs((step(points) - points) / scale).max(axis=1) < 1e-9]
+        if not len(points):
+            return None
+        distance = np.abs((core.output(points[:, :n]) - p.y_mean) / np.ptp(p.y_range, axis=0)).sum(axis=1)
+        x, xc = np.split(points[distance.argmin()], [n])
+        u = self.controller.step(xc, core.output(x), self.setpoint, p.r_mean)[1]
+        return np.concatenate([x, np.resize(u, self._queue), xc])
 
     @cached_property
     def spectral_radius(self) -> float:
-        """Of the loop's Jacobian at its equilibrium, controller states included; NaN without one."""
-        if self.equilibrium is None:
+        """Of the loop's Jacobian at its equilibrium, controller states included. NaN if there is no such point."""
+        if self._queue > LONGEST_QUEUE or self.equilibrium is None:
             return np.nan
-        return float(np.abs(np.linalg.eigvals(jacobian(self._step, self.equilibrium, self._scale))).max())
+        slopes = jacobian(self._stepper(self.plant), self.equilibrium, self._scale(len(self.profile.state_scale)))
+        return float(np.abs(np.linalg.eigvals(slopes)).max())
 
     def outputs(self, steps: int, starts: slice = slice(None)) -> np.ndarray:
         """y of runs from the data's states."""
         x, xc = self.profile.states[starts], self._controller_states[starts]
         r, setpoint = (np.tile(value, (len(x), steps, 1)) for value in (self.profile.r_mean, self.setpoint))
-        return run(self.plant, x, Drive.under(self.controller, xc, r, setpoint)).signals[..., : len(self.setpoint)]
+        return run(self.plant, x, Drive.under(self.controller, xc, r, setpoint)).y
 
     def horizon(self, least: int) -> int:
         """Enough steps for the slowest mode at the equilibrium to grow or fade by e^10, within reason."""
-        rate = abs(np.log(max(self.spectral_radius, 0.1))) if self.equilibrium is not None else np.inf
-        most = 50_000 if hasattr(self.plant, "compiles") else 2000
+        rate = abs(np.log(max(self.spectral_radius, 0.1))) if np.isfinite(self.spectral_radius) else np.inf
+        most = 50_000 if isinstance(split_delay(self.plant)[0], Compiled) else 2000
         return int(min(max(least, 10 / max(rate, 1e-9)), most))
 
     def diverges(self) -> bool:
@@ -97,7 +104,12 @@ class Loop:
         """Lyapunov's indirect method."""
         if self.equilibrium is None:
             return Claim("local", "not proved", "No equilibrium of the closed loop was found at this setpoint.")
-        n, y = len(self.profile.state_scale), self._system.output(self.equilibrium)
+        if np.isnan(self.spectral_radius):
+            return Claim(
+                "local", "not proved", f"The dead time holds over {LONGEST_QUEUE} past inputs: too many to check."
+            )
+        n = len(self.profile.state_scale)
+        y = self.plant.output(self.equilibrium[:n])
         xc, r, nudge = self.equilibrium[n:], self.profile.r_mean, 1e-4 * np.ptp(self.profile.u_range, axis=0)
         low, u, high = (self.controller.step(xc, y, self.setpoint, r + side * nudge)[1] for side in (-1, 0, 1))
         constants = {"spectral_radius": self.spectral_radius, "y": y, "u": u, "setpoint": self.setpoint, "r": r}
@@ -113,7 +125,7 @@ class Loop:
 
     def settling_claim(self) -> Claim:
         """An experiment, and no proof."""
-        steps = self.horizon(200)
+        steps = self.horizon(200 + 20 * self._queue)
         with np.errstate(all="ignore"):
             y = self.outputs(steps)
             still = np.ptp(y[:, -steps // 10 :], axis=1) < 0.01 * np.ptp(self.profile.y_range, axis=0)

@@ -21,4 +21,4 @@ def test_the_exact_loop_of_a_plant_rebuilds_that_plant(controller):
     rebuilt = metaici.open_loop(metaici.close_loop(plant, controller, setpoint), controller, setpoint)
     rng = np.random.default_rng(0)
     y0, drive = rng.normal(size=(3, 2)), Drive.open(rng.uniform(-2, 2, (3, 80, 1)), 2)
-    assert np.allclose(run(rebuilt, rebuilt.init(y0), drive).signals, run(plant, plant.init(y0), drive).signals)
+    assert np.allclose(run(rebuilt, rebuilt.init(y0), drive).y, run(plant, plant.init(y0), drive).y)

@@ -33,7 +33,7 @@ def clipped(episodes):
 
 def error(plant, episodes):
     y = np.stack([episode.y for episode in episodes])
-    return np.mean((run(plant, plant.init(y[:, 0]), Drive.logged(episodes, 0, 10)).signals[..., :2] - y) ** 2)
+    return np.mean((run(plant, plant.init(y[:, 0]), Drive.logged(episodes, 0, 10)).y - y) ** 2)
 
 
 @pytest.mark.filterwarnings("ignore::metaici.FitWarning")

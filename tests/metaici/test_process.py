@@ -6,7 +6,9 @@ import scipy.signal
 
 import metaici
 from benchmarks.loops import Path, draw_pair, response_of
-from metaici.models.process import frequency_response
+from closedloop_envs import Delayed
+from metaici.models.linearization import frequency_response
+from metaici.operators.weights import Weights
 
 DT = 0.5
 
@@ -44,10 +46,14 @@ def exact(template, path, dead_time):
             return x @ a.T + v @ b.T
 
     class Known(metaici.StateSpace):
-        def compile(self, params, constants):
-            return Plant()
+        def build(self, params, constants):
+            return Delayed(Plant(), self.delay, 1, lambda x: 0 * x[..., :1]) if self.delay else Plant()
 
-    return replace(template, weights=replace(template.weights, operator=Known(delay=int(dead_time)), learned={}))
+        compile = build
+
+    weights = Weights(Known(delay=int(dead_time)), template.weights.params, template.weights.constants)
+    profile = replace(template.profile, state_scale=np.ones(len(a) + int(dead_time)))
+    return replace(template, weights=weights, profile=profile, other_profiles=())
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,32 @@
 """`Context`'s adaptation: a plant as a member of the family or, where the data say otherwise, outside it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 
-from metaici.data.episode import Episode
+from metaici.estimation.criteria import can_simulate, simulation_wins, with_best_loads
+from metaici.estimation.diagnostics import controllers_are_exact
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.posterior import embedded, greatest_gain, posterior, square_root
+from metaici.estimation.posterior import embed, greatest_gain, mixture, square_root, with_posterior
+from metaici.estimation.prediction import can_predict
 from metaici.estimation.priors import Member
 from metaici.estimation.residuals import rough_weighting
+from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white, probabilities
 from metaici.estimation.shooting import MultipleShooting
-from metaici.estimation.staging import require_convergence, stages
+from metaici.estimation.staging import best_predictor, require_convergence, window_lengths
 from metaici.estimation.windows import Table
 from metaici.learners.context.cross_validation import GAUGE_STD, WIDTHS, Remainder, error_at
-from metaici.operators.contract import Weights
 from metaici.operators.state_space import StateSpace
+from metaici.operators.weights import Weights
 
 # How far -2 log evidence must fall before a plant may leave the family.
 RELEASE_EVIDENCE = 20.0
 # A plant is outside if leaving the family lowers its log rms error by this much, or if its z is this unlikely.
 OUTSIDE_GAIN = 0.1
 OUTSIDE_CHANCE = 1e-3
-# The sources that are tried as a start.
+# The sources, and the dead times among theirs, that are tried as a start.
 STARTS = 6
 
 
@@ -36,55 +38,101 @@ class Adapted(NamedTuple):
     width: float
 
 
+class Outcome(NamedTuple):
+    """An adapted plant, the members under other dead times that are as plausible, and any reason why it is outside."""
+
+    adaptation: "Adaptation"
+    best: Adapted
+    rivals: list[tuple[Fit[Member], float]]
+    outside: str
+
+    @property
+    def fit(self) -> Fit[Member]:
+        """That of the best."""
+        return self.best.fit
+
+    def weights(self) -> Weights:
+        """With their posterior, and with the rivals as alternatives."""
+        found = [(self.best, 1.0), *((self.adaptation.refine(member), weight) for member, weight in self.rivals)]
+        by_fit = {id(adapted.fit): adapted for adapted, _ in found}
+        shares = probabilities([(adapted.fit, weight) for adapted, weight in found])
+        return mixture([(share, self.adaptation.posterior(by_fit[id(fit)])) for share, fit in shares])
+
+
+def adapt(prior: Weights, table: Table) -> Outcome:
+    """By the family's own criterion. If that is the simulation error, a load or an unknown loop may overrule it."""
+    if not can_predict(table):
+        return Adaptation(prior, table, False).outcome()
+    if prior.noise_model is not None or not controllers_are_exact(table):
+        return Adaptation(prior, table, True).outcome()
+    simulated = Adaptation(prior, table, False).outcome()
+    if is_white(simulated.fit) or simulated.best.member.residuals.excess(prior.learned["noise"]) < 1.3:
+        return simulated
+    predicted = Adaptation(prior, table, True).outcome()
+    return simulated if can_simulate(predicted.fit) and simulation_wins(simulated.fit, predicted.fit) else predicted
+
+
 @dataclass(frozen=True, eq=False)
 class Adaptation:
-    """A prior of `Context`, and the data of one more plant."""
+    """A prior of `Context`, the data of one more plant, and whether the criterion is the prediction error."""
 
     prior: Weights
-    task: list[Episode]
+    table: Table
+    predicted: bool
 
-    def best(self) -> tuple[Adapted, str]:
-        """The adapted plant and, if it is outside the family, the reason for saying so."""
-        usual = self.member()
-        found = self.refined(usual)
-        if self._excess(usual) > 1.3 and (member := self.with_best_delay(usual)) is not usual:
-            independent = len(self._table.y) / self.prior.learned["memory"]
-            if _size(member) < _size(usual) - 4 / independent:
-                # Other misfits can pass for dead time, so it must do better than they do.
-                delayed = self.refined(member)
-                if _size(delayed.fit) < _size(found.fit) + (0.02 if delayed.width < found.width else -0.02):
-                    found = delayed
+    def outcome(self) -> Outcome:
+        """The best member, with its weights freed as far as the evidence asks."""
+        longest = int(self.table.steps.max()) // 3 * isinstance(self.prior.operator, StateSpace)
+        known = np.unique(self.prior.learned["dead_times"], axis=0)
+        picks = known[np.linspace(0, len(known) - 1, min(STARTS, len(known))).round().astype(int)]
+        usual = best_of(map(self.member, picks[picks.max(axis=1) <= max(longest, picks.max(axis=1).min())]))
+        rivals = []
+        if len(known) > 1:
+            search = DeadTimeSearch(usual, longest)
+            usual, rivals = search.climb(), search.plausible()[1:]
+        found = self.refine(usual)
+        if len(known) == 1 and self._excess(usual) > 1.3:
+            # Other misfits can pass for dead time, so it must do better than they do.
+            member = DeadTimeSearch(usual, longest).climb()
+            if member is not usual and advantage((delayed := self.refine(member)).fit, found.fit) > 0:
+                found = delayed
         freed = found.member is not usual or found.width > 0
         unexplained = found.fit.diverged or min(self._excess(found.fit), found.fit.residuals.correlation_time) > 3
         gained = freed and _size(found.fit) < _size(usual) - OUTSIDE_GAIN
+        z, outside = found.member.point.z, ""
         if self._excess(usual) > 1 and (unexplained or gained):
-            return found, "no member of the family explains its data"
-        z = found.member.point.z
-        if z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE:
-            return found, "it lies far beyond the source plants"
-        return found, ""
+            outside = "no member of the family explains its data"
+        elif z.size and scipy.special.chdtrc(len(z), z @ z) < OUTSIDE_CHANCE:
+            outside = "it lies far beyond the source plants"
+        return Outcome(self, found, rivals, outside)
 
-    def member(self, delay: int | None = None) -> Fit[Member]:
-        """The best member of the family, from the source that suits the data best. `delay` replaces the prior's."""
-        form = self.prior
-        if delay is not None:
-            form = replace(form, operator=replace(form.operator, delay=delay))  # type: ignore[type-var]
-        lengths = stages(form, self.task)
-        whole = self._from_nearest(form, lengths[-1:])
-        if len(lengths) == 1 or self._excess(whole) < 1.2:
-            return whole
-        return min(whole, self._from_nearest(form, lengths), key=_size)
+    def member(self, dead_times: np.ndarray) -> Fit[Member]:
+        """The best member of the family under these dead times, from the source that suits the data best."""
+        form = self.prior.with_dead_times(dead_times)
+        if self.predicted:
+            return with_best_loads(self._from_nearest(form, best_predictor(form, self.table)).minimise(20, 3e-4))
 
-    def _from_nearest(self, form: Weights, lengths: list[int]) -> Fit[Member]:
-        learned, weighting = self.prior.learned, rough_weighting(self._table.variation)
-        basis, problem = learned["basis"] * learned["scale"], MultipleShooting.of(form, self._table, lengths[0])
-        problem = problem.settle(form, weighting)
+        def in_stages(lengths: list[int]) -> Fit[Member]:
+            start = self._from_nearest(form, MultipleShooting.of(form, self.table, lengths[0]))
+            return start.minimise_in_stages(lengths, 20)
+
+        lengths = window_lengths(form, self.table)
+        whole = in_stages(lengths[-1:])
+        return whole if len(lengths) == 1 or self._excess(whole) < 1.2 else min(whole, in_stages(lengths), key=_size)
+
+    def _from_nearest(self, form: Weights, problem: MultipleShooting) -> Fit[Member]:
+        learned, weighting = self.prior.learned, rough_weighting(self.table.variation)
+        basis, problem = learned["basis"] * learned["scale"], problem.settle(form, weighting)
         starts = far_apart(learned["sources"], STARTS) / learned["scale"]
         z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
-        fit = Fit(form, Member(form.theta, basis, z), [problem], greatest_gain(self.prior), damping=1e-6)
-        return fit.staged(lengths, 20)
+        return Fit(form, Member(form.theta, basis, z), [problem], self._greatest_gain, damping=1e-6)
 
-    def refined(self, member: Fit[Member]) -> Adapted:
+    @property
+    def _greatest_gain(self) -> np.ndarray | float:
+        """Innovations show their own size, which may well differ from the sources'."""
+        return np.inf if self.predicted else greatest_gain(self.prior)
+
+    def refine(self, member: Fit[Member]) -> Adapted:
         """The member with the other weights freed as far as the evidence asks.
 
         A misfit passes for noise and so hides itself. The first round therefore takes the noise to be no more
@@ -99,9 +147,9 @@ class Adaptation:
             if fit.diverged:
                 break
             (gain, knee), errors = fit.residuals.weighting, fit.residuals
-            if round_:
+            if round_ and not self.predicted:
                 gain = np.minimum(gain, (errors.variance * learned["memory"]) ** -0.5)
-            else:
+            elif not self.predicted:
                 gain = np.where(learned["noise"] > 0, greatest_gain(self.prior), gain) * errors.active
             normal = fit.normals(np.array([gain, knee]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
@@ -118,23 +166,7 @@ class Adaptation:
         """The rms error over the sources', in a typical channel."""
         return fit.residuals.excess(self.prior.learned["noise"])
 
-    def with_best_delay(self, member: Fit[Member]) -> Fit[Member]:
-        """The member under the dead time that suits the data best."""
-        if not isinstance(self.prior.operator, StateSpace):
-            return member
-        own, best = self.prior.operator.dead_time(), member
-        longest = max(episode.steps for episode in self.task)
-        for direction in (1, -1):
-            delay = own
-            while 0 <= (delay := delay + direction * max(1, abs(delay - own) // 3)) <= longest // 3:
-                other = self.member(delay)
-                if _size(other) < _size(best) - 0.01:
-                    best = other
-                elif abs(delay - own) > 1 and (not best.diverged or abs(delay - own) > 8):
-                    break
-        return best
-
-    def weights(self, found: Adapted) -> Weights:
+    def posterior(self, found: Adapted) -> Weights:
         """The fit with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
         member, fit, width = found
         require_convergence(fit)
@@ -148,23 +180,19 @@ class Adaptation:
             ridged = matrix[free][:, free] + np.diag(release[free] ** -2.0)
             root[free] += np.linalg.solve(ridged, matrix[free][:, held] @ root[held])
             root[held] = 0.0
-        return replace(fit.weights[0], learned=posterior(fit, root, float(self.prior.learned["memory"])))
-
-    @cached_property
-    def _table(self) -> Table:
-        return Table.of(self.task, self.prior.operator.kind == "loop")
+        return with_posterior(fit, root, float(self.prior.learned["memory"]))
 
     def _error(self, member: Fit[Member]) -> np.ndarray:
         return error_at(self.prior.learned["error"], member.point.z * self.prior.learned["scale"])
 
     def _root(self, covariance: np.ndarray) -> np.ndarray:
-        return embedded(square_root(covariance), self.prior.learned["adaptable"], len(self.prior.theta))
+        return embed(square_root(covariance), self.prior.learned["adaptable"], len(self.prior.theta))
 
     def _within(self, fit: Fit[Member], known: np.ndarray, width: float) -> Fit[Member]:
         """Minimise under the prior N(mean, known known' + width^2 diag(release^2))."""
         root = np.transpose(np.linalg.qr(np.vstack([known.T, np.diag(width * self.prior.learned["release"])]), "r"))
         z = np.linalg.solve(root, fit.point.thetas[0] - self.prior.theta)
-        return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimised(40, 2e-3)
+        return replace(fit, point=Member(self.prior.theta, root, z), damping=1e-7).minimise(40, 2 * fit.tolerance)
 
 
 def _size(fit: Fit) -> float:

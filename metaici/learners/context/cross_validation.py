@@ -1,4 +1,4 @@
-"""How far a new plant may lie from a fitted family, judged by leaving sources out.
+"""How far a new plant may lie from a fitted family, by leave-one-task-out cross-validation.
 
     theta ~ N(mean, scale^2 basis basis' + E(z) + diag(spread^2))
 
@@ -114,11 +114,11 @@ class Sources:
             if is_sampled(i, ranks)
         ]
         z, kept = zip(*ranks.gather(own), strict=True)
-        belief = GaussianPrior(*(values[a] for values in astuple(family.belief)))
-        alone = Family(belief, np.arange(len(a)), family.mean[a], family.basis, np.array(z), ProcessGroup(len(z)))
+        prior = GaussianPrior(*(values[a] for values in astuple(family.prior)))
+        alone = Family(prior, np.arange(len(a)), family.mean[a], family.basis, np.array(z), ProcessGroup(len(z)))
         return cls(alone, list(kept), release[a], groups[a])
 
-    def calibrated(self, size: int) -> Calibration:
+    def cross_validate(self, size: int) -> Calibration:
         """For a family with a context of this size."""
         tasks = len(self.normals)
         if tasks == 1:
@@ -126,7 +126,7 @@ class Sources:
         remainders, offset, squares, folds = [], 0.0, [], min(tasks, FOLDS)
         for fold in range(folds):
             rest = np.flatnonzero(np.arange(tasks) % folds != fold)
-            family, normals = self._refitted(rest, min(size, len(rest) - 1))
+            family, normals = self._refit(rest, min(size, len(rest) - 1))
             error = own_error(family, normals, self.release)
             for i in range(fold, tasks, folds):
                 normal, shift = self._about(i, family.mean), family.mean - self.family.thetas[i]
@@ -145,14 +145,14 @@ class Sources:
         normal = self.normals[i]
         return normal._replace(gradient=normal.gradient + normal.matrix @ (theta - self.family.thetas[i]))
 
-    def _refitted(self, rest: np.ndarray, size: int) -> tuple[Family, list[Normal]]:
+    def _refit(self, rest: np.ndarray, size: int) -> tuple[Family, list[Normal]]:
         family = replace(self.family, z=self.family.z[rest], ranks=ProcessGroup(len(rest)))
         if size < family.size:
-            family = family.standardised().truncated([self.normals[i] for i in rest], size)
+            family = family.standardise().truncate([self.normals[i] for i in rest], size)
 
         def normals() -> list[Normal]:
             return [self._about(i, theta) for i, theta in zip(rest, family.thetas, strict=True)]
 
         for damping in (1e-5, 1e-7, 1e-9, 1e-10):
-            family = family.moved(normals(), damping)
+            family = family.step(normals(), damping)
         return family, normals()

@@ -1,6 +1,5 @@
 """The parameters of related plants: theta_i = mean + basis z_i, with a few numbers z_i for each."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,18 +9,17 @@ from metaici._util.process_group import ProcessGroup
 from metaici.estimation.levenberg_marquardt import damped_solve
 from metaici.estimation.priors import GaussianPrior
 from metaici.estimation.shooting import Normal
-from metaici.kernels.family import add_task
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     """The basis moves only the parameters whose indices are in `adaptable`. z has this rank's tasks.
 
-    The prior cost is the mean of the plants' own under `belief`, so it does not depend on the scale of z.
+    The prior cost is the mean of the plants' own under `prior`, so it does not depend on the scale of z.
     That leaves z free to be kept at zero mean and unit covariance.
     """
 
-    belief: GaussianPrior
+    prior: GaussianPrior
     adaptable: np.ndarray
     mean: np.ndarray  # (P,)
     basis: np.ndarray  # (adaptable, d)
@@ -46,42 +44,49 @@ class Family:
 
     @cached_property
     def _square(self) -> np.ndarray:
-        return self._average((self.thetas - self.belief.mean) ** 2)
+        return self._average((self.thetas - self.prior.mean) ** 2)
 
     @property
     def penalty(self) -> float:
-        return float(self._square @ self.belief.std**-2.0)
+        return float(self._square @ self.prior.std**-2.0)
 
     def shared(self, normals: list[Normal], damping: float, pull: float = 0.0) -> Normal:
-        """The normal equations of the mean and then each basis vector. `start_step` is then that of z.
+        """The normal equations of the mean and then each basis vector. `own_step` is then that of z.
 
         Each z is eliminated by a Schur complement, so the cost is linear in the number of tasks, and the
         ranks exchange one matrix. `pull` is the precision of a prior on z.
         """
-        size, a = len(self.mean), self.adaptable
-        index = np.concatenate([np.arange(size), np.tile(a, self.size)])
-        shares = np.hstack([np.ones((len(self.z), size)), np.repeat(self.z, len(a), axis=1)])
-        total = np.zeros((len(index), 1 + len(index)))
-        solved = [
-            add_task(total, matrix, gradient, self.root, index, own, damping, pull)
-            for (matrix, gradient), own in zip(self._with_prior(normals), shares, strict=True)
-        ]
-        total = self.ranks.sum(total)
-        return Normal(total[:, 1:] + np.triu(total[:, 1:], 1).T, total[:, 0], np.array(solved), 0.0)
+        (tasks, d), size, a = self.z.shape, len(self.mean), self.adaptable
+        matrices, gradients = self._with_prior(normals)
+        # The weights that each unknown moves, and by how much in each task.
+        index, block = np.append(np.arange(size), np.tile(a, d)), np.repeat(np.arange(1 + d), [size, *[len(a)] * d])
+        shares = np.column_stack([np.ones(tasks), self.z])
+        pairs = (shares[:, :, None] * shares[:, None]).reshape(tasks, -1)
+        sums = (pairs.T @ matrices.reshape(tasks, -1)).reshape(1 + d, 1 + d, size, size)
+        gram = np.zeros((1 + len(index),) * 2)
+        gram[1:, 1:] = sums[block[:, None], block, index[:, None], index]
+        gram[0, 1:] = gram[1:, 0] = (shares.T @ gradients)[block, index]
+        pushes = self.root.T @ matrices
+        own = [pushes @ self.root + pull * np.eye(d), (gradients @ self.root)[..., None]]
+        normal = Normal.of(gram, np.concatenate([*own, pushes[..., index] * shares[:, None, block]], axis=-1), damping)
+        total = self.ranks.sum(np.column_stack([normal.gradient, normal.matrix]))
+        return Normal(total[:, 1:], total[:, 0], normal.solved, 0.0)
 
-    def moved(self, normals: list[Normal], damping: float) -> "Family":
+    def step(self, normals: list[Normal], damping: float) -> "Family":
         shared, size = self.shared(normals, damping), len(self.mean)
         step = -damped_solve(shared.matrix, shared.gradient, damping)
         basis = self.basis + step[size:].reshape(self.basis.shape[::-1]).T
-        return replace(
-            self, mean=self.mean + step[:size], basis=basis, z=self.z + shared.start_step(step)
-        ).standardised()
+        return replace(self, mean=self.mean + step[:size], basis=basis, z=self.z + shared.own_step(step)).standardise()
 
-    def reweighted(self, normals: list[Normal]) -> "Family":
+    def reweight(self, normals: list[Normal]) -> "Family":
         information = self.ranks.sum(sum(normal.matrix for normal in normals))
-        return replace(self, belief=self.belief.reweighted(self._square, information))
+        return replace(self, prior=self.prior.reweight(self._square, information))
 
-    def standardised(self) -> "Family":
+    def freedom(self, normals: list[Normal]) -> float:
+        determined = self.prior.unknowns(self.ranks.sum(sum(normal.matrix for normal in normals)))
+        return float(determined.sum() + self.size * (determined[self.adaptable].sum() + self.ranks.tasks - self.size))
+
+    def standardise(self) -> "Family":
         """The same plants, with z at zero mean and unit covariance."""
         centre = self._average(self.z)
         z = self.z - centre
@@ -94,15 +99,14 @@ class Family:
             self, mean=self.mean + self.root @ centre, basis=self.basis @ factor, z=np.linalg.solve(factor, z.T).T
         )
 
-    def grown(self, normals: list[Normal], share: float = 0.1) -> tuple["Family", float]:
+    def grow(self, normals: list[Normal], share: float = 0.1) -> tuple["Family", float]:
         """With one more direction, along which the tasks' gradients disagree most, and the cost it promises.
 
         The plants go only `share` of the way along it, so by default they hardly move until Gauss-Newton takes over.
         """
         a = self.adaptable
-        matrices, gradients = map(
-            np.array, zip(*((m[a][:, a], g[a]) for m, g in self._with_prior(normals)), strict=True)
-        )
+        matrices, gradients = self._with_prior(normals)
+        matrices, gradients = matrices[:, a][..., a], gradients[:, a]
         diagonal = self._average(np.einsum("tii->ti", matrices))
         damping = np.diag(1e-5 * np.sqrt(diagonal * diagonal.mean()))
         # Each task can already move along the basis, so that part of its problem is projected out.
@@ -118,21 +122,21 @@ class Family:
         pull = gradients @ direction
         z = -pull / (matrices @ direction @ direction)
         grown = replace(self, basis=np.column_stack([self.basis, share * direction]), z=np.column_stack([self.z, z]))
-        return grown.standardised(), float(self.ranks.sum(-pull @ z))
+        return grown.standardise(), float(self.ranks.sum(-pull @ z))
 
-    def truncated(self, normals: list[Normal], size: int) -> "Family":
+    def truncate(self, normals: list[Normal], size: int) -> "Family":
         """With the `size` directions that change the simulations most."""
         a = self.adaptable
         effect = self._average(np.array([self.basis.T @ normal.matrix[a][:, a] @ self.basis for normal in normals]))
         directions = np.linalg.eigh(effect)[1][:, ::-1][:, :size]
-        return replace(self, basis=self.basis @ directions, z=self.z @ directions).standardised()
+        return replace(self, basis=self.basis @ directions, z=self.z @ directions).standardise()
 
     def _average(self, per_task: np.ndarray) -> np.ndarray:
         return self.ranks.sum(per_task.sum(axis=0)) / self.ranks.tasks
 
-    def _with_prior(self, normals: list[Normal]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _with_prior(self, normals: list[Normal]) -> tuple[np.ndarray, np.ndarray]:
         """Each task's matrix and gradient, with its share of the prior's."""
-        precision = self.belief.std**-2.0 / self.ranks.tasks
-        diagonal = np.diag(precision)
-        for normal, pull in zip(normals, precision * (self.thetas - self.belief.mean), strict=True):
-            yield normal.matrix + diagonal, normal.gradient + pull
+        precision = self.prior.std**-2.0 / self.ranks.tasks
+        matrices, gradients = np.array([n.matrix for n in normals]), np.array([n.gradient for n in normals])
+        np.einsum("tii->ti", matrices)[...] += precision
+        return matrices, gradients + precision * (self.thetas - self.prior.mean)

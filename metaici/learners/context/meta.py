@@ -8,17 +8,18 @@ import numpy as np
 from metaici._util import archive
 from metaici.data.episode import Episode
 from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.prediction import PredictionError
 from metaici.estimation.residuals import Residuals
 from metaici.estimation.shooting import MultipleShooting
-from metaici.estimation.staging import followed, require_convergence, restarted
-from metaici.estimation.windows import LONGEST_WINDOW
+from metaici.estimation.staging import follow, require_convergence, restart
+from metaici.estimation.windows import Table
 from metaici.learners.checkpoint import State
-from metaici.learners.context.draft_state import draft_state, restored_draft
-from metaici.learners.context.drafting import drafted
 from metaici.learners.context.family import Family
-from metaici.learners.context.summary import summarised
+from metaici.learners.context.single import Draft, drafts_in, state_of
+from metaici.learners.context.structure import draft_family
+from metaici.learners.context.summary import summarise
 from metaici.learners.contract import Job
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 ROUNDS, ROUND_ITERATIONS = 6, 4
 # The least fall of the log rms error that earns another round.
@@ -40,49 +41,50 @@ class MetaTraining:
             raise ValueError(f"A context of size {self.size} needs more than {ranks.tasks} source tasks.")
         saved = self.job.checkpoint.load()
         if saved:
-            fit, done = self._restored(saved)
+            fit, done = self._restore(saved)
         else:
-            fit, done = self._on_all_data(drafted(self.first, self.tasks, self.size, self.job)), 0
+            fit, done = self._on_all_data(draft_family(self.first, self.tasks, self.size, self.job)), 0
         while done < ROUNDS:
             self.job.checkpoint.save(partial(self._state, fit, done), now=not done)
             progress.report(0.65 + 0.3 * done / ROUNDS, "all data")
             require_convergence(fit)
-            before, fit = fit.residuals.size, fit.minimised(ROUND_ITERATIONS, 1e-4)
+            before, fit = fit.residuals.size, fit.minimise(ROUND_ITERATIONS, 1e-4)
             done = done + 1 if before - fit.residuals.size > WORTH_A_ROUND else ROUNDS
         self.job.checkpoint.save(partial(self._state, fit, done), now=True)
         progress.report(0.95, "leaving sources out")
-        return summarised(fit, self.size is None)
+        return summarise(fit, self.size is None)
 
     def _on_all_data(self, draft: Fit[Family]) -> Fit[Family]:
         require_convergence(draft)
-        draft = draft.using_all_data().minimised(30, 2e-4)  # Steps cost least while they see only the excerpts.
+        draft = draft.minimise(30, 2e-4)  # Steps cost least while they see only the excerpts.
         pairs = dict(zip(draft.problems, self.tasks, strict=True))
 
         def whole(problem: MultipleShooting, weights: Weights) -> MultipleShooting:
             if problem.table.episodes is pairs[problem]:
                 return problem
+            table = Table.of(pairs[problem], problem.table.as_loop)
             noise = Residuals.of(problem.moments(weights), problem.table.variation).variance
-            return followed(weights, pairs[problem], False, self.job.device, noise).problems[0]
+            return follow(problem.result(weights), table, self.job.device, noise).problems[0]
 
         fit = replace(draft, problems=draft.each(whole))
-        return restarted(fit) if fit.diverged else fit
+        return restart(fit) if fit.diverged else fit
 
     def _state(self, fit: Fit[Family], done: int) -> State:
         family, ranks = fit.point, self.job.ranks
-        description, arrays = draft_state(fit.form.at(family.mean), family.belief)
-        arrays |= archive.prefixed(
-            family={"adaptable": family.adaptable, "basis": family.basis, "z": np.array(ranks.gather(list(family.z)))},
-            starts={str(i): starts for i, starts in enumerate(ranks.gather([p.starts for p in fit.problems]))},
-        )
+        description, arrays = state_of([Draft(fit.form.at(family.mean), family.prior)])
+        z = np.array(ranks.gather(list(family.z)))
+        arrays |= archive.prefixed(family={"adaptable": family.adaptable, "basis": family.basis, "z": z})
+        for i, own in enumerate(ranks.gather([problem.arrays() for problem in fit.problems])):
+            arrays |= archive.prefixed(**{f"task{i}": own})
         return description | {"done": done, "damping": fit.damping}, arrays
 
-    def _restored(self, state: State) -> tuple[Fit[Family], int]:
-        (description, arrays), ranks = state, self.job.ranks
-        form, belief = restored_draft(state, self.first)
+    def _restore(self, state: State) -> tuple[Fit[Family], int]:
+        (description, arrays), ranks, ((form, prior),) = state, self.job.ranks, drafts_in(state, self.first)
         z = arrays["family/z"][ranks.share.start : ranks.share.stop]
-        family = Family(belief, arrays["family/adaptable"], form.theta, arrays["family/basis"], z, ranks)
-        problems = [
-            MultipleShooting.of(form, task, LONGEST_WINDOW, device=self.job.device).starting_at(arrays[f"starts/{i}"])
-            for i, task in zip(ranks.share, self.tasks, strict=True)
-        ]
+        family = Family(prior, arrays["family/adaptable"], form.theta, arrays["family/basis"], z, ranks)
+        problems = []
+        for i, task in zip(ranks.share, self.tasks, strict=True):
+            own, table = archive.group(arrays, f"task{i}"), Table.of(task, form.operator.kind == "loop")
+            kind = PredictionError if "gain" in own else MultipleShooting
+            problems.append(kind.from_arrays(table, own, self.job.device))
         return Fit(form, family, problems, ranks=ranks, damping=description["damping"]), description["done"]

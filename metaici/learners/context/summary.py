@@ -5,39 +5,41 @@ from dataclasses import replace
 import numpy as np
 
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.posterior import effective_memory, embedded
+from metaici.estimation.posterior import effective_memory, embed
 from metaici.estimation.priors import Member
 from metaici.learners.context.cross_validation import GAUGE_STD, Sources, is_sampled, own_error
 from metaici.learners.context.family import Family
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Learned, Weights
 
 # A misfit that all sources share cannot be seen by leaving one out. This factor on the variance allows for it.
 SHARED_BIAS = 3.0
 
 
-def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
+def summarise(fit: Fit[Family], may_shrink: bool) -> Weights:
     """The mean plant, with what `adapt` needs. With `may_shrink`, directions that left-out sources do not need go."""
     family, ranks, a = fit.point, fit.ranks, fit.point.adaptable
-    release = np.minimum(family.belief.pooled, np.maximum(1.0, np.abs(family.mean)))
-    release[fit.form.at(family.mean).gauge & (family.belief.group == 0)] = GAUGE_STD
+    release = np.minimum(family.prior.pooled, np.maximum(1.0, np.abs(family.mean)))
+    release[fit.form.at(family.mean).gauge & (family.prior.group == 0)] = GAUGE_STD
     memory = _memory(fit, release)
     weighting = fit.residuals.weighting * [[(fit.residuals.memory / memory) ** 0.5], [1.0]]
     normals = fit.normals(weighting)
     sources = Sources.of(
         family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
     )
-    found = sources.calibrated(family.size)
-    if may_shrink and 1 < family.size < ranks.tasks - 1 and sources.calibrated(family.size - 1).cost < found.cost:
-        smaller = replace(fit, point=family.truncated(normals, family.size - 1)).minimised(20, 1e-3)
+    found = sources.cross_validate(family.size)
+    if may_shrink and 1 < family.size < ranks.tasks - 1 and sources.cross_validate(family.size - 1).cost < found.cost:
+        smaller = replace(fit, point=family.truncate(normals, family.size - 1)).minimise(20, 1e-3)
         if not smaller.diverged:
-            return summarised(smaller, True)
+            return summarise(smaller, True)
     error = SHARED_BIAS * own_error(family, normals, release)
     error[0, :, 0] += np.diag(found.spread**2)
     tables = [problem.table for problem in fit.problems]
     starts, low, high, u = zip(
         *ranks.gather([(t.y[0], t.y.min(0), t.y.max(0), t.u.mean(0)) for t in tables]), strict=True
     )
-    learned = {
+    dead_times = np.array(ranks.gather([problem.dead_times for problem in fit.problems]))
+    learned: Learned = {
+        "dead_times": dead_times,
         "basis": family.root,
         "sources": np.array(ranks.gather(list(family.z))),
         "error": error,
@@ -50,13 +52,16 @@ def summarised(fit: Fit[Family], may_shrink: bool) -> Weights:
         "y_range": np.array([np.min(low, axis=0), np.max(high, axis=0)]),
         "u_mean": np.mean(u, axis=0),
     }
-    return replace(fit.form.at(family.mean), learned=learned)
+    mean = replace(fit.form.at(family.mean), learned=learned)
+    typical = np.linalg.norm(learned["sources"], axis=1).argmin()
+    noise_model = ranks.gather([getattr(problem, "noise", None) for problem in fit.problems])[typical]
+    return mean.with_dead_times(np.quantile(dead_times, 0.5, axis=0, method="lower")).with_noise_model(noise_model)
 
 
 def _memory(fit: Fit[Family], release: np.ndarray) -> float:
     """The sources' mean `effective_memory`, and at least the `memory` of their errors."""
     family, ranks, a = fit.point, fit.ranks, fit.point.adaptable
-    root = family.root if family.size else embedded(np.diag(release[a]), a, len(release))
+    root = family.root if family.size else embed(np.diag(release[a]), a, len(release))
     alone = [
         Fit(fit.form, Member(theta, root, np.zeros(root.shape[1])), [problem])
         for i, theta, problem in zip(ranks.share, family.thetas, fit.problems, strict=True)

@@ -12,7 +12,7 @@ from metaici.learners.contract import Job
 from metaici.learners.gradient.adam import Adam, generator, last_sound
 from metaici.learners.gradient.markov import has_hidden_state
 from metaici.learners.gradient.segments import Pool, Segments
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 if TYPE_CHECKING:
     from metaici.learners.gradient.losses import SimulationLoss
@@ -129,7 +129,7 @@ class HybridMAML:
         start = np.concatenate([first.theta, np.full(len(first.theta), self.inner_rate)])
         adam = Adam(self.meta_rate, self.updates, self.clip, advice)
         both, steps = adam.run(start, gradient, job, scores, self.validate_every)
-        return replace(prior(both), learned=prior(both).learned | {"steps": np.array(steps)})
+        return replace(prior(both), learned={**prior(both).learned, "steps": np.array(steps)})
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         if self.quasi_newton:

@@ -15,8 +15,9 @@ from metaici.data.excerpts import excerpt
 from metaici.estimation.windows import LONGEST_WINDOW, Table
 from metaici.learners.contract import Job
 from metaici.learners.gradient.segments import Segments
-from metaici.models.registry import is_built_in
-from metaici.operators.contract import Arrays, Operator, Weights
+from metaici.learners.registry import is_built_in
+from metaici.operators.contract import Arrays, Operator
+from metaici.operators.weights import Weights
 from metaici.systems.loops import unroll
 
 Objective: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
@@ -56,7 +57,9 @@ class SimulationLoss:
         """The fastest for this job. It is in the operator's own `y_scale`, or else in that of every rank's tasks."""
         scale = form.constants.get("y_scale")
         if scale is None:
-            scale = variation(np.concatenate(job.ranks.gather([stack(excerpt(task, 2000), "y") for task in tasks])))
+            scale = variation(
+                np.concatenate(job.ranks.gather([stack(excerpt(task, 2000), "y_filled") for task in tasks]))
+            )
         if job.device == "cpu" and is_built_in("operator", form.operator) and isinstance(form.operator, Compiled):
             return cls(form, scale, compiled=True, dtype=torch.float32)
         return cls(form, scale, job.device)
@@ -151,8 +154,12 @@ class SimulationLoss:
         system, errors = self.form.operator.build(self._params(theta), self._constants), []
         for batch in table.cut(LONGEST_WINDOW):
             y = self.tensor(table.y[batch.rows])
-            simulated = unroll(system, system.init(y[:, 0]), batch.drive)[0][..., : y.shape[-1]]
-            errors.append(((simulated - y) / self.tensor(self.y_scale))[self.tensor(batch.scored[..., 0]) > 0])
+            simulated = unroll(system, system.init(y[:, 0]), batch.drive).y
+            errors.append(
+                ((simulated - y) / self.tensor(self.y_scale))[
+                    self.tensor(batch.scored[..., : y.shape[-1]].min(axis=-1)) > 0
+                ]
+            )
         squares = torch.cat(errors).square()
         return squares.sum() / len(table.episodes if summed else squares) + self.penalty(theta, table.y)
 

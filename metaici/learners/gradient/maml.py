@@ -10,7 +10,7 @@ from closedloop_envs.checks import check_fields, choice, count, flag, positive
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
 from metaici.learners.gradient.adam import Adam, generator, last_sound
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 if TYPE_CHECKING:
     from metaici.learners.gradient.losses import SimulationLoss

@@ -19,11 +19,11 @@ class Segments(NamedTuple):
     def whole(cls, tasks: list[list[Episode]]) -> "Segments":
         """Each episode as one stretch."""
         first, shape = tasks[0][0], (len(tasks), max(map(len, tasks)), 1 + max(e.steps for t in tasks for e in t))
-        y, r = np.tile(first.y[0], (*shape, 1)), np.tile(first.r[0], (*shape, 1))
+        y, r = np.tile(first.y_filled[0], (*shape, 1)), np.tile(first.r[0], (*shape, 1))
         real = np.zeros(shape, dtype=bool)
         for i, task in enumerate(tasks):
             for j, e in enumerate(task):
-                y[i, j, : len(e.y)], r[i, j, : len(e.r)], real[i, j, : len(e.y)] = e.y, e.r, True
+                y[i, j, : len(e.y)], r[i, j, : len(e.r)], real[i, j, : len(e.y)] = e.y_filled, e.r, True
         return cls(y, r[:, :, :-1], real)
 
     @classmethod
@@ -45,7 +45,7 @@ class Pool:
     def of(cls, episodes: list[Episode]) -> "Pool":
         steps = np.array([e.steps for e in episodes])
         r = np.concatenate([part for e in episodes for part in (e.r[: e.steps], e.r[-1:])])
-        return cls(np.concatenate([e.y for e in episodes]), r, np.cumsum(steps + 1) - steps - 1, steps)
+        return cls(np.concatenate([e.y_filled for e in episodes]), r, np.cumsum(steps + 1) - steps - 1, steps)
 
     def draw(self, size: int | None, length: int, rng: np.random.Generator | None = None) -> Segments:
         """`size` of the stretches of `length` steps, or all of them. A shorter episode counts as one, padded."""

@@ -20,7 +20,7 @@ from metaici.estimation.shooting import MultipleShooting, Normal
 from metaici.learners import checkpoint
 from metaici.learners.context import meta
 from metaici.learners.context.family import Family
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 
 @pytest.fixture(scope="module")

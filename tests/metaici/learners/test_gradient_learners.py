@@ -20,7 +20,7 @@ from metaici.learners.gradient.adam import Adam
 from metaici.learners.gradient.losses import SimulationLoss
 from metaici.learners.gradient.markov import has_hidden_state
 from metaici.learners.gradient.segments import Pool, Segments
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 both_learners = pytest.mark.parametrize("name", METHODS)
 

@@ -6,7 +6,7 @@ from plants import family, white
 
 import metaici
 from metaici import REN, SchurKoopman
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 
 PENDULUM = family("Pendulum", 1, 4)[0]
 OPERATORS = [REN(4, 3), REN(3, 2, 0.9, biases=True), SchurKoopman(6, 8), SchurKoopman(5, 8, 2, input_map="state")]

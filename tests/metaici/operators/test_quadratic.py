@@ -6,6 +6,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+from metaici.estimation.sensitivities import sensitivities
 from numpy.testing import assert_allclose
 from plants import ROOT, family
 
@@ -13,8 +14,7 @@ import metaici
 from benchmarks.burgers_loop import field_error
 from closedloop_envs import ContinuousPlant, PlantEnv, Task
 from closedloop_envs.arrays import join
-from metaici.estimation.sensitivities import sensitivities
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 from metaici.systems.loops import Drive, unroll
 
 QUADRATIC = metaici.Quadratic()

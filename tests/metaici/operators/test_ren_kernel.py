@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from metaici.estimation.sensitivities import sensitivities
 from plants import family, white
 
 from metaici import MAML, REN, SchurKoopman
-from metaici.estimation.sensitivities import sensitivities
 from metaici.estimation.shooting import MultipleShooting
 from metaici.learners.contract import Job
 from metaici.learners.gradient.losses import SimulationLoss
 from metaici.operators.autograd import ren_rollout, tanh
-from metaici.operators.contract import Weights
+from metaici.operators.weights import Weights
 from metaici.systems.loops import run, unroll
 
 # Episodes of unequal lengths and numbers, and more of them than one block of the kernel holds.

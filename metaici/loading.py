@@ -1,34 +1,24 @@
-"""Saving and loading models and priors."""
+"""Reading a model, a prior or a reduced model from a file of any format version."""
 
 import os
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from closedloop_envs.controllers import check_controller, count_inputs
 from closedloop_envs.system import Controller
 from closedloop_envs.wrappers import Limited
 from metaici._util import archive
 from metaici.data.checks import Signature
-from metaici.data.disturbances import Widened, widened
+from metaici.data.disturbances import widened
 from metaici.learners.contract import Learner
+from metaici.learners.registry import NAMES, built_in
 from metaici.models.model import Model
 from metaici.models.prior import Prior
-from metaici.models.registry import NAMES, built_in, is_built_in
-from metaici.operators.contract import Operator, Weights
+from metaici.operators.contract import Operator
+from metaici.operators.weights import Weights
 from metaici.systems.profile import Profile
-
-
-def save(thing: Model | Prior, path: str | os.PathLike[str]) -> None:
-    """See `Model.save` and `Prior.save`."""
-    weights = thing.weights
-    description = {"signature": thing.signature._asdict(), "operator": _describe("operator", weights.operator)}
-    arrays = archive.prefixed(params=weights.params, constants=weights.constants, learned=weights.learned)
-    if isinstance(thing, Prior):
-        archive.write(path, "prior", description | {"learner": _describe("learner", thing.learner)}, arrays)
-    else:
-        own = {name: getattr(thing, name) for name in ("notes", "names", "disturbances")}
-        own["controller"] = _describe("controller", _unwrapped(thing.controller))
-        archive.write(path, "model", description | own, arrays | archive.prefixed(profile=asdict(thing.profile)))
 
 
 def load(
@@ -48,9 +38,12 @@ def load(
         raise ValueError(f"{os.fspath(path)} holds a {kind}, and not a model or a prior.")
     given = {"controller": controller, "operator": operator, "learner": learner}
     parts = {role: _rebuild(role, description.get(role), part) for role, part in given.items()}
-    weights = Weights(parts["operator"], *(archive.group(arrays, name) for name in ("params", "constants", "learned")))
+    weights = _weights(parts["operator"], arrays)
     signature = Signature(**description["signature"])
     if kind == "prior":
+        if "sources" in weights.learned:  # Before version 3, all the sources had the operator's dead time.
+            shared = np.tile(weights.operator.dead_times(signature.nu), (len(weights.learned["sources"]), 1))
+            weights.learned.setdefault("dead_times", shared)
         return Prior(weights, signature, parts["learner"])
     extra, whole = description["disturbances"], parts["controller"]
     if whole is not None:
@@ -58,23 +51,17 @@ def load(
         if extra and count_inputs(whole, signature.ny, driven) == driven:
             whole = widened(whole, signature.ny, driven, extra)
         check_controller(whole, *signature)
-    profile = Profile(**archive.group(arrays, "profile"))
-    return Model(weights, signature, whole, profile, tuple(description["notes"]), description["names"], extra)
+    alternatives, profiles = [], [Profile(**archive.group(arrays, "profile"))]
+    for i, saved in enumerate(description.get("alternatives", ()), 1):
+        own = archive.group(arrays, str(i))
+        alternatives.append((saved["probability"], _weights(replace(parts["operator"], **saved["settings"]), own)))
+        profiles.append(Profile(**archive.group(own, "profile")))
+    weights, notes = replace(weights, alternatives=tuple(alternatives)), tuple(description["notes"])
+    return Model(weights, signature, whole, profiles[0], notes, description["names"], extra, tuple(profiles[1:]))
 
 
-def _unwrapped(controller: Controller | None) -> Controller | None:
-    return controller.controller if isinstance(controller, Widened) else controller
-
-
-def _describe(role: str, part: Any) -> dict[str, Any] | None:
-    if part is None:
-        return None
-    name = type(part).__name__
-    if isinstance(part, Limited):  # `ClosedLoop` put it around the user's own, which is all that the user has.
-        return {"name": name, "inner": _describe(role, part.controller), "bounds": [part.low, part.high]}
-    if not is_built_in(role, part):
-        return {"name": name}
-    return {"name": name, "settings": part.settings() if role == "controller" else asdict(part)}
+def _weights(operator: Operator, arrays: dict[str, np.ndarray]) -> Weights:
+    return Weights(operator, *(archive.group(arrays, name) for name in ("params", "constants", "learned")))  # type: ignore[arg-type]
 
 
 def _rebuild(role: str, saved: dict[str, Any] | None, given: Any) -> Any:

@@ -1,0 +1,98 @@
+"""Linear plants from the data alone, by least squares. They need no start, so every search begins here.
+
+With d the forward difference over h, output i of order m obeys, in scaled units,
+
+    d^m y_i = sum over j < m of (a_j d^j y + b_j d^j u[k - dead times]) + c + noise.
+
+Passing y and u alike through 1 / (1 - pole / q)^m leaves that true, and a further (1 - 1 / q) / (1 - pole / q) takes
+out a lasting load. What the regression leaves is then the error of a predictor with all its poles at `pole`, so
+estimates under different filters and dead times can be ranked by it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from metaici._util.filters import low_pass
+from metaici.estimation.windows import Table
+from metaici.operators.contract import Arrays
+
+
+class Estimate(NamedTuple):
+    """A discrete-time plant in observer form."""
+
+    error: float  # the mean over the outputs of the log rms of what is left
+    linear: np.ndarray  # [A B c]
+    dead_times: np.ndarray
+    pole: float
+    loaded: bool
+
+
+class Regression:
+    """Of a task's outputs, with `orders` states for each, behind one filter."""
+
+    def __init__(self, table: Table, units: Arrays, orders: np.ndarray, pole: float, loaded: bool) -> None:
+        self.table, self.orders, self.pole, self.loaded = table, orders, pole, loaded
+        y, u = (table.y - units["y_offset"]) / units["y_scale"], (table.u - units["v_offset"]) / units["v_scale"]
+        signals, top = np.hstack([y, u]), int(orders.max())
+        self.means = signals.mean(axis=0)
+        # Each episode is taken to have been at rest before it began.
+        opening = np.repeat(signals[table.first], table.steps + 1, axis=0)
+        signals = self._change(signals) if loaded else signals - opening
+        for _ in range(top + loaded):
+            signals = low_pass(signals, pole, table.first) * (1 - pole)
+        self.size = (1 - pole) ** -(top + loaded) * float(units["h"]) ** orders
+        self.rows = np.flatnonzero(table.age >= top) - top
+        rates = [signals if loaded else signals + opening]
+        for _ in range(top):
+            rates.append(np.diff(rates[-1], axis=0, append=0.0) / units["h"])
+        ny = y.shape[1]
+        self.outputs = np.hstack([rate[self.rows, :ny] for rate in rates])
+        self.inputs = np.stack([rate[:, ny:].T for rate in rates[:-1]], axis=-1)  # (nu, rows, top)
+        self.earliest = self.rows - table.age[self.rows]
+
+    def _change(self, signals: np.ndarray) -> np.ndarray:
+        return np.diff(signals, axis=0, prepend=0.0) * (self.table.age > 0)[:, None]
+
+    def estimate(self, dead_times: np.ndarray) -> Estimate:
+        """The least-squares plant under these dead times."""
+        ny, (nu, _, top), n = len(self.orders), self.inputs.shape, int(self.orders.sum())
+        late = [own[np.maximum(self.rows - d, self.earliest)] for own, d in zip(self.inputs, dead_times, strict=True)]
+        data = np.hstack([self.outputs, *late, np.full((len(self.rows), 1), float(not self.loaded))])
+        gram = data.T @ data
+        size = np.sqrt(np.diag(gram)) + 1e-150
+        gram = gram / np.outer(size, size) + 1e-12 * np.eye(len(gram))
+        linear, hidden, errors = np.zeros((n, n + nu + 1)), iter(range(ny, n)), []
+        for i, m in enumerate(self.orders):
+            of_inputs = ny * (top + 1) + np.arange(nu) * top + np.arange(m)[:, None]
+            columns = np.append(np.hstack([np.arange(m * ny).reshape(m, ny), of_inputs]), len(gram) - 1)
+            target = m * ny + i
+            solution = np.linalg.solve(gram[np.ix_(columns, columns)], gram[columns, target])
+            left = max(gram[target, target] - solution @ gram[columns, target], 1e-14)
+            errors.append(np.log(left**0.5 * size[target] * self.size[i]))
+            coefficients = solution * size[target] / size[columns]
+            blocks, chain = coefficients[:-1].reshape(m, ny + nu), [i, *(next(hidden) for _ in range(m - 1))]
+            linear[chain, :ny], linear[chain, n:-1] = blocks[::-1, :ny], blocks[::-1, ny:]
+            linear[chain[:-1], chain[1:]] = 1.0
+            linear[chain[-1], -1] = -blocks[0] @ self.means if self.loaded else coefficients[-1]
+        return Estimate(float(np.mean(errors)), linear, dead_times, self.pole, self.loaded)
+
+    def scan(self, first: np.ndarray, grid: np.ndarray) -> list[Estimate]:
+        """Estimates with each input's dead time in turn on the grid, the others being the best so far; best first."""
+        found = {tuple(first): self.estimate(first)}
+        for channel in [*range(len(first))] * min(len(first), 2):
+            best = min(found.values(), key=lambda estimate: estimate.error).dead_times
+            for dead_times in np.where(np.arange(len(first)) == channel, grid[:, None], best):
+                if tuple(dead_times) not in found:
+                    found[tuple(dead_times)] = self.estimate(dead_times)
+        return sorted(found.values(), key=lambda estimate: estimate.error)
+
+
+def has_rows_for(table: Table, orders: np.ndarray) -> bool:
+    """Whether the episodes are long enough for a regression of these orders."""
+    return np.sum(table.age >= orders.max()) >= orders.max() * len(table.variation) + 2
+
+
+def dead_time_grid(longest: int) -> np.ndarray:
+    """From 0 to `longest`, each about a third more than the last."""
+    return np.unique(np.round(np.geomspace(1, longest + 1, 2 + round(3.5 * np.log(longest + 1)))).astype(int) - 1)

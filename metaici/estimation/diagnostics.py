@@ -1,0 +1,80 @@
+"""Tests of what a fit's criterion assumes: that innovations are unpredictable, and that a loop can be simulated."""
+
+import numpy as np
+import scipy.special
+
+from metaici._util.differences import variation
+from metaici._util.filters import low_pass
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.residuals import KNEE
+from metaici.estimation.windows import Table
+
+# A controller is exact if it replays u to this share of u's spread.
+EXACT = 0.02
+
+
+def innovations(fit: Fit) -> np.ndarray:
+    """A one-task fit's errors in y, in standard deviations and clipped at the knee; 0 where there is none."""
+    errors = np.nan_to_num(fit.problems[0].errors(fit.weights[0]))
+    return np.clip(-errors / fit.residuals.variance[: errors.shape[1]] ** 0.5, -KNEE, KNEE)
+
+
+def residual_tests(fit: Fit) -> tuple[float, float]:
+    """The p-values of the innovations being unrelated to their own past, and to the past moves of the inputs.
+
+    Each is a score test, s' V^-1 s with s = Z'e and V = Z' diag(e^2) Z, on a bank Z of lags at all time scales. So
+    it holds for loads that come in bursts too. The least over the outputs is corrected for their number.
+    """
+    table, errors = fit.problems[0].table, innovations(fit)
+    moves = np.diff(table.u, axis=0, prepend=table.u[:1]) * (table.age > 0)[:, None]
+    poles = [0.0, *(1 - 0.5 ** np.arange(1, max(2, np.log2(table.steps.max()) - 2)))]
+
+    def bank(signals: np.ndarray) -> np.ndarray:
+        return np.hstack([low_pass(np.vstack([0 * signals[:1], signals[:-1]]), pole) for pole in poles])
+
+    def chance(error: np.ndarray, regressors: np.ndarray) -> float:
+        scores = regressors * error[:, None] / variation(regressors)
+        values, vectors = np.linalg.eigh(scores.T @ scores)
+        kept = values > 1e-9 * values[-1]
+        statistic = np.sum((scores.sum(axis=0) @ vectors[:, kept]) ** 2 / values[kept])
+        return float(scipy.special.chdtrc(kept.sum(), statistic)) if kept.any() else 1.0
+
+    inputs = bank(moves)
+    own, driven = np.min([[chance(e, bank(e[:, None])), chance(e, inputs)] for e in errors.T], axis=0)
+    return min(1.0, own * errors.shape[1]), min(1.0, driven * errors.shape[1])
+
+
+def controllers_are_exact(table: Table) -> bool:
+    """Whether every controller that is given replays the logged u."""
+    misses = [episode.u - episode.replayed.u for episode in table.episodes if episode.controller is not None]
+    spread = table.variation[table.y.shape[1] :]
+    return not misses or bool(np.all(np.sqrt(np.mean(np.concatenate(misses) ** 2, axis=0)) < EXACT * spread))
+
+
+def hidden_feedback(fit: Fit) -> bool:
+    """Whether, in episodes without a controller, u acts against the innovations of a prediction-error fit.
+
+    The sign tells a controller from an output that answers within its own row.
+    """
+    (problem,), plant, errors = fit.problems, fit.weights[0].core, innovations(fit)
+    table, lags = problem.table, 4
+    free = np.repeat([episode.controller is None for episode in table.episodes], table.steps + 1)
+    rows = np.flatnonzero(free & (table.age >= lags) & np.append(table.age[2:] > 1, [False] * 2))
+    if len(rows) < 10 * lags:
+        return False
+    # Which way each input moves each output, within the plant's own time scale.
+    x = np.tile(fit.form.operator.first_states(plant, table.y.mean(axis=0)[None]), (1 + table.u.shape[1], 1))
+    u = table.u.mean(axis=0) + 0.01 * variation(table.u) * np.eye(len(x), len(x) - 1, -1)
+    for _ in range(int(np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
+        x = plant.step(x, u)
+    effect = (plant.output(x)[1:] - plant.output(x)[0]) / table.variation[: errors.shape[1]]
+    pushes = (errors @ effect.T)[:, : table.driven]
+    for push, signal in zip(pushes.T, table.u.T, strict=False):
+        past = np.column_stack([np.ones(len(rows)), *(signal[rows - lag] for lag in range(1, lags + 1))])
+        # Over two rows, for a logger that writes u a row late.
+        surprise = signal[rows] + signal[rows + 1]
+        surprise = surprise - past @ np.linalg.lstsq(past, surprise)[0]
+        products = push[rows] * np.clip(surprise, *np.quantile(surprise, [0.02, 0.98]))
+        if products.sum() < -3.5 * np.linalg.norm(products):
+            return True
+    return False

@@ -1,1 +1,0 @@
-"""Compiled twins of the hot loops. Each is tested against its plain NumPy or torch original."""

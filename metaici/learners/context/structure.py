@@ -1,0 +1,137 @@
+"""Choosing a family's structure. A few sources are searched alone, and what they show is tried on excerpts of all."""
+
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from metaici._util.errors import FitError
+from metaici._util.progress import SILENT, Progress
+from metaici._util.threads import spread
+from metaici.data.episode import Episode
+from metaici.data.excerpts import excerpt
+from metaici.estimation.criteria import Selection, can_simulate, select, with_best_loads
+from metaici.estimation.diagnostics import controllers_are_exact
+from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.prediction import PredictionError, can_predict
+from metaici.estimation.priors import Single
+from metaici.estimation.search import Search
+from metaici.estimation.selection import best_of, is_white
+from metaici.estimation.windows import Table
+from metaici.learners.context.family import Family
+from metaici.learners.context.growth import Growth
+from metaici.learners.contract import Job
+from metaici.operators.state_space import FEATURES, StateSpace
+from metaici.operators.weights import Weights
+
+# The steps of one source that is searched alone, and of all sources together.
+PROBE_ROWS, FAMILY_ROWS = 2000, 12_000
+
+
+def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, job: Job) -> Fit[Family]:
+    """The best family on excerpts of this rank's tasks. `size` is the context's, or None to choose it."""
+    as_loop, progress, nu = first.operator.kind == "loop", job.progress.part(0.2, 0.65), tasks[0][0].nu
+    probes = [] if as_loop else _probes(first, tasks, job)
+    # A load makes a source say little in few rows, and leaves its loop at rest for long.
+    predicted = bool(probes) and _needs_prediction(probes, tasks, job)
+    rows = max(PROBE_ROWS if predicted else 300, FAMILY_ROWS // job.ranks.tasks)
+    tables = [Table.of(excerpt(task, rows), as_loop) for task in tasks]
+    growth = Growth(tables, [first.operator.dead_times(nu)] * len(tables), predicted, size, job)
+    if not isinstance(first.operator, StateSpace):
+        return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress)
+
+    # In one source a spare state can pass by soaking up disturbances. All of them together show that up.
+    distinct = {_shape(probe).order: probe for probe in (probes[0], probes[(len(probes) - 1) // 2])}
+    found = []
+    for i, probe in enumerate(distinct.values()):
+        part, search = progress.part(i / len(distinct), (i + 1) / len(distinct)), cast(Search, probe.search)
+        own = replace(growth, dead_times=_dead_times(probe, probes, tasks))
+        # Plants far apart agree on what their hidden states mean only if those are rates.
+        for rates in (True, False)[search.wanted.rates is not None or not search.suits_rates(probe.choice.linear) :]:
+            found.append(_family(own, search, probe.choice.linear, probes, rates, part))
+            if is_white(found[-1]) and not predicted:
+                return best_of(found)
+    # The sources together may show a state that is too faint in any one of them.
+    best, linear = best_of(found), probe.choice.linear
+    order = len(linear.form.params["A"]) + 1
+    if not (is_white(best) or best.form.params["V"].size) and order in search.orders():
+        found += [_family(own, search, fit, probes, False, SILENT) for fit in search.linear(order, linear)[-1:]]
+    return best_of(found)
+
+
+def _family(
+    growth: Growth, search: Search, linear: Fit[Single], probes: list[Selection], rates: bool, progress: Progress
+) -> Fit[Family]:
+    """From this linear plant. It has a tanh layer if that has the advantage."""
+    inputs = 2 * sum(bool(_shape(probe).input_features) for probe in probes) > len(probes)
+    bends = 2 * sum(bool(_shape(probe).features) for probe in probes) > len(probes)
+
+    def form(features: int) -> Weights:
+        method = search.methods(linear)[0]
+        return search.with_layer(linear, method, features, bool(features and inputs), rates).with_noise_model(None)
+
+    plain = growth.linear(form(0), progress.part(0, 0.45))
+    plain = plain if bends else growth.or_in_stages(plain, form(0))
+    if search.wanted.features == 0 or (is_white(plain) and not bends and not search.wanted.features):
+        return plain
+    start = form(search.wanted.features or FEATURES)
+    layered = growth.with_layer(plain, start, progress.part(0.45, 1))
+    # Only if a source alone was fitted far better is it worth a second try.
+    if layered.diverged or layered.residuals.excess(probes[0].choice.fit.residuals.variance) > 1.35:
+        layered = growth.or_in_stages(layered, start)
+    return layered if search.wanted.features else best_of([plain, layered])
+
+
+def _shape(probe: Selection) -> StateSpace:
+    return cast(StateSpace, probe.choice.fit.form.operator)
+
+
+def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Selection]:
+    """Of the two sources with most data and, if they disagree, a third. The lowest order comes first."""
+    ranks, progress, errors = job.ranks, job.progress.part(0, 0.2), []
+    steps = ranks.gather([sum(episode.steps for episode in task) for task in tasks])
+    richest = np.argsort(-np.array(steps), kind="stable")[:3]
+    samples = ranks.gather([excerpt(t, PROBE_ROWS) for i, t in zip(ranks.share, tasks, strict=True) if i in richest])
+
+    def probe(i: int) -> Selection | None:
+        part = SILENT if i == 1 else progress.part(i / 3, min(1, (i + 2) / 3))
+        try:
+            return select(first, Table.of(samples[i]), job.seed, job.device, part)
+        except FitError as error:
+            errors.append(error)
+            return None
+
+    found = [result for result in spread(probe, range(len(samples[:2])), job.device == "cpu") if result]
+    shapes = {(fit.form.theta.size, fit.problems[0].dead_times.any()) for (fit, _), _ in found}
+    if len(samples) > 2 and (errors or len(shapes) > 1) and (third := probe(2)):
+        found.append(third)
+    if not found:
+        raise errors[0]
+    return sorted(found, key=lambda probe: probe.choice.linear.form.theta.size)
+
+
+def _needs_prediction(probes: list[Selection], tasks: list[list[Episode]], job: Job) -> bool:
+    """Whether most probes show a load, or some loop cannot be simulated. Else either criterion will do."""
+    tables = (Table.of(excerpt(task, PROBE_ROWS)) for task in tasks)
+    possible, exact = np.all(job.ranks.gather([(can_predict(t), controllers_are_exact(t)) for t in tables]), axis=0)
+    if not possible:
+        return False
+    fits = [with_best_loads(fit) for (fit, _), _ in probes if isinstance(fit.problems[0], PredictionError)]
+    loaded = sum(cast(PredictionError, fit.problems[0]).noise.channels.loads > 0 for fit in fits)
+    return not exact or 2 * loaded > len(probes) or not all(map(can_simulate, fits))
+
+
+def _dead_times(probe: Selection, probes: list[Selection], tasks: list[list[Episode]]) -> list[np.ndarray]:
+    """Each source's, from its own linear plant of the probe's order. Nonlinear plants that nearly agree share one."""
+    search, seen = cast(Search, probe.search), np.array([each.choice.fit.problems[0].dead_times for each in probes])
+    usual = np.quantile(seen, 0.5, axis=0, method="lower")
+    linear = not any(_shape(each).features for each in probes)
+    if search.wanted.delay is not None or not (np.ptp(seen, axis=0).max() > 2 or (linear and seen.any())):
+        return [usual] * len(tasks)
+
+    def own(task: list[Episode]) -> np.ndarray:
+        table = Table.of(excerpt(task, PROBE_ROWS))
+        fits = replace(search, table=table, hints=()).linear(len(probe.choice.linear.form.params["A"]), None)
+        return fits[-1].problems[0].dead_times if fits else usual
+
+    return spread(own, tasks)

@@ -1,0 +1,97 @@
+"""What a model holds, and the plant and the posterior that follow from it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from closedloop_envs.checks import count
+from closedloop_envs.system import Controller, System
+from metaici.data.checks import Signature
+from metaici.operators.contract import Operator
+from metaici.operators.weights import Weights
+from metaici.systems.kalman import KalmanFilter
+from metaici.systems.loops import open_loop
+from metaici.systems.profile import Profile
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedPlant:
+    """The state of a `Model`, on which its methods work.
+
+    controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
+    notes: what was assumed, and any reason for doubt.
+    names: of the channels, where the episodes had them.
+    disturbances: how many of the last inputs are measured disturbances, which no controller moves.
+    other_profiles: one for each of `weights.alternatives`, whose states differ.
+    """
+
+    weights: Weights
+    signature: Signature
+    controller: Controller | None
+    profile: Profile
+    notes: tuple[str, ...] = ()
+    names: dict[str, list[str]] = field(default_factory=dict)
+    disturbances: int = 0
+    other_profiles: tuple[Profile, ...] = ()
+
+    @property
+    def ny(self) -> int:
+        """The number of outputs."""
+        return self.signature.ny
+
+    @property
+    def nu(self) -> int:
+        """The number of inputs, measured disturbances included."""
+        return self.signature.nu
+
+    @property
+    def dt(self) -> float:
+        """The sample time."""
+        return self.signature.dt
+
+    @property
+    def operator(self) -> Operator:
+        """The operator, with every setting that was left open as it was chosen."""
+        return self.weights.operator
+
+    @cached_property
+    def plant(self) -> System:
+        """The plant as `init`, `output` and `step` on NumPy arrays. Any unmeasured load is at its mean in the data."""
+        return plant_of(self.weights, self.weights.system, self.controller, self.profile.setpoint)
+
+    @cached_property
+    def estimator(self) -> KalmanFilter:
+        """The filter behind `history`, `evaluate` and MPC. Its plant has any loads as further states."""
+        noise = self.weights.noise_model
+        return self.profile.filter(self.weights.loaded_system, noise.gain) if noise else self.profile.filter(self.plant)
+
+    @property
+    def has_posterior(self) -> bool:
+        """Whether `sample`, `band` and `update` work. Of the built-in learners, only `Context` gives one."""
+        return "posterior" in self.weights.learned
+
+    def structures(self) -> list[tuple[float, Self]]:
+        """The model itself, and then those of other orders or dead times that the data allow; with probabilities."""
+        pairs = zip(self.weights.alternatives, self.other_profiles, strict=True)
+        others = [
+            (share, replace(self, weights=w, profile=profile, other_profiles=())) for (share, w), profile in pairs
+        ]
+        return [(1 - sum(share for share, _ in others), self), *others]
+
+    def sample(self, n: int, *, seed: int = 0) -> list[Self]:
+        """n models from the posterior: a structure by its probability, and then theta ~ N(its estimate, L L')."""
+        if not self.has_posterior:
+            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
+        rng, (shares, models), found = np.random.default_rng(seed), zip(*self.structures(), strict=True), []
+        for i in rng.choice(len(models), count("n", n), p=shares) if len(models) > 1 else [0] * count("n", n):
+            weights, root = models[i].weights, models[i].weights.learned["posterior"]
+            drawn = weights.at(weights.theta + root @ rng.normal(size=root.shape[1]))
+            found.append(replace(models[i], weights=drawn, other_profiles=()))
+        return found
+
+
+def plant_of(weights: Weights, system: System, controller: Controller | None, setpoint: np.ndarray) -> System:
+    """The plant u -> y: the operator's own system, or the one rebuilt from its loop."""
+    return system if weights.operator.kind == "plant" or controller is None else open_loop(system, controller, setpoint)

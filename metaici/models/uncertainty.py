@@ -1,0 +1,46 @@
+"""Whether the data settle a model: how far its frequency response varies over the posterior, where a loop acts."""
+
+import numpy as np
+
+from metaici.models.base import LearnedPlant
+from metaici.models.linearization import frequency_response, linear_plant
+
+DRAWS = 16
+# The response is unsettled if its rms deviation exceeds this share of it.
+UNSETTLED = 0.2
+
+
+def response_spread(model: LearnedPlant) -> tuple[float, float]:
+    """The largest rms of |G_draw - G| / |G| over the band that decides what a loop does, and the angle of it.
+
+    The band spans the factor of 30 below 180 degrees of lag. With several channels, |.| is Frobenius's norm of the
+    driven inputs' response, in the data's ranges.
+    """
+    profile, driven = model.profile, model.nu - model.disturbances
+    units = np.ptp(profile.u_range, axis=0)[:driven] / np.ptp(profile.y_range, axis=0)[:, None]
+    plant = linear_plant(model)
+    angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(1 / 30, 1, 12)
+    own = plant.response(angles)[..., :driven] * units
+    draws = np.array([frequency_response(draw, angles, near=plant)[..., :driven] for draw in model.sample(DRAWS)])
+    with np.errstate(all="ignore"):
+        spread = np.sqrt(
+            np.sum(np.abs(draws * units - own) ** 2, axis=(2, 3)).mean(axis=0) / np.sum(abs(own) ** 2, (1, 2))
+        )
+    worst = np.nan_to_num(spread, nan=np.inf).argmax()
+    return float(spread[worst]), float(angles[worst])
+
+
+def unsettled(model: LearnedPlant) -> str:
+    """A sentence that says what the data leave open and which experiment would settle it; or else nothing."""
+    if not model.has_posterior or model.operator.kind == "loop":
+        return ""
+    spread, angle = response_spread(model)
+    if spread <= UNSETTLED:
+        return ""
+    period, factor = 2 * np.pi / angle * model.dt, min(np.nan_to_num(spread, nan=np.inf) / (UNSETTLED / 2), 30)
+    size = f"{spread:.0%}" if spread < 3 else "several times its size"
+    return (
+        f"The data do not settle the model: its response to u at periods near {period:.3g} s is uncertain by {size}. "
+        f"Step the setpoint or r up and down about every {period / 2:.3g} s, with steps {factor:.2g} times as large "
+        f"as in these data, or {factor**2:.0f} times as many."
+    )
