@@ -75,6 +75,11 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def dt(self) -> float:
         return self.task.dt
 
+    @property
+    def elapsed_time(self) -> float:
+        """How long the present episode has run."""
+        return 0.0 if self._now is None else self._now.k * self.dt
+
     def usual_excitation(self) -> Callable[[np.random.Generator, int, int], np.ndarray]:
         """The actions with which to collect data."""
         return self.task.excitation

@@ -30,7 +30,9 @@ class ClosedLoop(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def __init__(
         self, env: gym.Env, controller: Controller, *, dt: float | None = None, setpoint: ArrayLike = 0.0
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self, controller=controller, dt=dt, setpoint=setpoint)
+        # A trained policy holds tensors with a graph, which cannot be copied.
+        arguments = {"controller": controller, "dt": dt, "setpoint": setpoint}
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)  # type: ignore[arg-type]
         gym.Wrapper.__init__(self, env)
         inputs, outputs = env.action_space, env.observation_space
         if not (isinstance(inputs, gym.spaces.Box) and isinstance(outputs, gym.spaces.Box)):
@@ -118,6 +120,12 @@ def gentle_steps(limits: np.ndarray) -> RandomSteps:
 def layers(env: gym.Env) -> list[gym.Wrapper]:
     """The env's wrappers, outermost first."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+def added_layers(env: gym.Env) -> list[gym.Wrapper]:
+    """The env's wrappers, but for those that `gym.make` adds."""
+    usual = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    return [layer for layer in layers(env) if type(layer) not in usual]
 
 
 def plant_env(env: gym.Env, name: str) -> tuple[PlantEnv, int | None]:

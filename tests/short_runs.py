@@ -25,10 +25,18 @@ def short_run(name, tasks=TASKS, **keywords):
 
 
 if __name__ == "__main__":
+    import pytest
     import torch.distributed
+    from plants import oven_episode
 
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    # As if the group had only nccl: the exchanges must then go through a gloo group of their own.
+    torch.distributed.get_backend_config = lambda: "cuda:nccl"
+    log = oven_episode()
+    for tasks, seed, what in (([[log], [log]], rank, "settings"), ([[log], [log[rank:]]], 0, "data")):
+        with pytest.raises(ValueError, match=f"Ranks 0 and 1 differ in their {what}\\."):
+            metaici.meta_fit(tasks, seed=seed)
     for name in METHODS:
         short_run(name, checkpoint=folder / f"{name}.run").save(folder / f"{name}-{rank}.safetensors")
     torch.distributed.destroy_process_group()

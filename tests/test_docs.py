@@ -11,7 +11,8 @@ from plants import ROOT
 
 import closedloop_envs
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if "```python" in page.read_text("utf-8")]
 
 
 def few(sample, env_id, n, **keywords):
@@ -25,7 +26,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # So that a page's own classes pickle.
     known, names = set(gym.registry), vars(sys.modules["page"])
     try:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL):
+        for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL):
             exec(block, names)
     finally:
         for env_id in set(gym.registry) - known:
@@ -34,5 +35,5 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

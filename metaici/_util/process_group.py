@@ -3,8 +3,9 @@
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,10 +23,14 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     sent: int = 0
+    group: Any = None  # torch's, where its default one cannot exchange arrays on the CPU
 
     @classmethod
-    def joined(cls, tasks: int) -> "ProcessGroup":
-        """The ranks of the present process group, which is started here under `torchrun`."""
+    def joined(cls, tasks: int, shared: Callable[[], dict[str, Any]] | None = None) -> "ProcessGroup":
+        """The ranks of the present process group, which is started here under `torchrun`.
+
+        Raises ValueError, on every rank, if they differ in the number of tasks or in any value that `shared` gives.
+        """
         launched = "TORCHELASTIC_RUN_ID" in os.environ
         if not launched and "torch" not in sys.modules:
             return cls(tasks)
@@ -35,9 +40,18 @@ class ProcessGroup:
             dist.init_process_group("gloo")
         if not (dist.is_available() and dist.is_initialized()):
             return cls(tasks)
+        group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+        ranks = cls(tasks, dist.get_rank(), dist.get_world_size(), group=group)
+        first, *others = ranks.gather([{"number of tasks": tasks} | (shared() if shared else {})])
+        for rank, other in enumerate(others, 1):
+            if differences := [name for name in first if other[name] != first[name]]:
+                raise ValueError(
+                    f"Ranks 0 and {rank} differ in their {' and '.join(differences)}. Every rank must make the same "
+                    "call, with the whole list of tasks. A task may be a function that only its own rank calls."
+                )
         if tasks < dist.get_world_size():
             raise ValueError(f"{dist.get_world_size()} processes need as many tasks or more; got {tasks}.")
-        return cls(tasks, dist.get_rank(), dist.get_world_size())
+        return ranks
 
     @property
     def share(self) -> range:
@@ -51,7 +65,7 @@ class ProcessGroup:
             import torch
 
             self.sent += total.nbytes
-            torch.distributed.all_reduce(torch.from_numpy(total))
+            torch.distributed.all_reduce(torch.from_numpy(total), group=self.group)
         return total
 
     def gather(self, items: list[T]) -> list[T]:
@@ -62,5 +76,5 @@ class ProcessGroup:
 
         self.sent += len(pickle.dumps(items))
         parts: list[list[T]] = [[] for _ in range(self.size)]
-        torch.distributed.all_gather_object(parts, items)
+        torch.distributed.all_gather_object(parts, items, group=self.group)
         return [item for part in parts for item in part]

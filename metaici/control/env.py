@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from closedloop_envs import Controller, PlantEnv, PlantVectorEnv, Task
 from closedloop_envs.simulator import Domain, Snapshot
-from closedloop_envs.wrappers import gentle_steps, limited, plant_env
+from closedloop_envs.wrappers import added_layers, gentle_steps, limited, plant_env
 from metaici.control.checks import require_match, require_model
 from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched
@@ -175,6 +175,8 @@ def _learned(
         steps, usual_noise = min(max(int(profile.longest), 200), 1000), profile.sensor_variance**0.5
     else:
         core, steps = plant_env(like, "like")
+        if added := ", ".join(type(layer).__name__ for layer in added_layers(like)):
+            raise ValueError(f"like is wrapped in {added}, which would be lost. Wrap the learned env in its place.")
         require_match(model, core.task, "like")
         task, usual_noise, render_mode = core.task, core.noise, render_mode or core.render_mode
         if controller is None:

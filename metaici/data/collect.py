@@ -9,16 +9,13 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from numpy.typing import ArrayLike
 
 from closedloop_envs import ClosedLoop, PlantEnv, PlantVectorEnv
-from closedloop_envs.checks import count
-from closedloop_envs.wrappers import layers, plant_env
+from closedloop_envs.checks import count, same_period
+from closedloop_envs.wrappers import added_layers, layers, plant_env
 from metaici.data.arrays import numbers
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 
 Excitation = Callable[[np.random.Generator, int, int], np.ndarray]
-
-# What `gym.make` adds. Under any other wrapper the env is stepped, since that wrapper may change what happens.
-_PASSIVE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 _UNKNOWN = (
     "env must come from closedloop_envs or make_env, or be a ClosedLoop(env, controller); got {}. "
@@ -53,7 +50,7 @@ def collect(
         if not isinstance(getattr(env, "unwrapped", env), PlantEnv):
             raise ValueError(_UNKNOWN.format(env))
         core, limit = plant_env(env, "env")
-        if all(type(layer) in _PASSIVE for layer in layers(env)):
+        if not added_layers(env):  # Under any other wrapper the env is stepped, as it may change what happens.
             return _rolled_out(core, limit, rng, episodes, excitation, steps)
     return _stepped(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
 
@@ -92,7 +89,8 @@ def _stepped(envs: Any, rng: np.random.Generator, episodes: int, excitation: Any
 
 def _run(envs: Any, seeds: list[int], r: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     """(r, y, u, setpoint) of the first episode in each row. Steps after its end belong to another, and are dropped."""
-    mode = envs.metadata["autoreset_mode"]
+    # Before Gymnasium 1.4, vector envs write their mode into metadata that they share with their env's class.
+    mode = AutoresetMode(getattr(envs, "autoreset_mode", None) or envs.metadata["autoreset_mode"])
     observation, info = envs.reset(seed=seeds)
     ny = info["setpoint"].shape[1]
     u: list[np.ndarray] = []
@@ -101,6 +99,8 @@ def _run(envs: Any, seeds: list[int], r: np.ndarray) -> list[tuple[np.ndarray, .
     while running.any() and len(u) < r.shape[1]:
         setpoint.append(info["setpoint"])
         observation, _, terminated, truncated, info = envs.step(r[:, len(u)])
+        if not u:
+            _require_one_step(envs)
         ended, last, observation = terminated | truncated, info, observation.copy()
         if mode == AutoresetMode.SAME_STEP and ended.any():
             observation[ended] = np.stack(info["final_obs"][ended])
@@ -118,6 +118,17 @@ def _run(envs: Any, seeds: list[int], r: np.ndarray) -> list[tuple[np.ndarray, .
             envs.reset(options={"reset_mask": ended})
     ys, us, setpoints = (np.stack(signal, axis=1) for signal in (y, u, setpoint))
     return [(r[i, :n], ys[i, : n + 1], us[i, :n], setpoints[i, :n]) for i, n in enumerate(lengths)]
+
+
+def _require_one_step(envs: Any) -> None:
+    """Refuse an env whose plant has run for other than `dt` in its first step, as under a wrapper that skips frames."""
+    if all(envs.call("has_wrapper_attr", "elapsed_time")):
+        for elapsed, dt in zip(envs.get_attr("elapsed_time"), envs.get_attr("dt"), strict=True):
+            if elapsed and not same_period(elapsed, dt):
+                raise ValueError(
+                    f"One step of the env takes {elapsed:g}, but its dt is {dt:g}. Remove the wrapper that changes the "
+                    f"sample time, or give that wrapper the attribute dt = {elapsed:g}."
+                )
 
 
 def _episode(controller: Any, dt: float, r: np.ndarray, y: np.ndarray, u: np.ndarray, setpoint: np.ndarray) -> Episode:

@@ -1,7 +1,9 @@
 """The two ways to learn: one plant alone, or the prior of a family."""
 
 import os
+import re
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
 from typing import Any
@@ -84,7 +86,9 @@ def meta_fit(
     """
     listed, seed = _listed(tasks), count("seed", seed, least=0)
     operator, learner = _method(operator, learner, order)
-    ranks = ProcessGroup.joined(len(listed))
+    settings = _settings("meta_fit", operator, learner, seed)
+    alike = re.sub(r" at 0x\w+", "", settings)  # A function's address is its process's own.
+    ranks = ProcessGroup.joined(len(listed), lambda: {"settings": alike, "data": _checksum(listed)})
     own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
     for place, i in enumerate(ranks.share):
         task, notes = prepare(operator, own[place], f"tasks[{i}]")
@@ -97,7 +101,7 @@ def meta_fit(
         signature.require(task[0], f"tasks[{i}]", "tasks[0]")
     first = Weights.first(operator, overview, seed)
     require_measured_state(first, own)
-    kept = Checkpoint.of(checkpoint, _settings("meta_fit", operator, learner, seed), own, ranks)
+    kept = Checkpoint.of(checkpoint, settings, own, ranks)
     with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
         weights = learner.meta_fit(first, own, Job(seed, bar, require_device(device), ranks, kept))
     return Prior(weights, signature, learner)
@@ -113,6 +117,15 @@ def _listed(tasks: Any) -> list[Any]:
             "If each is from another plant, pass [[episode] for episode in episodes]."
         )
     return found
+
+
+def _checksum(tasks: list[Any]) -> int:
+    """Of the tasks that are at hand. Those that are loaded on demand cannot be compared."""
+    total = 0
+    for episode in (episode for task in tasks if isinstance(task, list | tuple) for episode in task):
+        for name in ("y", "u", "r", "setpoint") if isinstance(episode, Episode) else ():
+            total = zlib.crc32(getattr(episode, name).tobytes(), total)
+    return total
 
 
 def _settings(call: str, operator: Operator, learner: Learner, seed: int) -> str:

@@ -28,6 +28,16 @@ class _ExplicitSolve(torch.overrides.TorchFunctionMode):
         return rows[..., n:]
 
 
+class _DoubleConstants(torch.overrides.TorchFunctionMode):
+    """The exporter would round a Python float in an operation to float32, so each becomes a float64 tensor."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operations = ("add", "sub", "mul", "div", "truediv", "pow", "where", "clamp", "clip", "lt", "le", "gt", "ge")
+        if getattr(function, "__name__", "").strip("_").removeprefix("r") in operations:
+            args = [torch.tensor(a, dtype=torch.float64) if isinstance(a, float) else a for a in args]
+        return function(*args, **(kwargs or {}))
+
+
 class _Step(torch.nn.Module):
     def __init__(self, model: LearnedPlant) -> None:
         super().__init__()
@@ -41,9 +51,9 @@ class _Step(torch.nn.Module):
             self.plant = open_loop(self.plant, model.controller, model.profile.setpoint)
 
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        with _ExplicitSolve():
+        with _ExplicitSolve(), _DoubleConstants():
             x = self.plant.step(x, u)
-        return x, self.plant.output(x).clone()
+            return x, self.plant.output(x).clone()
 
 
 def export_onnx(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
@@ -65,4 +75,11 @@ def export_onnx(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
         verbose=False,
     )
     assert program is not None
-    write_file(path, "ONNX graph", program.model_proto.SerializeToString())
+    proto = program.model_proto
+    graph = proto.graph
+    # The exporter's notes hold the paths of this machine's source files.
+    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for part in parts:
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    write_file(path, "ONNX graph", proto.SerializeToString())

@@ -1,13 +1,14 @@
 """From what a user passes to `simulate` and `simulate_loop`, to batches that `loops.run` can take."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from closedloop_envs.arrays import like
 from closedloop_envs.checks import count
-from closedloop_envs.controllers import check_controller, count_inputs
+from closedloop_envs.controllers import check_controller, count_inputs, is_builtin
 from closedloop_envs.system import Controller, System
 from metaici.data.arrays import is_constant, numbers
 from metaici.data.checks import as_episodes
@@ -114,6 +115,24 @@ def _recent(episode: Episode, rows: int) -> tuple[np.ndarray, np.ndarray, np.nda
     )
 
 
+class _OnHost(NamedTuple):
+    """A user's own controller, which may know only NumPy, beside a plant on a torch device."""
+
+    controller: Controller
+
+    def init(self, y0: Any, setpoint0: Any, u0: Any = None) -> Any:
+        arrays = (a.cpu().numpy() if hasattr(a, "cpu") else a for a in (y0, setpoint0, u0))
+        return like(self.controller.init(*arrays), y0)
+
+    def step(self, xc: Any, y: Any, setpoint: Any, r: Any) -> tuple[Any, Any]:
+        xc, u = self.controller.step(*(tensor.cpu().numpy() for tensor in (xc, y, setpoint, r)))
+        return like(xc, y), like(u, y)
+
+
+def _on_host(controller: Controller | None) -> Controller | None:
+    return controller if controller is None or is_builtin(controller) else _OnHost(controller)
+
+
 def _run(model: LearnedPlant, plant: System, x: np.ndarray, drive: Drive, device: str) -> LoopResponse:
     if device == "cpu":
         return LoopResponse(*run(plant, x, drive)[:2])
@@ -121,7 +140,8 @@ def _run(model: LearnedPlant, plant: System, x: np.ndarray, drive: Drive, device
 
     weights = model.weights
     system = weights.on_device(device, loaded=plant is not model.plant)
-    plant = plant_of(weights, system, model.controller, model.profile.setpoint)
+    plant = plant_of(weights, system, _on_host(model.controller), model.profile.setpoint)
+    drive = drive._replace(controller=_on_host(drive.controller))
     return LoopResponse(*(signal.cpu().numpy() for signal in unroll(plant, torch.tensor(x, device=device), drive)[:2]))
 
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -57,6 +58,7 @@ def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -
         )
 
 
+@matplotlib.style.context("default")
 def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
     """One channel of "y" or "u": the data, and the model's runs with their bands."""
     figure, panel = _figure(1, 2.5)
@@ -90,6 +92,7 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
     return _embedded(figure)
 
 
+@matplotlib.style.context("default")
 def correlations(test: ResidualTest) -> str:
     """Both correlations of one output's error, each with the band in which chance would keep it."""
     figure, axes = _figure(2, 2.4)
@@ -104,6 +107,7 @@ def correlations(test: ResidualTest) -> str:
     return _embedded(figure)
 
 
+@matplotlib.style.context("default")
 def responses(dynamics: Dynamics, draws: list[Dynamics], pairs: list[tuple[int, int]]) -> list[str]:
     """For each (output, input): the step response, and the magnitude and phase, each with its band."""
     w = np.geomspace(

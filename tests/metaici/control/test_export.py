@@ -50,11 +50,12 @@ def test_onnxruntime_steps_as_the_model_does(request, name, tmp_path):
     model = request.getfixturevalue(name)
     model.export_onnx(tmp_path / "step.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["step.onnx"]
+    assert b".py" not in (tmp_path / "step.onnx").read_bytes()
     session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
     for rows in (1, 64):
         x, u = model.profile.states[:rows], model.profile.inputs[:rows]
         next_x, next_y = session.run(["next_x", "next_y"], {"x": x, "u": u})
-        assert_allclose(next_x, model.plant.step(x, u), atol=1e-6)
+        assert_allclose(next_x, model.plant.step(x, u), rtol=1e-10, atol=1e-10)
         assert_allclose(next_y, model.plant.output(next_x), atol=1e-9)
 
 
