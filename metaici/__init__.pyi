@@ -15,6 +15,7 @@ from .data.controllers import LinearController as LinearController
 from .data.episode import Episode as Episode
 from .data.laws import check_law as check_law
 from .data.recovery import fit_controller as fit_controller
+from .data.recovery import split_by_controller as split_by_controller
 from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
 from .learners.gradient.maml import MAML as MAML

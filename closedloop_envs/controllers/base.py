@@ -9,7 +9,6 @@ import numpy as np
 
 from closedloop_envs.arrays import Array, clip
 from closedloop_envs.checks import finite, sides
-from closedloop_envs.law import Law
 
 Limits = tuple[Any, Any] | None
 
@@ -69,12 +68,6 @@ class BuiltinController(ABC):
             pairs = np.reshape([-np.inf, np.inf] if self.limits is None else self.limits, (2, -1))
             self._cache["bounds", ny] = np.stack([per_channel("limits", side, self.inputs(ny)) for side in pairs])
         return self._cache["bounds", ny]
-
-    def law(self, ny: int) -> Law:
-        """The saturated state-space form that the hand-written kernels run."""
-        if ("law", ny) not in self._cache:
-            self._cache["law", ny] = Law.lower(self, ny)
-        return self._cache["law", ny]
 
     def without_limits(self) -> Self:
         """A copy with no limit, on a value or on a rate, and no dead band."""

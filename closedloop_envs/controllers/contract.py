@@ -19,7 +19,8 @@ def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> Non
         )
     own = getattr(controller, "dt", None)
     if own is not None and not same_period(own, dt):
-        raise ValueError(f"The controller must have the plant's sample time, dt={dt:g}; got dt={own:g}.")
+        remedy = f" For a PID that ran faster than its log, pass pid.replace(dt={dt:g})." * (own < dt)
+        raise ValueError(f"The controller must have the plant's sample time, dt={dt:g}; got dt={own:g}." + remedy)
 
 
 def count_inputs(controller: Controller, ny: int, expected: int = 1) -> int:

@@ -11,7 +11,7 @@ from metaici.cli.controllers import stated
 from metaici.cli.options import signal
 from metaici.data.episode import Episode
 from metaici.data.laws import LawError, check_law
-from metaici.data.recovery import recover
+from metaici.data.recovery import recover_each
 from metaici.data.wording import describe, short
 from metaici.logs.names import MissingColumn
 from metaici.logs.reading import Log, LogWarning, read_log
@@ -121,16 +121,20 @@ def _read(paths: list[Path], keywords: dict[str, Any], given: Any, known: Any, o
         if (check := check_law(episodes)).residual < 0.05 and check.agrees:
             return Source(path, episodes, "model", [*notes, f"Controller: the model's own. {check}"], check.residual)
     try:
-        found = recover(log)
+        groups = recover_each(log)
+        if shift := groups[0][1].shift:
+            log = _read_quietly(paths, **keywords | {"u_shift": keywords["u_shift"] + shift})
+            notes.append(f"u is logged {shift} row{'s' * (shift > 1)} late, and was moved back.")
+            groups = recover_each(log) if len(groups) > 1 else [(log, groups[0][1])]
     except FitError as error:
         return Source(path, log, "unknown", [*notes, f"{error} The data are used directly, as open loop."])
-    if found.shift:
-        log = _read_quietly(paths, **keywords | {"u_shift": keywords["u_shift"] + found.shift})
-        notes.append(f"u is logged {found.shift} row{'s' * (found.shift > 1)} late, and was moved back.")
-    episodes = [episode.under(found.controller, bias=found.bias) for episode in log]
-    bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""
-    check = check_law(episodes)
-    notes += [f"Controller, recovered from the log: {describe(found.controller)}{bias}.", str(check)]
+    episodes = []
+    for group, found in groups:
+        where = f" from row {sum(map(len, episodes))} on" * (len(groups) > 1)
+        bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""
+        notes.append(f"Controller, recovered from the log{where}: {describe(found.controller)}{bias}.")
+        episodes += [episode.under(found.controller, bias=found.bias) for episode in group]
+    notes.append(str(check := check_law(episodes)))
     if not check.agrees:
         return Source(path, log, "unknown", [*notes, "So the data are used directly, as open loop."])
     return Source(path, episodes, "recovered", notes, check.residual)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from closedloop_envs.controllers import is_builtin
+from closedloop_envs.controllers import PID, is_builtin
 from metaici._util.differences import variation
 from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode, same_controller, saturated
-from metaici.data.trials import Trial, telling
+from metaici.data.trials import BETTER, Trial, telling, wanders
 from metaici.data.wording import changes, describe, requirements, suspicion
 
 # Residuals are the rms of u minus the law's u, as a share of the standard deviation of u.
@@ -19,8 +19,6 @@ CLOSE = 0.002  # Below this, a law is right.
 MILD = 0.02  # Below this, only a shifted u counts against it.
 DOUBTFUL = 0.1  # Above this, it is wrong if another does clearly better, and doubtful otherwise.
 WRONG = 0.25  # Above this, it is wrong.
-# Another law is clearly better if its residual is this many times smaller.
-BETTER = 2.5
 
 
 class LawError(ValueError):
@@ -127,6 +125,8 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
                 best = rival
     # A rival that beats its own rounding shows that the controller saw the digits that the log has.
     excess = given.residual if best.residual < 0.3 * best.rounding else given.excess
+    if type(given.controller) is PID and given.controller.ki.any() and wanders(given.errors[:, 0]):
+        excess = min(excess, given.but(slow=True).residual)
     if best.residual * BETTER < excess:
         causes = [*changes(given.controller, best), *requirements(best, MILD)]
         if not causes and excess > DOUBTFUL:
@@ -145,7 +145,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
 def _rescaled(given: Trial) -> Trial:
     """The law times the factor that best matches the steps of u, between rows on which u is free."""
     controller = given.controller
-    unlimited = controller.replace(limits=None) if is_builtin(controller) else controller
+    unlimited = controller.without_limits() if is_builtin(controller) else controller
     u, r = (np.concatenate([getattr(record, name) for record in given.records]) for name in "ur")
     lawful = u - given.but(controller=unlimited).errors * given.scale
     free = (u > u.min(axis=0)) & (u < u.max(axis=0))

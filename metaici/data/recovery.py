@@ -1,43 +1,41 @@
-"""Recovering a saturated PID from what it logged.
+"""Recovering a saturated PID, or a cascade of two, from what it logged.
 
-While no limit is active, u - r = kp e + ki dt sum(e) + kd D + a constant, whatever the anti-windup. Linear regression
-on those stretches gives the gains. Replays of the whole law then choose the limits and the anti-windup.
+A regression on the rows where no limit is active gives the form and the gains. Replays of the whole law then choose
+the limits and the anti-windup.
 """
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.optimize
 
-from closedloop_envs.controllers import PID
+from closedloop_envs.controllers import PID, Cascade
 from metaici._util.differences import variation
 from metaici._util.errors import FitError, FitWarning
-from metaici.data.arrays import bridge_gaps
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.data.replay import ANCHOR_ROWS, replay
-from metaici.data.trials import Record, Trial, telling
-from metaici.data.wording import describe, requirements, suspicion
+from metaici.data.forms import FEWEST_ROWS, Estimate, Form, Regression
+from metaici.data.retuning import likeliest_retuning
+from metaici.data.trials import BETTER, EXACT, PRICE, SLIGHT, UNSEEN, Record, Trial, free_rows, misfit, telling
+from metaici.data.wording import changes, describe, requirements, suspicion
 
-# What a term or a setting adds to the `_cost` of a law.
-PRICE = 0.05
-# Residuals below the first are all alike. Rounding and a sensor's curvature leave up to the second.
-EXACT, SLIGHT = 1e-6, 0.02
 # A recovered law that leaves more than this, beyond rounding, is not the one that ran.
 ACCEPTED = 0.1
-FEWEST_ROWS = 12
+# The settings that are refined on the replay, where they are in use.
+REFINED = ("kp", "ki", "kd", "derivative_filter", "tracking_time", "setpoint_weight", "setpoint_rate", "rate_limit")
 
 
-def fit_controller(episodes: Episode | Iterable[Episode]) -> PID:
-    """The PID that gave the logged u from the logged setpoint, y and r.
+def fit_controller(episodes: Episode | Iterable[Episode]) -> PID | Cascade:
+    """The simplest PID that gave the logged u from the logged setpoint, y, r and disturbances.
 
-    It finds the gains (matrices for several channels), the limits that the log reaches, the anti-windup, and what
-    the derivative acts on and its filter. Manual stretches, and any controller that the episodes hold, are ignored.
+    It finds the gains (matrices for several channels), the limits that the log reaches and every other setting of
+    `PID`. With two outputs and one input the result may be a `Cascade`. Manual stretches, and any controller that
+    the episodes hold, are ignored.
 
-    Raises `FitError` if no PID replays the log. Gives a `FitWarning` if one does only with u shifted or with a
-    constant added to r, since a PID holds neither.
+    Raises `FitError` if no such law replays the log, or if the gains change within it. Gives a `FitWarning` if one
+    does only with u shifted or with a constant added to r, since a PID holds neither.
     """
     found = recover(as_episodes(episodes))
     if needs := " and ".join(requirements(found)):
@@ -45,191 +43,279 @@ def fit_controller(episodes: Episode | Iterable[Episode]) -> PID:
     return found.controller
 
 
+def split_by_controller(episodes: Episode | Iterable[Episode]) -> list[Episode]:
+    """The episodes, cut wherever the gains were changed, each part under the controller that is recovered for it.
+
+    Any bias is added to r. Raises `FitError` if some part has no controller, or has u logged late.
+    """
+    parts = []
+    for group, found in recover_each(as_episodes(episodes)):
+        if found.shift:
+            raise FitError(f"{describe(found.controller)} replays the log only if {requirements(found)[0]}.")
+        parts += [episode.under(found.controller, bias=found.bias) for episode in group]
+    return parts
+
+
+def recover_each(episodes: list[Episode]) -> list[tuple[list[Episode], Trial]]:
+    """The episodes in order, in groups that ran under one set of gains, each with its law."""
+    try:
+        return [(episodes, recover(episodes))]
+    except Retuned as change:
+        index, row = change.place
+        cut = episodes[index]
+        before, after = [*episodes[:index], *([cut[:row]] if row else [])], [cut[row:], *episodes[index + 1 :]]
+        return recover_each(before) + recover_each(after)
+
+
+class Retuned(FitError):
+    """The gains change at `place`: the index of an episode, and a row of it."""
+
+    place: tuple[int, int]
+
+
 def recover(episodes: list[Episode]) -> Trial:
     """`fit_controller`, with the shift of u, the bias and the residual."""
-    usable = [episode for episode in episodes if episode.referenced and not (episode.manual or episode.u_assumed)]
-    if not usable:
+    index = [i for i, e in enumerate(episodes) if e.referenced and not (e.manual or e.u_assumed)]
+    if not index:
         raise ValueError("A controller is recovered from a logged u with its setpoint or r; these episodes have none.")
-    inputs = [Record.of(episode).u for episode in usable]
-    scale = variation(np.concatenate(inputs))
-    activity = [(np.diff(u, axis=0, prepend=u[:1]) / scale) ** 2 @ np.ones(len(scale)) for u in inputs]
-    found = best_pid(telling(usable, activity), scale, usable[0].dt)
+    usable, dt = [episodes[i] for i in index], episodes[0].dt
+    records = [Record.of(episode) for episode in usable]
+    scale = variation(np.concatenate([record.u for record in records]))
+    activity = [(np.diff(one.u, axis=0, prepend=one.u[:1]) / scale) ** 2 @ np.ones(len(scale)) for one in records]
+    found = best_pid(telling(usable, activity), scale, dt)
     if found is None:
-        raise FitError(f"No PID can be recovered: u follows the error on fewer than {FEWEST_ROWS} unsaturated rows.")
-    whole = found.but(records=[Record.of(episode) for episode in usable])
+        raise FitError(
+            "No PID can be recovered: u does not follow the error, or too few of its rows are free of any limit. "
+            + suspicion(records[0].u, np.ones_like(records[0].u), dt)
+        )
+    whole = found.but(records=records)
+    if not whole.explained and (place := _retuning(whole, dt)):
+        change = Retuned(
+            f"No one PID replays this log: the gains change at row {place[1]} of episode {index[place[0]]}. "
+            "split_by_controller gives an episode for each set of gains."
+        )
+        change.place = index[place[0]], place[1]
+        raise change
     if whole.excess > ACCEPTED:
         raise FitError(
             f"No PID replays this log. The nearest, {describe(found.controller)}, misses u by {whole.residual:.0%} "
-            f"of its spread. {suspicion(whole.aligned[0].u, whole.errors[: len(whole.aligned[0].u)], usable[0].dt)}"
+            f"of its spread. {suspicion(whole.aligned[0].u, whole.errors[: len(whole.aligned[0].u)], dt)}"
         )
     return whole
 
 
-class _Regression(NamedTuple):
-    cost: float
-    gains: np.ndarray  # (3, nu, ny): kp, ki and kd
-    shift: int
-    options: dict[str, Any]
+def _retuning(whole: Trial, dt: float) -> tuple[int, int] | None:
+    """The record and the row at which the gains change, if a law for each side does far better than one for both."""
+    if (found := likeliest_retuning(whole.records)) is None:
+        return None
+    place, sides = found
+    shared = whole.but(records=[*sides[0], *sides[1]]).residual
+    laws = []
+    for side in sides:
+        if (law := best_pid(side, whole.scale, dt)) is None or BETTER * law.residual > shared:
+            return None
+        laws.append(law)
+    # Each law has to fail on the other side, and not only by the errors that a slow log leaves at each setpoint step.
+    crossed = min(law.but(records=side).residual for law, side in zip(laws, sides[::-1], strict=True))
+    steady = crossed < (BETTER**2 if any(law.slow for law in [whole, *laws]) else BETTER) * max(
+        law.residual for law in laws
+    )
+    return None if steady or not changes(laws[0].controller, laws[1]) else place
 
 
 def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | None:
-    """The simplest PID that replays the records best, however well that is. None if they cannot show one."""
+    """The simplest law that replays the records best, however well that is. None if they cannot show one."""
+    base, shape = Trial(records, scale, None), (records[0].y.shape[1], len(scale))
     # u is never tried early: a plant's inverse is a PD of the next y, and would pass for its controller.
-    base = Trial(records, scale, None)
-    found = min((fit for shift in (0, 1, 2) for fit in _regressions(base.but(shift=shift), dt)), key=lambda f: f.cost)
-    if not np.isfinite(found.cost) or not found.gains.any():
+    shifts = (found for shift in (0, 1, 2) for found in _regressions(base.but(shift=shift), dt)[:1])
+    plain = {one.trial.shift: one.residual(Form(derivative_on="either")) for one in shifts}
+    likely = [shift for shift in plain if not shift or plain[shift] < min(plain.values()) + EXACT]
+    regressions = [one for shift in likely for one in _regressions(base.but(shift=shift), dt)]
+    if shape == (2, 1) and regressions and min(one.residual(one.richest) for one in regressions) > EXACT:
+        regressions += [one for inner in (1, 0) for one in _regressions(base.but(shift=likely[-1]), dt, inner)]
+        regressions += [one for inner in (1, 0) for one in _regressions(base, dt, inner) if likely[-1]]
+    least = {one: one.residual(one.richest) for one in regressions}
+    estimates = [(one, one.estimate()) for one in least if least[one] < 2 * min(least.values()) + EXACT]
+    # Where u is mostly at a limit, any law that pushes the right way replays it. Only the free rows show the gains.
+    estimates = [(one, estimate) for one, estimate in estimates if estimate.residual < one.spread / 2]
+    if not estimates:
         return None
-    u = np.concatenate([record.u for record in records])
-    limits = np.stack([u.min(axis=0), u.max(axis=0)])
+    near = 2 * min(estimate.residual for _, estimate in estimates) + EXACT
+    trials = [_law(*pair) for pair in estimates if pair[1].residual < near]
+    # A law that is found afresh ten times as often is no rival to one that explains the log.
+    slow = any(trial.slow for trial in trials) and not any(trial.explained for trial in trials if not trial.slow)
+    trials = [trial for trial in trials if trial.slow == slow]
+    explained = min(trials, key=lambda trial: trial.residual).explained
+    # The inner output follows u. If that lets one PID and a cascade fit alike, the log does not say which ran.
+    rivals = [one for one in least if least[one] < 1.3 * min(least.values())]
+    if (
+        not explained
+        and len({one.inner for one in rivals if one.inner is None or one.richest.inner_rate > 1e-3 / dt}) > 1
+    ):
+        return None
+    return _logged_cascade(min(trials, key=lambda trial: misfit(trial.residual, explained) + PRICE * _terms(trial)), dt)
 
-    def replayed(fit: _Regression) -> Trial:
-        pid = _pid(fit.gains, dt=dt, limits=limits, **fit.options)
-        return _best_windup(_with_bias(base.but(controller=pid, shift=fit.shift)))
 
-    trial = replayed(found)
+def _regressions(trial: Trial, dt: float, inner: int | None = None) -> list[Regression]:
+    """One for each account of the rows in which u moves fastest."""
+    if sum(len(record.u) for record in trial.aligned) <= FEWEST_ROWS:
+        return []
+    found = [Regression(trial, dt, inner)]
+    if np.isfinite(found[0].stride).any():
+        found += [Regression(trial, dt, inner, hurried) for hurried in ("skip", "count")]
+    return [regression for regression in found if regression.usable]
+
+
+def _law(regression: Regression, estimate: Estimate) -> Trial:
+    """The estimate as a whole law, or a rival to it where it leaves too much."""
+    trial, dt, rate = regression.trial, regression.dt, regression.stride / regression.dt
+    integrates = getattr(estimate.controller, "outer", estimate.controller).ki.any()
+    if integrates and regression.inner is None and regression.drifts:
+        for slow in _regressions(trial.but(slow=True), dt)[:1]:
+            possible = not estimate.explained or slow.residual(Form()) < estimate.residual
+            if possible and (rival := slow.estimate(integral=True)).residual < 0.9 * estimate.residual:
+                pid = rival.controller
+                return _complete(slow.trial, pid.replace(kp=pid.kp + UNSEEN * dt * pid.ki), rate)
+    found = _complete(trial, estimate.controller, rate)
     # A weak integrator does little within a stretch, and shows only in the long run.
-    if trial.residual > SLIGHT and not found.gains[1].any():
-        integrating = replayed(_regress(base.but(shift=found.shift), dt, integral=True, **found.options))
-        trial = integrating if 2 * integrating.residual < trial.residual else trial
+    if not integrates and not found.explained and (regression.inner is not None or found.residual > SLIGHT):
+        integrating = _complete(trial, regression.estimate(integral=True).controller, rate)
+        if 2 * integrating.residual < found.residual or _terms(integrating) < _terms(found):
+            return min(found, integrating, key=lambda other: other.residual)
+    return found
+
+
+def _complete(trial: Trial, controller: Any, rate: np.ndarray) -> Trial:
+    """The law with its limits, bias and anti-windup."""
+    u = np.concatenate([record.u for record in trial.records])
+    limits, rated = np.stack([u.min(axis=0), u.max(axis=0)]), np.isfinite(rate).any()
+    rate = np.where(np.isfinite(rate), rate, np.ptp(u, axis=0) / controller.dt)
+    trial = _retune(trial.but(controller=controller), limits=limits, rate_limit=rate.squeeze() if rated else None)
+    trial = _hidden_by_limits(_best_windup(_with_bias(trial)))
+    if rated and _as_good(simpler := _retune(trial, rate_limit=None), trial):
+        trial = simpler
     for side, channel in np.ndindex(limits.shape):
         wider = limits.copy()
         wider[side, channel] = (-np.inf, np.inf)[side]
-        if _as_good(simpler := _retuned(trial, limits=wider), trial):
+        if _as_good(simpler := _retune(trial, limits=wider), trial):
             trial, limits = simpler, wider
     # A false limit may have swayed the choice of the anti-windup.
-    final = None if np.isinf(limits).all() else limits.squeeze()
-    trial = _polished(_best_windup(_retuned(trial, limits=final, anti_windup="clamp", tracking_time=None)))
+    trial = _polish(_best_windup(_retune(trial, limits=None if np.isinf(limits).all() else limits.squeeze())))
     return simpler if _as_good(simpler := trial.but(bias=0.0), trial) else trial
 
 
-def _regressions(trial: Trial, dt: float) -> Iterable[_Regression]:
-    for on in ("error", "measurement"):
-
-        def filtered(log_steps: float, on: str = on) -> _Regression:
-            return _regress(trial, dt, derivative_on=on, derivative_filter=dt * float(np.exp(log_steps)))
-
-        yield (plain := _regress(trial, dt, derivative_on=on, derivative_filter=0.0))
-        if np.isfinite(plain.cost):
-            grid = np.linspace(-2, 3, 6)
-            start = grid[np.argmin([filtered(point).cost for point in grid])]
-            best = scipy.optimize.minimize_scalar(
-                lambda point: filtered(point).cost, bounds=(start - 1, start + 1), options={"xatol": 1e-3}
-            )
-            yield filtered(best.x)
-
-
-def _regress(trial: Trial, dt: float, integral: bool = False, **options: Any) -> _Regression:
-    """The gains by least squares, with a free constant for each unsaturated stretch. Idle terms are dropped."""
-    records, derivative = trial.aligned, PID(0, 0, 1, dt=dt, **options)
-    if sum(len(record.u) for record in records) < FEWEST_ROWS:
-        return _Regression(np.inf, np.zeros(0), trial.shift, options)
-    terms, ages = [], []
-    for logged, setpoint, _, _ in records:
-        y, time = bridge_gaps(logged), np.arange(len(logged))
-        ages.append(time - np.maximum.accumulate(np.isnan(logged).any(axis=1) * time))
-        slope = replay(derivative, derivative.init(y[0], setpoint[0]), y, setpoint, np.zeros_like(y)).u
-        terms.append(np.hstack([setpoint - y, dt * np.cumsum(setpoint - y, axis=0), slope]))
-    x, r, u = np.concatenate(terms), *(np.concatenate([getattr(one, name) for one in records]) for name in "ru")
-    age = np.concatenate(ages)
-    pinned = np.repeat([False, integral, False], x.shape[1] // 3)
-    gains, cost = np.zeros((u.shape[1], x.shape[1])), 0.0
-    for i, column in enumerate(u.T):
-        # The derivative's state is unknown at the start of a record and after a gap, and fades with its filter.
-        free = (column > column.min()) & (column < column.max())
-        free &= age > min(1 + 8 * derivative.derivative_filter / dt, age.max() / 4)
-        stretch = np.cumsum(~free | (age % ANCHOR_ROWS == 0))[free]
-        _, first, size = np.unique(stretch, return_index=True, return_counts=True)
-        if len(stretch) - len(first) < FEWEST_ROWS:
-            return _Regression(np.inf, gains, trial.shift, options)
-        rows = np.column_stack([x, (column - r[:, i])])[free]
-        rows -= np.repeat(np.add.reduceat(rows, first) / size[:, None], size, axis=0)
-        gains[i], own = _sparse_fit(np.linalg.qr(rows, mode="r") / (trial.scale[i] * np.sqrt(len(rows))), pinned)
-        cost += own
-    extras = bool(trial.shift) / 2 + 2 * bool(derivative.derivative_filter) + (derivative.derivative_on != "error") / 4
-    by_term = gains.reshape(len(gains), 3, -1).swapaxes(0, 1)
-    return _Regression(cost + PRICE * extras, by_term, trial.shift, options if by_term[2].any() else {})
+def _logged_cascade(trial: Trial, dt: float) -> Trial:
+    """The cascade, if u follows one of two outputs alone, whose logged setpoint is a PID of the other."""
+    if not isinstance(trial.controller, PID) or (trial.records[0].y.shape[1], len(trial.scale)) != (2, 1):
+        return trial
+    used = np.flatnonzero(trial.controller.gains(2).any(axis=(0, 1)))
+    if len(used) != 1:
+        return trial
+    i, o = [used[0]], [1 - used[0]]
+    records = [Record(y[:, o], s[:, o], 0 * r, s[:, i], d[:, :0]) for y, s, r, _, d in trial.records]
+    outer = best_pid(records, variation(np.concatenate([record.u for record in records])), dt)
+    if outer is None or outer.excess > ACCEPTED or requirements(outer):
+        return trial
+    kp, ki, kd = trial.controller.gains(2)[:, 0, i[0]]
+    both = trial.but(
+        controller=Cascade(outer.controller, trial.controller.replace(kp=kp, ki=ki, kd=kd), inner_output=i[0])
+    )
+    return both if both.excess < ACCEPTED / 2 else trial
 
 
-def _sparse_fit(rows: np.ndarray, pinned: np.ndarray) -> tuple[np.ndarray, float]:
-    """The last column from the others, dropping idle ones that are not `pinned`: the coefficients and their cost."""
-    size = np.maximum(np.linalg.norm(rows[:, :-1], axis=0), 1e-300)
-
-    def solve(kept: np.ndarray) -> tuple[np.ndarray, float]:
-        scaled = np.linalg.lstsq(rows[:, :-1] / size * kept, rows[:, -1], rcond=1e-9)[0] * kept
-        miss = np.linalg.norm(rows[:, :-1] / size @ scaled - rows[:, -1])
-        return scaled / size, float(_cost(float(miss)) + PRICE * kept.sum())
-
-    kept = np.ones(len(size), dtype=bool)
-    best = solve(kept)
-    while (kept & ~pinned).any():
-        fewer = [kept & (np.arange(len(kept)) != i) for i in np.flatnonzero(kept & ~pinned)]
-        kept, found = min(((mask, solve(mask)) for mask in fewer), key=lambda pair: pair[1][1])
-        if found[1] > best[1]:
-            break
-        best = found
-    return best
+def _uses(controller: Any, *names: str) -> bool:
+    """Whether any of these settings is given and not zero, in any loop."""
+    return any(np.any(value) for name, value in controller.flat_settings().items() if name.split(".")[-1] in names)
 
 
-def _pid(gains: np.ndarray, **options: Any) -> PID:
-    kp, ki, kd = (gain.item() if gain.size == 1 else gain for gain in gains + 0.0)
-    return PID(kp, ki, kd, **options)
+def _terms(trial: Trial) -> float:
+    """How many numbers and choices a hypothesis has."""
+    loops = [getattr(trial.controller, name, trial.controller) for name in ("outer", "inner")]
+    chosen = (value for loop in dict.fromkeys(loops) for value in loop.chosen_settings().values())
+    return sum(max(int(np.count_nonzero(value)), 1) for value in chosen) + (bool(trial.shift) + trial.slow) / 2
 
 
-def _retuned(trial: Trial, **settings: Any) -> Trial:
+def _retune(trial: Trial, **settings: Any) -> Trial:
+    """With other settings. In a cascade, those of the setpoint go to the outer loop, and others to the inner."""
+    if isinstance(trial.controller, Cascade):
+        outer = ("setpoint_weight", "derivative_on")
+        settings = {n if "." in n else f"{'outer' if n in outer else 'inner'}.{n}": v for n, v in settings.items()}
     return trial.but(controller=trial.controller.replace(**settings))
 
 
-def _cost(residual: float) -> float:
-    """A term pays its price if it cuts a large residual by 5%, or a slight one to a third."""
-    return float(np.log(np.hypot(residual, SLIGHT)) + PRICE * np.log(residual + EXACT))
-
-
 def _as_good(simpler: Trial, trial: Trial) -> bool:
-    return _cost(simpler.residual) <= _cost(trial.residual) + PRICE
+    return misfit(simpler.residual, trial.explained) <= misfit(trial.residual, trial.explained) + PRICE
 
 
 def _with_bias(trial: Trial) -> Trial:
     """An input without an integrator may have a constant added."""
-    unlimited = _retuned(trial, limits=None)
-    u, (low, high) = np.concatenate([record.u for record in trial.aligned]), trial.controller.limits
-    miss = np.ma.median(np.ma.masked_array(unlimited.errors, (u <= low) | (u >= high)), axis=0).filled(0)
+    unlimited = _retune(trial, limits=None, rate_limit=None)
+    unsaturated, unhurried, _ = free_rows(trial.aligned)
+    miss = np.ma.median(np.ma.masked_array(unlimited.errors, ~(unsaturated & unhurried)), axis=0).filled(0)
+    if isinstance(trial.controller, Cascade):
+        return trial.but(bias=miss * trial.scale * (not _uses(trial.controller, "ki")))
     return trial.but(bias=miss * trial.scale * ~np.atleast_2d(trial.controller.ki).any(axis=1))
 
 
 def _best_windup(trial: Trial) -> Trial:
-    if not trial.controller.ki.any() or trial.controller.limits is None or trial.residual < EXACT:
+    pid, trial = (
+        getattr(trial.controller, "inner", trial.controller),
+        _retune(trial, anti_windup="clamp", tracking_time=None),
+    )
+    if not pid.ki.any() or (pid.limits is None and pid.rate_limit is None) or trial.residual < EXACT:
         return trial
-    times = [None, *trial.controller.dt * np.geomspace(1, 256, 5)]
-    others = [_retuned(trial, anti_windup="back_calculation", tracking_time=time) for time in times]
+    times = [None, *pid.dt * np.geomspace(1, 256, 5)]
+    others = [_retune(trial, anti_windup="back_calculation", tracking_time=time) for time in times]
     best = min(others, key=lambda other: other.residual)
-    for simpler in (_retuned(trial, anti_windup="conditional"), trial):
+    for simpler in (others[0], _retune(trial, anti_windup="conditional"), trial):
         best = simpler if _as_good(simpler, best) else best
     return best
 
 
-def _polished(trial: Trial) -> Trial:
-    """Every number that is not zero, refined on the replay itself."""
-    if not EXACT < trial.residual < 0.5:
+def _hidden_by_limits(trial: Trial) -> Trial:
+    """The setpoint's share in P and D. If each of its steps drives u into a limit, only the replay shows those."""
+    pid = getattr(trial.controller, "outer", trial.controller)
+    moves = any(np.ptp(record.setpoint, axis=0).any() for record in trial.records)
+    if trial.explained or not moves:
         return trial
-    names = [
-        n for n in ("kp", "ki", "kd", "derivative_filter", "tracking_time") if np.any(getattr(trial.controller, n))
-    ]
-    start = [np.array(getattr(trial.controller, name)) for name in names]
-    ends = np.cumsum([np.count_nonzero(value) for value in start])
+    best = trial
+    for on in ("error", "measurement")[: 1 + pid.kd.any()]:
+        for weight in {float(pid.setpoint_weight), 1.0, 0.75, 0.5, 0.25, 0.0}:
+            rival = _retune(trial, setpoint_weight=weight, derivative_on=on)
+            for windup in ("clamp", "conditional", "back_calculation")[: 1 + 2 * pid.ki.any()]:
+                other = _retune(rival, anti_windup=windup, tracking_time=None)
+                best = min(best, other, key=lambda one: one.residual)
+    best = _polish(_best_windup(best))
+    # In a log that skips steps, the moment of each step within its row passes for a small weight.
+    return trial if _as_good(trial, best) or (trial.slow and trial.residual < BETTER * best.residual) else best
+
+
+def _polish(trial: Trial) -> Trial:
+    """Every number that is in use, refined on the replay itself."""
+    # Between rate limits the regression has only short stretches to go by.
+    if (
+        not EXACT < trial.residual < 0.5
+        or trial.slow
+        or (trial.explained and not _uses(trial.controller, "rate_limit"))
+    ):
+        return trial
+    settings = {n: np.array(v) for n, v in trial.controller.flat_settings().items() if n.split(".")[-1] in REFINED}
+    start = {n: v for n, v in settings.items() if v.any() and not (n.endswith("weight") and np.all(v == 1))}
+    ends = np.cumsum([np.count_nonzero(value) for value in start.values()])
 
     def scaled(logs: np.ndarray) -> Trial:
-        values = [value.copy() for value in start]
+        values = [value.copy() for value in start.values()]
         for value, part in zip(values, np.split(logs, ends[:-1]), strict=True):
             value[value != 0] *= np.exp(part - 1)
-        return _retuned(trial, **dict(zip(names, values, strict=True)))
+        return _retune(trial, **dict(zip(start, values, strict=True)))
 
     found = scipy.optimize.least_squares(
         lambda logs: scaled(logs).errors.ravel(),
         np.ones(ends[-1]),
         diff_step=1e-4,
-        bounds=(0.5, 1.5),
+        bounds=(0.2, 1.8),
         ftol=1e-2,
-        gtol=None,
+        gtol=1e-15,
         max_nfev=8,
     )
-    return min(trial, scaled(found.x), key=lambda other: other.residual)
+    return better if (better := scaled(found.x)).residual < 0.97 * trial.residual else trial

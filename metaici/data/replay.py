@@ -86,7 +86,7 @@ def best_replay(
 
 
 def anchored_replay(
-    controller: Controller, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
+    controller: Controller, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray, every: int = ANCHOR_ROWS
 ) -> Replay:
     """The law's states and u along a log that may start mid-run, and may have NaN in y and u.
 
@@ -95,7 +95,7 @@ def anchored_replay(
     """
     blind, y = np.isnan(y[: len(u)]).any(axis=1, keepdims=True), bridge_gaps(y)
     target = np.where(blind, np.nan, u)
-    anchors = np.union1d(np.arange(0, len(u), ANCHOR_ROWS), np.flatnonzero(blind[:-1, 0] > blind[1:, 0]) + 1)
+    anchors = np.union1d(np.arange(0, len(u), every), np.flatnonzero(blind[:-1, 0] > blind[1:, 0]) + 1)
     xc, parts = controller.init(y[0], setpoint[0]), []
     for start, stop in pairwise([*anchors, len(u)]):
         rows = slice(start, stop)

@@ -2,48 +2,65 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metaici.data.arrays import bridge_gaps
+from metaici.data.disturbances import feedforward
 from metaici.data.episode import Episode
-from metaici.data.replay import anchored_replay, replay
+from metaici.data.replay import ANCHOR_ROWS, anchored_replay, replay
 
 # A law is judged on at most this many stretches of a log, each of at most this many rows.
 STRETCHES, STRETCH_ROWS = 6, 1000
+# Residuals below the first are all alike. Rounding and a sensor's curvature leave up to the second.
+EXACT, SLIGHT = 1e-6, 0.02
+# A law is clearly better than another if its residual is this many times smaller.
+BETTER = 2.5
+# What a term or a setting adds to the `misfit` of a law.
+PRICE = 0.05
+# A controller that steps n times in each row has summed (n - 1) / 2n of a row's error less than the rows suggest.
+# n does not show in the log. That share runs from 0.25 to 0.5.
+UNSEEN = 0.4
 
 
 class Record(NamedTuple):
-    """What a controller saw and did. All four have the same rows, and y may have NaN."""
+    """What a controller saw and did. All five have the same rows, and y may have NaN."""
 
     y: np.ndarray
     setpoint: np.ndarray
     r: np.ndarray
     u: np.ndarray
+    measured: np.ndarray  # the disturbances
 
     @classmethod
     def of(cls, episode: Episode) -> "Record":
         nu = episode.nu - episode.disturbances
-        return cls(episode.y[: len(episode)], episode.setpoint, episode.r[:, :nu], episode.u[:, :nu])
+        return cls(episode.y[: len(episode)], episode.setpoint, episode.r[:, :nu], episode.u[:, :nu], episode.u[:, nu:])
 
     def shifted(self, rows: int) -> "Record":
         """With u[k] taken from row k + `rows`."""
         size = len(self.u) - abs(rows)
         seen, done = slice(max(-rows, 0), max(-rows, 0) + size), slice(max(rows, 0), max(rows, 0) + size)
-        return Record(self.y[seen], self.setpoint[seen], self.r[seen], self.u[done])
+        return Record(self.y[seen], self.setpoint[seen], self.r[seen], self.u[done], self.measured[seen])
 
 
 def telling(episodes: list[Episode], weights: list[np.ndarray]) -> list[Record]:
     """The stretches of the episodes in which `weights`, one number for each row, add up to the most."""
-    found = []
-    for episode, weight in zip(episodes, weights, strict=True):
-        parts = -(-len(episode) // STRETCH_ROWS)
-        columns = (np.array_split(signal, parts) for signal in (*Record.of(episode), weight))
-        found += [(part.sum(), Record(*signals)) for *signals, part in zip(*columns, strict=True)]
-    records = [record for _, record in sorted(found, key=lambda pair: -pair[0])[: 10 * STRETCHES]]
-    starts = np.cumsum([0, *(len(record.u) for record in records)])
-    return [record for record, start in zip(records, starts, strict=False) if start < STRETCHES * STRETCH_ROWS]
+    pieces = []
+    for i, weight in enumerate(weights):
+        cuts = np.linspace(0, len(weight), -(-len(weight) // STRETCH_ROWS) + 1).astype(int)
+        pieces += [(weight[start:stop].sum(), i, start, stop) for start, stop in pairwise(cuts)]
+    pieces = sorted(pieces, key=lambda piece: -piece[0])[: 10 * STRETCHES]
+    rows = np.cumsum([stop - start for *_, start, stop in pieces])
+    stretches: list[list[int]] = []
+    for i, start, stop in sorted(piece[1:] for piece in pieces[: np.searchsorted(rows, STRETCHES * STRETCH_ROWS) + 1]):
+        if stretches and (stretches[-1][0], stretches[-1][2]) == (i, start):
+            stretches[-1][2] = stop
+        else:
+            stretches.append([i, start, stop])
+    return [Record(*(signal[start:stop] for signal in Record.of(episodes[i]))) for i, start, stop in stretches]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +68,7 @@ class Trial:
     """The hypothesis u[k + shift] = clip(r[k] + bias + C(gain setpoint, gain y)[k]), on some records.
 
     scale: for each input, the spread of u against which errors are measured.
+    slow: the log has only some of the steps of this PID, whose integrator therefore cannot be followed for long.
     """
 
     records: list[Record]
@@ -59,6 +77,7 @@ class Trial:
     shift: int = 0
     bias: Any = 0.0
     gain: float = 1.0
+    slow: bool = False
 
     def but(self, **changes: Any) -> "Trial":
         return replace(self, **changes)
@@ -67,13 +86,23 @@ class Trial:
     def aligned(self) -> list[Record]:
         """The records as the controller would have met them."""
         moved = (record.shifted(self.shift) for record in self.records if len(record.u) > abs(self.shift))
-        return [Record(self.gain * y, self.gain * setpoint, r + self.bias, u) for y, setpoint, r, u in moved]
+        return [Record(self.gain * y, self.gain * setpoint, r + self.bias, u, d) for y, setpoint, r, u, d in moved]
+
+    @property
+    def anchor_rows(self) -> int:
+        """After how many rows the controller's state is found afresh."""
+        return ANCHOR_ROWS // 10 if self.slow else ANCHOR_ROWS
 
     @cached_property
     def errors(self) -> np.ndarray:
         """(u - the law's u) / scale, for every row and input."""
+        law, parts = self.controller, []
+        if self.slow:
+            law = law.replace(kp=law.kp - UNSEEN * law.dt * law.ki)
         with np.errstate(all="ignore"):
-            parts = [record.u - anchored_replay(self.controller, *record).u for record in self.aligned]
+            for y, setpoint, r, u, measured in self.aligned:
+                added = r + feedforward(law, measured, u.shape[1])
+                parts.append(u - anchored_replay(law, y, setpoint, added, u, self.anchor_rows).u)
         return np.concatenate(parts or [np.full((1, len(self.scale)), np.nan)]) / self.scale
 
     @cached_property
@@ -84,14 +113,19 @@ class Trial:
     @cached_property
     def rounding(self) -> float:
         """The residual that this law would leave if it were right, but had seen more digits than the log has."""
-        rng, parts = np.random.default_rng(0), []
-        for logged, setpoint, r, u in self.aligned:
-            y = bridge_gaps(logged)
-            xc0 = self.controller.init(y[0], setpoint[0], u[0] - r[0])
-            finer = y + _last_digit(logged) * rng.uniform(-0.5, 0.5, y.shape)
-            moved = replay(self.controller, xc0, finer, setpoint, r).u - replay(self.controller, xc0, y, setpoint, r).u
-            parts.append(np.hypot(moved, _last_digit(u) / np.sqrt(12)))
-        return _worst_rms(np.concatenate(parts) / self.scale)
+        law, copies = self.controller, []
+        for record in self.aligned:
+            (y, setpoint, r, u, measured), rng = unround(record), np.random.default_rng(1)
+            added = r + feedforward(law, measured, u.shape[1])
+            lawful = replay(law, law.init(y[0], setpoint[0], u[0] - added[0]), y, setpoint, added).u
+            copies.append(record._replace(u=lawful + last_digit(u) * rng.uniform(-0.5, 0.5, u.shape)))
+        return Trial(copies, self.scale, law).residual
+
+    @property
+    def explained(self) -> bool:
+        """Whether the law leaves little more than the log's rounding."""
+        digit = last_digit(np.concatenate([record.u for record in self.records])) / np.sqrt(12) / self.scale
+        return self.residual < EXACT or is_rounding(self.residual, digit.max(), self.rounding)
 
     @property
     def excess(self) -> float:
@@ -104,7 +138,71 @@ def _worst_rms(errors: np.ndarray) -> float:
         return float(np.nan_to_num(np.sqrt(np.mean(errors**2, axis=0)), nan=np.inf, posinf=np.inf).max())
 
 
-def _last_digit(signal: np.ndarray) -> np.ndarray:
-    """The smallest step of each channel. Fewer than five levels are steps of the signal, and not of its digits."""
+def is_rounding(residual: float, of_u: float, of_all: float) -> bool:
+    """Whether a residual is that of u's last digit, or else of every signal's, if the controller saw more digits."""
+    return residual < 1.3 * of_u + EXACT or 0.6 * of_all < residual < 1.5 * of_all
+
+
+def misfit(residual: float, explained: bool) -> float:
+    """The cost of a residual, against which each term of a law has to pay its `PRICE`.
+
+    Where the best law explains the log down to its rounding, a term pays if it cuts a slight residual by 5 to 20%.
+    Otherwise it may be fitting a sensor's curvature, and must cut it to a third.
+    """
+    if explained:
+        return float(np.log(np.hypot(residual, SLIGHT / 4)) + np.log(residual + EXACT) / 4)
+    return float(np.log(np.hypot(residual, SLIGHT)) + PRICE * np.log(residual + EXACT))
+
+
+def wanders(errors: np.ndarray) -> bool:
+    """Whether errors drift as a random walk does. An integrator that sums samples which the log lacks leaves such."""
+    return len(errors) > 40 and bool(np.std(errors[20:] - errors[:-20]) > 1.25 * np.std(np.diff(errors)))
+
+
+def free_rows(records: list[Record]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which cells of u are not at its extremes; which are not reached at its top speed; and that (nu,) step.
+
+    A top speed is a step that recurs in two rows running, or often. An input without one has an infinite step.
+    """
+    u = np.concatenate([record.u for record in records])
+    owner = np.repeat(np.arange(len(records)), [len(record.u) for record in records])
+    hurried, strides = np.zeros(u.shape, dtype=bool), np.full(u.shape[1], np.inf)
+
+    def change(signal: np.ndarray, span: int) -> np.ndarray:
+        return (signal[span:] - signal[:-span]) * (owner[span:] == owner[:-span])
+
+    for i, (signal, digit) in enumerate(zip(u.T, last_digit(u), strict=True)):
+        # A step of a few digits says little, so the speed is then taken over several rows.
+        span = int(np.clip(np.ceil(4 * digit / (np.abs(change(signal, 1)).max(initial=0) + 1e-30)), 1, 8))
+        steps = change(signal, span)
+        fastest = np.abs(steps) >= np.abs(steps).max(initial=0) * (1 - 1e-6) - 1.01 * digit
+        recurs = fastest.sum() > 2 or np.any(fastest[1:] & fastest[:-1] & (steps[1:] * steps[:-1] > 0))
+        if recurs and np.abs(steps[fastest]).min() > 1.5 * digit:
+            hurried[1:, i] = np.convolve(fastest, np.ones(span)) > 0
+            strides[i] = np.abs(steps[fastest]).mean() / span
+    return (u > u.min(axis=0)) & (u < u.max(axis=0)), ~hurried, strides
+
+
+def unround(record: Record) -> Record:
+    """The record with its gaps bridged, and with digits drawn for those that y, the setpoint and d have lost."""
+    rng = np.random.default_rng(0)
+
+    def finer(signal: np.ndarray, digit: np.ndarray) -> np.ndarray:
+        # A value that is held loses the same digits in every row.
+        held = np.cumsum(np.diff(signal, axis=0, prepend=0) != 0, axis=0)
+        return signal + digit * np.take_along_axis(rng.uniform(-0.5, 0.5, (len(held) + 1, len(digit))), held, axis=0)
+
+    y, digit = bridge_gaps(record.y), last_digit(record.y)
+    # A setpoint with few decimals is as it was typed.
+    typed = np.isclose(record.setpoint, record.setpoint.round(1), rtol=1e-12, atol=0).all(axis=0)
+    return record._replace(
+        y=y + digit * rng.uniform(-0.5, 0.5, y.shape),
+        setpoint=finer(record.setpoint, np.minimum(digit, last_digit(record.setpoint, 2)) * ~typed),
+        measured=finer(record.measured, last_digit(record.measured, fewest=30)),
+    )
+
+
+def last_digit(signal: np.ndarray, fewest: int = 5) -> np.ndarray:
+    """The smallest step of each channel. Too few levels are steps of the signal, and not of its digits."""
     steps = [np.diff(np.unique(column[~np.isnan(column)])) for column in signal.T]
-    return np.array([step.min() if len(step) > 3 else 0.0 for step in steps])
+    return np.array([step.min() if len(step) >= fewest - 1 else 0.0 for step in steps])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from closedloop_envs.controllers import PID, Gain
+from closedloop_envs.controllers import PID, Cascade, Gain, is_builtin
 from metaici.data.repeats import oversampling
 from metaici.data.trials import Trial
 
@@ -23,11 +23,12 @@ def short(value: Any) -> str:
 
 def describe(controller: Any) -> str:
     """A PID as a call with four digits and no defaults; any other controller as it prints."""
-    if not isinstance(controller, PID):
+    if type(controller) is Cascade:
+        loops = ", ".join(map(describe, (controller.outer, controller.inner)))
+        return f"Cascade({loops}, inner_output={controller.inner_output})"
+    if type(controller) is not PID:
         return repr(controller)
-    usual, own = PID(0, dt=1).settings(), controller.settings()
-    shown = [name for name in own if name in ("kp", "dt") or np.any(np.array(own[name]) != usual[name])]
-    return f"PID({', '.join(f'{name}={short(own[name])}' for name in shown)})"
+    return f"PID({', '.join(f'{name}={short(value)}' for name, value in controller.chosen_settings().items())})"
 
 
 def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:
@@ -48,9 +49,11 @@ def changes(given: Any, rival: Trial) -> list[str]:
         parts = ["the sign is reversed"] * (rival.gain < 0)
         parts += [f"the gain is {abs(rival.gain):.3g} times the given one"] * _differ(abs(rival.gain), 1)
         name = "kp" if isinstance(given, PID) else "k"
-        if parts and isinstance(given, PID | Gain):
+        if parts and isinstance(given, PID | Gain) and is_builtin(given):
             parts[-1] += f" ({name}={short(getattr(given, name) * rival.gain)}, not {short(getattr(given, name))})"
         return parts
+    if not is_builtin(given) or not isinstance(found, PID):
+        return []
     if isinstance(given, Gain):
         given = PID(given.k, dt=found.dt, limits=given.settings()["limits"])
     if not isinstance(given, PID):
@@ -69,6 +72,10 @@ def changes(given: Any, rival: Trial) -> list[str]:
         and abs(np.log((found.derivative_filter + found.dt) / (given.derivative_filter + found.dt))) > 0.7
     ):
         parts.append(f"derivative_filter is {short(found.derivative_filter)}")
+    for name in ("setpoint_weight", "setpoint_rate", "measurement_filter", "dead_band", "rate_limit", "feedforward"):
+        old, new = getattr(given, name), getattr(found, name)
+        if (old is None) != (new is None) or (old is not None and _differ(np.ravel(old), np.ravel(new))):
+            parts.append(f"{name} is {short(new)}")
     return parts
 
 

@@ -107,7 +107,7 @@ class Rows:
             if moved and (size := _size(piece)):
                 t = self.dt * np.arange(size) if self.regular else self.t[start:stop][max(-u_shift, 0) :][:size]
                 require_size(total := total + int((t[-1] - t[0]) / dt), "rows")
-                piece = resample(t, piece, dt)
+                piece = resample(t, piece, dt, alike=step is None)
             if _size(piece) > 1 and not any(np.isnan(values).all(axis=0).any() for values in piece.values()):
                 found.append(piece)
             else:

@@ -77,13 +77,17 @@ def _simplest(mean: float, steps: np.ndarray) -> float:
     return next(dt for dt in rounded if abs(dt - mean) <= doubt)
 
 
-def resample(t: np.ndarray, signals: dict[str, np.ndarray], dt: float) -> dict[str, np.ndarray]:
-    """Signals on an even grid. Measurements are interpolated, and whatever is set is held."""
+def resample(t: np.ndarray, signals: dict[str, np.ndarray], dt: float, alike: bool = False) -> dict[str, np.ndarray]:
+    """Signals on an even grid. Measurements are interpolated, and whatever is set is held.
+
+    alike: the grid has the rows' own rate, and all but the mode is interpolated. That gives the mean of a held signal
+        over a step of the grid, and keeps a linear control law between the signals.
+    """
     grid = t[0] + dt * np.arange(int((t[-1] - t[0]) / dt + 1e-6) + 1)
     latest = np.searchsorted(t, grid + 1e-6 * dt, side="right") - 1
     return {
         role: np.column_stack([np.interp(grid, t, channel) for channel in values.T])
-        if role in MEASURED
+        if role in MEASURED or (alike and role != "manual")
         else values[latest]
         for role, values in signals.items()
     }

@@ -104,8 +104,10 @@ def test_a_pid_is_recovered(settings):
     pid = PID(**settings, dt=1)
     found = fit_controller(logged(None, record(Lag(), pid, setpoint=STEPS, noise=0.02)))
     assert (found.derivative_on, found.anti_windup) == (pid.derivative_on, pid.anti_windup)
-    for ours, true in zip(found.law(1), pid.law(1), strict=True):
-        assert ours == pytest.approx(true, rel=0.01)
+    assert found.chosen_settings().keys() == pid.chosen_settings().keys()
+    assert found.gains(1) == pytest.approx(pid.gains(1), rel=0.01)
+    assert found.bounds(1) == pytest.approx(pid.bounds(1))
+    assert found.derivative_filter == pytest.approx(pid.derivative_filter, rel=0.01)
 
 
 def test_a_pi_that_is_saturated_a_third_of_the_time_is_recovered_and_the_rows_are_counted():

@@ -387,7 +387,7 @@ def test_uneven_rows_are_resampled_and_that_is_said():
     with pytest.warns(LogWarning, match="unevenly spaced, and were resampled"):
         (episode,) = read_log(FRAME.assign(t=t, temp=3 * t), **COLUMNS)
     assert np.allclose(np.diff(episode.y[:, 0]), 3 * episode.dt)
-    assert np.isin(episode.u, FRAME["pwm"]).all()
+    assert np.allclose(episode.u[:, 0], np.interp(episode.y[:, 0] / 3, t, FRAME["pwm"]))
 
 
 def test_frozen_rows_are_cut_out_with_their_line_numbers(saved):
