@@ -23,6 +23,7 @@ from metaici.data.arrays import bridge_gaps
 from metaici.data.least_squares import REJECTED, LeastSquares, solve
 from metaici.data.replay import replay
 from metaici.data.trials import (
+    BETTER,
     EXACT,
     PRICE,
     SLIGHT,
@@ -90,7 +91,7 @@ class Regression:
     """
 
     def __init__(self, trial: Trial, dt: float, inner: int | None = None, hurried: str = "break") -> None:
-        self.trial, self.dt, self.inner, self.scale = trial, dt, inner, trial.scale
+        self.trial, self.dt, self.inner, self.hurried, self.scale = trial, dt, inner, hurried, trial.scale
         self.records = [record._replace(y=bridge_gaps(record.y)) for record in trial.aligned]
         self.finer = [unround(record) for record in trial.aligned]
         y, setpoint, r, u, self.measured = map(np.concatenate, zip(*trial.aligned, strict=True))
@@ -241,10 +242,12 @@ class Regression:
             # To do a little better than rounding allows, a law must be smoothing the log's last digit.
             if blurred > problem.digit / 2 and residual < min(1.1 * np.hypot(blurred, problem.digit), 1.6 * best):
                 residual = min(residual, best)
-            # Gains of mixed sign mimic a filter or a delay, and a weight above 1 a ramp. They must leave nothing.
+            # Gains of mixed sign mimic a filter or a delay, and a weight above 1 a ramp. They must leave nothing,
+            # and do clearly better than any others.
             pid = gains[: 3 * ny].reshape(3, ny)
             odd = np.sum((pid > 0).any(axis=0) & (pid < 0).any(axis=0)) + pid[1].any() * (form.setpoint_weight > 1.05)
-            doubt = 3 * PRICE if residual < 1.2 * problem.digit + EXACT else REJECTED
+            doubt = misfit(BETTER * residual + EXACT) - misfit(residual) + 3 * PRICE
+            doubt = doubt if residual < 1.2 * problem.digit + EXACT else REJECTED
             return misfit(residual) + PRICE * np.count_nonzero(gains) + doubt * odd
 
         blurs = self._centre(np.hstack([self._terms(form, self.finer) - terms, 0 * self.target]), form)
@@ -261,9 +264,10 @@ class Regression:
         options |= {"derivative_on": form.derivative_on} if pid[2].any() else {"derivative_filter": 0}
         of_u: dict[str, Any] = {"feedforward": _plain(forward) if forward.any() else None, "dt": self.dt}
         if self.inner is None:
-            return PID(*map(_plain, pid), **options, **of_u)
+            return PID(_plain(pid[0]), _plain(pid[1]), _plain(pid[2]), **options, **of_u)
         gain = gains[0, 3 * ny]
-        outer = PID(*map(_plain, pid / (gain or np.inf)), **options, dt=self.dt)
+        kp, ki, kd = map(_plain, pid / (gain or np.inf))
+        outer = PID(kp, ki, kd, **options, dt=self.dt)
         return Cascade(outer, PID(gain, gain * form.inner_rate, **of_u), inner_output=self.inner)
 
     def _terms(self, form: Form, records: list[Record] | None = None) -> np.ndarray:

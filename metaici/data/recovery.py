@@ -171,7 +171,7 @@ def _law(regression: Regression, estimate: Estimate) -> Trial:
     trial, dt, rate = regression.trial, regression.dt, regression.stride / regression.dt
     integrates = getattr(estimate.controller, "outer", estimate.controller).ki.any()
     if integrates and regression.inner is None and regression.drifts:
-        for slow in _regressions(trial.but(slow=True), dt)[:1]:
+        if (slow := Regression(trial.but(slow=True), dt, hurried=regression.hurried)).usable:
             possible = not estimate.explained or slow.residual(Form()) < estimate.residual
             if possible and (rival := slow.estimate(integral=True)).residual < 0.9 * estimate.residual:
                 pid = rival.controller
