@@ -171,11 +171,11 @@ def _law(regression: Regression, estimate: Estimate) -> Trial:
     trial, dt, rate = regression.trial, regression.dt, regression.stride / regression.dt
     integrates = getattr(estimate.controller, "outer", estimate.controller).ki.any()
     if integrates and regression.inner is None and regression.drifts:
-        if (slow := Regression(trial.but(slow=True), dt, hurried=regression.hurried)).usable:
-            possible = not estimate.explained or slow.residual(Form()) < estimate.residual
-            if possible and (rival := slow.estimate(integral=True)).residual < 0.9 * estimate.residual:
-                pid = rival.controller
-                return _complete(slow.trial, pid.replace(kp=pid.kp + UNSEEN * dt * pid.ki), rate)
+        slow = Regression(trial.but(slow=True), dt, hurried=regression.hurried)
+        possible = slow.usable and (not estimate.explained or slow.residual(Form()) < estimate.residual)
+        if possible and (rival := slow.estimate(integral=True)).residual < 0.9 * estimate.residual:
+            pid = rival.controller
+            return _complete(slow.trial, pid.replace(kp=pid.kp + UNSEEN * dt * pid.ki), rate)
     found = _complete(trial, estimate.controller, rate)
     # A weak integrator does little within a stretch, and shows only in the long run.
     if not integrates and not found.explained and (regression.inner is not None or found.residual > SLIGHT):
