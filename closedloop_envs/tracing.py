@@ -80,9 +80,11 @@ class Tape:
         if type(a) is not Symbol:
             if operation == "where":
                 return b if a else c
+            if operation == "divide" and not a:
+                return 0.0
             return self.record(operation, b, a) if operation in ("add", "multiply") else None
         if type(b) is Symbol or operation == "where":
-            return None
+            return b if operation == "where" and Symbol not in (type(b), type(c)) and b == c else None
         if b == _NEUTRAL.get(operation):
             return a
         if operation == "divide" and b:
@@ -103,6 +105,7 @@ def _is_scaled(symbol: Symbol) -> bool:
 class Symbols(np.ndarray):
     """An array of symbols and constants, which passes for a NumPy array and for a torch tensor."""
 
+    __array_priority__ = 2000  # Above a tensor's, or x - tensor would be left to torch's reflected operator.
     tape: Any
 
     @classmethod
@@ -130,6 +133,8 @@ class Symbols(np.ndarray):
             return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2, initial=0.0)
         if ufunc.__name__ == "clip" and not options:
             return np.minimum(np.maximum(inputs[0], inputs[1]), inputs[2])
+        if ufunc is np.remainder and not options:
+            return inputs[0] - inputs[1] * np.floor(inputs[0] / inputs[1])
         if method not in ("__call__", "reduce"):
             raise Untraceable(f"{ufunc.__name__}.{method}")
         options.pop("dtype", None)
@@ -143,12 +148,31 @@ class Symbols(np.ndarray):
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function is np.where:
             return self._map("where", 3, "__call__", arguments, options)
+        if function in (np.linalg.solve, np.linalg.inv):
+            return self._solve(*arguments)
         result = super().__array_function__(function, types, arguments, options)
         return self.of(result, self.tape) if isinstance(result, np.ndarray) and result.dtype == object else result
 
     def _map(self, operation: str, arity: int, method: str, inputs: Any, options: Any) -> "Symbols":
         each = getattr(np.frompyfunc(partial(self.tape.record, operation), arity, 1), method)
         return self.of(each(*(np.asarray(a, dtype=object) for a in inputs), **options), self.tape)
+
+    def _solve(self, a: Any, b: Any = None) -> Any:
+        """a^-1 b, or a^-1, by Gauss-Jordan elimination. Rows are swapped by `where`, so that each pivot is largest."""
+        a, b = self.of(a, self.tape), self.of(np.eye(a.shape[-1]) if b is None else b, self.tape)
+        if b.ndim == 1 or b.shape == a.shape[:-1]:
+            return self._solve(a, b[..., None])[..., 0]
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        joined = np.concatenate([np.broadcast_to(part, batch + part.shape[-2:]) for part in (a, b)], axis=-1)
+        rows = list(np.moveaxis(joined, -2, 0))
+        for k in range(len(rows)):
+            for i in range(k + 1, len(rows)):
+                if any(type(entry) is Symbol or entry for entry in rows[i][..., 0].flat):
+                    swap = abs(rows[i][..., :1]) > abs(rows[k][..., :1])
+                    rows[k], rows[i] = np.where(swap, rows[i], rows[k]), np.where(swap, rows[k], rows[i])
+            pivot = rows[k][..., 1:] / rows[k][..., :1]
+            rows = [pivot if i == k else row[..., 1:] - row[..., :1] * pivot for i, row in enumerate(rows)]
+        return np.stack(rows, axis=-2)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -163,6 +187,10 @@ class Symbols(np.ndarray):
     def sum(self, *arguments: Any, **options: Any) -> Any:
         """With torch's keywords too."""
         return super().sum(*arguments, **_numpy_keywords(options))
+
+    def transpose(self, *axes: Any) -> Any:
+        """As in torch, two axes are swapped. NumPy would take them for a permutation."""
+        return self.swapaxes(*axes) if len(axes) == 2 else super().transpose(*axes)
 
 
 @cache
@@ -181,6 +209,9 @@ def _torch_forms() -> dict[str, Callable[..., Any]]:
         "new_zeros": lambda x, *shape: x.of(np.zeros(np.hstack(shape)), x.tape),
         "expand_as": lambda x, other: np.broadcast_to(x, other.shape),
         "clone": lambda x: x.copy(),
+        "transpose": np.swapaxes,
+        "linalg_solve": np.linalg.solve,
+        "linalg_inv": np.linalg.inv,
     }
 
 

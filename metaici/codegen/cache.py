@@ -7,7 +7,6 @@ outlives a change of the code behind it.
 import contextlib
 import hashlib
 import os
-import tempfile
 import threading
 from functools import cache
 from pathlib import Path
@@ -37,18 +36,20 @@ def _load(graph: Graph) -> tuple[int, ...]:
     name = "f" + hashlib.sha256(salt + repr(graph).encode()).hexdigest()[:32]
     path = Path(os.environ.get("METAICI_CACHE") or platformdirs.user_cache_dir("metaici")) / name
     digest, content = b"", b""
+
+    def checksum() -> bytes:
+        return hashlib.sha256(name.encode() + content).digest()
+
     with contextlib.suppress(OSError):
         digest, content = (kept := path.read_bytes())[:32], kept[32:]
-    if digest != hashlib.sha256(content).digest():  # Damaged code would crash the process.
+    if digest != checksum():  # Damaged or misnamed code would crash the process.
         text, slots = assembly(graph, name)
         module = llvm.parse_assembly(text)
         module.triple = machine.triple
         content = slots.to_bytes(8) + machine.emit_object(module)
         with contextlib.suppress(OSError):  # Without a cache folder, the next process compiles again.
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(content).digest() + content)
-            os.replace(file.name, path)
+            path.write_bytes(checksum() + content)  # A reader who finds it half written compiles too.
     engine.add_object_file(llvm.ObjectFileRef.from_data(content[8:]))
     engine.finalize_object()
     return *(engine.get_function_address(f"{name}{stage}") for stage in range(STAGES)), int.from_bytes(content[:8])

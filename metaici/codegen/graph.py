@@ -30,6 +30,14 @@ class Graph(NamedTuple):
         """How many values are given."""
         return self.inputs + self.weights + self.constants
 
+    def interpret(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The (rows, outputs) values of (rows, inputs), by NumPy. `given` is the weights and then the constants."""
+        values = [*rows.T, *given]
+        with np.errstate(all="ignore"):
+            for operation, arguments in self.operations:
+                values.append(1.0 * getattr(np, operation)(*[values[i] for i in arguments]))
+        return np.column_stack([np.broadcast_to(values[i], len(rows)) for i in self.outputs])
+
 
 def traced_graph(function: Callable[..., Any], widths: Sequence[int], variables: int) -> tuple[Graph, np.ndarray]:
     """The graph of function(*inputs, weights), and its constants. All are (1, width) arrays, the weights last.

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,12 +32,11 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def _digest(module: str, seen: set[str]) -> str:
-    """Of a module's source, and of that of our modules from which it takes functions."""
+    """Of a module's source, and of that of all the modules of its package from which it takes names."""
     seen.add(module)
-    digest = hashlib.sha256(Path(inspect.getfile(sys.modules[module])).read_bytes())
-    for value in list(vars(sys.modules[module]).values()):
-        other = getattr(value, "__module__", None) if callable(value) and not isinstance(value, type) else None
-        if isinstance(other, str) and other.startswith("metaici.") and other not in seen:
+    digest = hashlib.sha256(source := Path(inspect.getfile(sys.modules[module])).read_bytes())
+    for other in re.findall(rf"^from ({module.partition('.')[0]}\.\S+) import", source.decode(), re.MULTILINE):
+        if other in sys.modules and other not in seen:
             digest.update(_digest(other, seen).encode())
     return digest.hexdigest()
 

@@ -53,6 +53,8 @@ class Program:
 
     def given(self, weights: np.ndarray = _NO_WEIGHTS) -> np.ndarray:
         """The weights and then the constants, as a row for a kernel."""
+        if len(weights) != self.graph.weights:  # Compiled code checks no bounds.
+            raise ValueError(f"Expected {self.graph.weights} weights; got {len(weights)}.")
         return np.concatenate([weights, self.constants])[None]
 
     def __call__(self, given: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
