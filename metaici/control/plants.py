@@ -19,7 +19,8 @@ def batched(plants: Sequence[System], structures: Sequence[System] = (), y: np.n
     """
     if len(structures) > 1:
         return _Rows(plants, max(len(structure.init(y)) for structure in structures))
-    if all(isinstance(split_delay(plant)[0], Compiled) for plant in plants):
+    forms = {(getattr(core, "equations", None), *dead_times) for core, dead_times in map(split_delay, plants)}
+    if len(forms) == 1 and isinstance(split_delay(plants[0])[0], Compiled):
         return _Alike(plants)
     return plants[0] if len(plants) == 1 else _Rows(plants)
 
@@ -55,7 +56,7 @@ class _Rows:
 
 
 class _Alike(_Rows):
-    """Compiled plants of one structure, which one call steps together."""
+    """Compiled plants of the same equations and dead times, which one call steps together."""
 
     def __init__(self, plants: Sequence[System]) -> None:
         super().__init__(plants)
