@@ -57,6 +57,10 @@ class Operator(ABC):
         """Masks of entries that belong to the structure, and that `Context` leaves as they start."""
         return {}
 
+    def economise(self, params: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
+        """The start of `Context`, whose time grows with the square of the parameters. Some may become constants."""
+        return params, constants
+
     def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
         """Masks of entries that can be held still at no loss, because others can make up for them.
 

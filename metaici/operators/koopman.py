@@ -94,6 +94,7 @@ class SchurKoopman(Operator):
         return _Network(encoder, advance, decoder, params["B"], varying, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
+        """`build` as it is."""
         return self.build(params, constants)
 
     def schur(self, params: Arrays) -> tuple[Array, Array]:
@@ -108,11 +109,12 @@ class SchurKoopman(Operator):
         return 2 * xp.linalg.inv(eye + skew) - eye, cos * eye + sin * turn + params["upper"] * above
 
     def penalty(self, params: Arrays, constants: Arrays, y: Array) -> Array:
+        """reconstruction mean |z - encode(decode(z))|^2, at z = A encode(y)."""
         network = self.build(params, constants)
         return self.reconstruction * network.transition(network.init(y), None, True)[1].mean()
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
-        """See `learning.losses.Compiled`."""
+        """See `losses.OwnRollout`."""
         from metaici.operators.autograd import tanh
 
         network = replace(self.build(params, constants), tanh=tanh)
@@ -124,6 +126,7 @@ class SchurKoopman(Operator):
         return namespace(y0).stack(states, axis=2), penalty
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
+        """The spectral radius of A, and that of the Jacobian of z -> encode(decode(A z)) at zero."""
         network, (_, t) = self.build(params, constants), self.schur(params)
         # Computed eigenvalues of Q T Q' are unreliable at large weights; those of T's blocks are plain to see.
         radius = max(np.linalg.norm(t[k : k + 2, k]) for k in range(0, self.latent, 2))

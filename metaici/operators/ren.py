@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from metaici.operators.ren_kernel import Rollout
 
 EPSILON = 1e-3
+# `Context` fits all of this many weights. In a larger REN, the neurons act on this many states, or on ny.
+MOST_WEIGHTS, CORE_STATES = 1000, 4
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,42 @@ class REN(Operator):
             params["bias"] = np.zeros((q + ny + n, 1))
         return params | {"X": x}, plain_units(tasks, "r")
 
+    def economise(self, params: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
+        """Beyond `MOST_WEIGHTS`, X, Y, B2 and G are sparse, and their parameters are only their free entries.
+
+        Triangular X and Y lose nothing. Besides, D11 is what C1 implies, and the neurons act on a few core states.
+        Each further state stays the first-order filter of r that it starts as. y reads all the states and neurons.
+        """
+        if sum(p.size for p in params.values()) <= MOST_WEIGHTS:
+            return params, constants
+        n, q = self.order, self.neurons
+        core = np.arange(n) < max(CORE_STATES, len(params["C2"]))
+        states, neurons = np.r_[core, np.zeros(q), core] > 0, np.r_[np.zeros(n), np.ones(q), np.zeros(n)] > 0
+        coupled = np.outer(states, states | neurons) | np.outer(neurons, states) | np.diag(neurons)
+        free = {"X": np.triu(coupled), "Y": np.triu(np.outer(core, core), 1), "B2": core[:, None], "G": core[:, None]}
+        # The filters start faint. Else they would take the linear response from the core, and the fit would stall.
+        kept = {"X": np.eye(2 * n + q) + np.eye(2 * n + q, k=n + q), "Y": 0, "B2": 1e-3, "G": 0}
+        params, constants = params | {"C2": params["C2"] * core}, dict(constants)
+        for name, mask in free.items():
+            whole, mask = np.broadcast_arrays(params[name], mask)
+            params[name], constants[f"{name}_held"] = whole[mask], (whole * kept[name])[~mask]
+            # Each entry's place in the free ones followed by the held ones.
+            constants[f"{name}_places"] = np.argsort(~mask, axis=None, kind="stable").argsort().reshape(mask.shape)
+        return params, constants
+
     def build(self, params: Arrays, constants: Arrays) -> "_Explicit":
         """Works on NumPy arrays too."""
+        params = _whole(params, constants)
         return _Explicit(self.explicit(params), params["G"], self.biases, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
+        """A dense REN has kernels of its own. The compiler makes use of a sparse one's zeros."""
+        if "X_places" in constants:
+            return self.build(params, constants)
         return _Compiled(self.explicit(params), params["G"], self.biases, constants, Weights(self, params, constants))
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
-        """See `learning.losses.Compiled`."""
+        """See `losses.OwnRollout`."""
         from metaici.operators.autograd import ren_rollout
 
         system = self.build(params, constants)
@@ -99,7 +128,8 @@ class REN(Operator):
         return h, (h[..., :n, :n] + p * self.rate**-2 + params["Y"] - params["Y"].mT) * 0.5, p
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        _, e, p = self._implicit(params)
+        """Two runs under one r have |dx+| < rate |dx|, in the norm of E' P^-1 E."""
+        _, e, p = self._implicit(_whole(params, constants))
         contracts = (
             "The learned loop r -> y contracts, by construction: under the same r, the distance between any two "
             "runs shrinks at every step by more than the factor `rate`, in the norm of `metric`."
@@ -108,6 +138,12 @@ class REN(Operator):
             Claim("contraction", "proved", contracts, {"rate": self.rate, "metric": e.T @ np.linalg.solve(p, e)}),
             REBUILT_PLANT,
         ]
+
+
+def _whole(params: Arrays, constants: Arrays) -> Arrays:
+    """With whole matrices, where `economise` has left only their free entries."""
+    sparse = [name for name in params if f"{name}_places" in constants]
+    return params | {n: join(params[n], constants[f"{n}_held"])[constants[f"{n}_places"]] for n in sparse}
 
 
 @dataclass(frozen=True)
@@ -120,20 +156,20 @@ class _Explicit:
     units: Arrays
 
     def init(self, y0: Array) -> Array:
-        return self._scaled(y0, "y") @ self.g.mT
+        return self._scale(y0, "y") @ self.g.mT
 
     def output(self, x: Array) -> Array:
         idle = namespace(x).zeros_like(x[..., :1]) * self.units["v_offset"]
         return self.units["y_offset"] + self.units["y_scale"] * self._solve(x, idle)[..., : self.g.shape[1]]
 
     def step(self, x: Array, v: Array) -> Array:
-        return self._solve(x, self._scaled(v, "v"))[..., self.g.shape[1] :]
+        return self._solve(x, self._scale(v, "v"))[..., self.g.shape[1] :]
 
     def inputs(self, r: Array) -> Array:
         """A scaled r, after a 1 if there are biases."""
         return join(namespace(r).ones_like(r[..., :1]), r) if self.biases else r
 
-    def _scaled(self, signal: Array, symbol: str) -> Array:
+    def _scale(self, signal: Array, symbol: str) -> Array:
         return (signal - self.units[f"{symbol}_offset"]) / self.units[f"{symbol}_scale"]
 
     def _solve(self, x: Array, r: Array) -> Array:
@@ -154,16 +190,16 @@ class _Compiled(_Explicit):
 
     def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """See `OwnKernel`."""
-        rollout = self._rollout(x0, self._scaled(_one_row_more(r), "v"))
+        rollout = self._rollout(x0, self._scale(_one_row_more(r), "v"))
         with np.errstate(all="ignore"):
             y = self.units["y_offset"] + self.units["y_scale"] * rollout.y[0]
-        return y, np.concatenate([x0[:, None], rollout.following[0, :, :-1]], axis=1)
+        return y, np.concatenate([x0[:, None], rollout.next_states[0, :, :-1]], axis=1)
 
     def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
         """See `OwnKernel`."""
-        rollout = self._rollout(self.init(y0), self._scaled(_one_row_more(r), "v"))
+        rollout = self._rollout(self.init(y0), self._scale(_one_row_more(r), "v"))
         of_matrix, of_x0 = np.split(rollout.jacobian(), [self.matrix.size], axis=-1)
-        of_g = of_x0[..., None] * self._scaled(y0, "y")[:, None, None, None]
+        of_g = of_x0[..., None] * self._scale(y0, "y")[:, None, None, None]
         rows = np.concatenate([of_matrix, of_g.reshape(*of_x0.shape[:3], -1)], axis=-1) * self.units["y_scale"][:, None]
         return (rows.reshape(-1, rows.shape[3]) @ self._chain).reshape(*rows.shape[:3], -1)
 
@@ -182,7 +218,7 @@ class _Compiled(_Explicit):
 
     def _solve(self, x: np.ndarray, r: np.ndarray) -> np.ndarray:
         rollout = self._rollout(x.reshape(-1, x.shape[-1]), r.reshape(-1, 1, r.shape[-1]))
-        return join(rollout.y, rollout.following).reshape(*x.shape[:-1], sum(self.g.shape))
+        return join(rollout.y, rollout.next_states).reshape(*x.shape[:-1], sum(self.g.shape))
 
     def _rollout(self, x0: np.ndarray, r: np.ndarray) -> "Rollout":
         from metaici.operators.ren_kernel import Rollout

@@ -37,33 +37,33 @@ class Rollout:
             raise ValueError(f"Matrices {matrices.shape}, states {x0.shape} and inputs {v.shape} do not match.")
         z = np.empty((tasks, -(-runs // WIDTH), nv + n + rows, times, WIDTH), matrices.dtype)
         self = cls(np.array(matrices, order="C"), z, runs, nv, n)
-        _rollouts(matrices.mT.copy(), z, self._packed(v), self._packed(x0[:, :, None]))
+        _rollouts(matrices.mT.copy(), z, self._pack(v), self._pack(x0[:, :, None]))
         return self
 
     @property
     def y(self) -> np.ndarray:
         """(tasks, N, times, ny)."""
-        return self._unpacked(self.z[:, :, self._y])
+        return self._unpack(self.z[:, :, self._y])
 
     @property
-    def following(self) -> np.ndarray:
+    def next_states(self) -> np.ndarray:
         """The state after each input, (tasks, N, times, n)."""
-        return self._unpacked(self.z[:, :, -self.n :])
+        return self._unpack(self.z[:, :, -self.n :])
 
     def gradient(self, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of sum(pull y), by the matrices and by x0."""
-        of_matrices, of_x0 = _gradients(self.matrices, self.z, self.nv, self.n, self._packed(pull))
-        return of_matrices * self._used, self._unpacked(of_x0)[:, :, 0]
+        of_matrices, of_x0 = _gradients(self.matrices, self.z, self.nv, self.n, self._pack(pull))
+        return of_matrices * self._mask, self._unpack(of_x0)[:, :, 0]
 
     def curvature(self, pull: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray) -> tuple[np.ndarray, ...]:
         """The derivatives of `gradient`'s two parts, at a fixed pull, and of y, in the direction given."""
-        direction = np.ascontiguousarray(d_matrices * self._used), self._packed(d_x0[:, :, None])
-        of_matrices, of_x0, dy = _curvatures(self.matrices, self.z, self.nv, self.n, self._packed(pull), *direction)
-        return of_matrices * self._used, self._unpacked(of_x0)[:, :, 0], self._unpacked(dy)
+        direction = np.ascontiguousarray(d_matrices * self._mask), self._pack(d_x0[:, :, None])
+        of_matrices, of_x0, dy = _curvatures(self.matrices, self.z, self.nv, self.n, self._pack(pull), *direction)
+        return of_matrices * self._mask, self._unpack(of_x0)[:, :, 0], self._unpack(dy)
 
     def jacobian(self) -> np.ndarray:
         """dy / d(matrix, x0) of the first task, (N, times, ny, the matrix's size + n)."""
-        matrix, z = self.matrices[0], self._unpacked(self.z[:1])[0].copy()
+        matrix, z = self.matrices[0], self._unpack(self.z[:1])[0].copy()
         out = np.empty((*z.shape[:2], len(range(z.shape[2])[self._y]), matrix.size + self.n), z.dtype)
         _sensitivities(matrix, z, self.nv, self.n, out)
         return out
@@ -73,17 +73,17 @@ class Rollout:
         return slice(self.matrices.shape[2], -self.n)
 
     @property
-    def _used(self) -> np.ndarray:
+    def _mask(self) -> np.ndarray:
         _, rows, columns = self.matrices.shape
         return np.tri(rows, columns, self.nv + self.n - 1, dtype=self.z.dtype)
 
-    def _packed(self, signal: np.ndarray) -> np.ndarray:
+    def _pack(self, signal: np.ndarray) -> np.ndarray:
         tasks, blocks = self.z.shape[:2]
         padded = np.zeros((tasks, blocks * WIDTH, *signal.shape[2:]), self.z.dtype)
         padded[:, : self.runs] = signal
         return padded.reshape(tasks, blocks, WIDTH, *signal.shape[2:]).swapaxes(2, 4).copy()
 
-    def _unpacked(self, signal: np.ndarray) -> np.ndarray:
+    def _unpack(self, signal: np.ndarray) -> np.ndarray:
         tasks, blocks, channels, times, _ = signal.shape
         return signal.swapaxes(2, 4).copy().reshape(tasks, blocks * WIDTH, times, channels)[:, : self.runs]
 

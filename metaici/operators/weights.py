@@ -71,6 +71,10 @@ class Weights:
         params = {name: np.array(value, dtype=float) for name, value in params.items()}
         return cls(operator, params, {name: np.array(value) for name, value in constants.items()})
 
+    def economise(self) -> "Weights":
+        """See `Operator.economise`."""
+        return Weights(self.operator, *self.operator.economise(self.params, self.constants))
+
     @cached_property
     def core(self) -> System:
         """The system without its dead time, on NumPy arrays."""

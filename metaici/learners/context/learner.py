@@ -42,7 +42,7 @@ class Context:
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         """See `Learner.fit`."""
-        table = Table.of(task, first.operator.kind == "loop")
+        first, table = first.economise(), Table.of(task, first.operator.kind == "loop")
         if (steps := int(table.steps.sum())) < FEWEST_STEPS:
             job.warnings.append(f"{steps} steps are too few to check a model on. Record more, or adapt a prior.")
         with serial_blas(first.theta.size):
@@ -55,6 +55,7 @@ class Context:
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
         """See `Learner.meta_fit`."""
+        first = first.economise()
         with serial_blas(first.theta.size):
             return MetaTraining(first, tasks, self.size, job).prior()
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
-from metaici.estimation.sensitivities import sensitivities
 from numpy.testing import assert_allclose
 from plants import ROOT, family
 
@@ -14,8 +13,9 @@ import metaici
 from benchmarks.burgers_loop import field_error
 from closedloop_envs import ContinuousPlant, PlantEnv, Task
 from closedloop_envs.arrays import join
+from metaici._util.differences import jacobian
 from metaici.operators.weights import Weights
-from metaici.systems.loops import Drive, unroll
+from metaici.systems.loops import Drive, run, unroll
 
 QUADRATIC = metaici.Quadratic()
 
@@ -94,19 +94,19 @@ def test_the_model_serves_every_call(model, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_gain_is_finite_for_every_context(prior, seed, dt):
     rng = np.random.default_rng(seed)
-    weights = replace(prior.weights, constants=prior.weights.constants | {"dt": np.array(dt)})
+    weights = replace(prior.weights, constants=prior.weights.constants | {"dt": np.array(dt)}, traced={})
     weights = weights.at(10.0 ** (seed - 1) * rng.normal(size=weights.theta.shape))
     proof, loop = QUADRATIC.certificate(weights.params, weights.constants)[0].constants, weights.system
     y0, r = 20 * rng.normal(size=(3, 64)), rng.choice([-30.0, 30.0], (3, 1, 2)) * np.ones((60, 1))
-    y = loop.run(loop.init(y0), Drive.open(r, 64)).signals[..., :64]
+    y = run(loop, loop.init(y0), Drive.open(r, 64)).y
     fading = proof["start_gain"] * np.outer(
         np.linalg.norm(y0, axis=1), np.exp(-proof["decay_rate"] * dt * np.arange(61))
     )
     assert np.all(np.linalg.norm(y, axis=-1) <= fading + proof["bias"] + proof["gain"] * 30 * np.sqrt(2))
     # Without forcing, the latent energy itself falls at the proved rate.
     unforced = weights.constants["linear"] * (np.arange(13) < 12)
-    loop = replace(weights, constants=weights.constants | {"linear": unforced}).system
-    size = np.linalg.norm(loop.run(loop.init(y0), Drive.open(0 * r, 64)).states, axis=-1)
+    loop = replace(weights, constants=weights.constants | {"linear": unforced}, traced={}).system
+    size = np.linalg.norm(run(loop, loop.init(y0), Drive.open(0 * r, 64)).states, axis=-1)
     assert np.all(size[:, 1:] <= np.exp(-proof["decay_rate"] * dt) * size[:, :-1] * (1 + 1e-6) + 1e-300)
 
 
@@ -116,14 +116,16 @@ def test_the_compiled_run_and_its_derivatives_match_the_generic_ones(prior, subs
     weights = Weights(QUADRATIC, prior.weights.params, prior.weights.constants | {"substeps": np.array(substeps)})
     weights = weights.at(weights.theta + 0.1 * rng.normal(size=weights.theta.shape))
     y0, loop = burgers(1)[0].y[[0, 50]], weights.system
-    drive = Drive.open(5 * rng.normal(size=(2, 6, 2)), 64)._replace(steps=np.array([6, 4]))
-    weight = rng.uniform(size=(2, 7, 66)) * (np.arange(7) <= drive.steps[:, None])[..., None]
-    for found, expected in zip(
-        loop.sensitivities(y0, drive, weight, True), sensitivities(weights, y0, drive, weight, True), strict=True
-    ):
-        assert_allclose(found, expected, atol=1e-8)
-    for found, expected in zip(loop.run(loop.init(y0), drive), unroll(loop, loop.init(y0), drive), strict=False):
+    drive = Drive.open(5 * rng.normal(size=(2, 6, 2)), 64)
+
+    def plain(theta):
+        system = QUADRATIC.build(weights.unflatten(theta), weights.constants)
+        return unroll(system, system.init(y0), drive)
+
+    for found, expected in zip(run(loop, loop.init(y0), drive), plain(weights.theta), strict=True):
         assert_allclose(found, expected, atol=1e-12)
+    slopes = jacobian(lambda thetas: np.array([plain(t).y.ravel() for t in thetas]), weights.theta, 10.0)
+    assert_allclose(loop.sensitivities(y0, drive.r).reshape(slopes.shape), slopes, atol=1e-6)
 
 
 def test_what_it_cannot_model_is_refused():

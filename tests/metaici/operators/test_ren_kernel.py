@@ -5,16 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from metaici.estimation.sensitivities import sensitivities
-from plants import family, white
+from plants import Lag, family, record, white
 
-from metaici import MAML, REN, SchurKoopman
-from metaici.estimation.shooting import MultipleShooting
+from metaici import MAML, REN, Context, Gain, SchurKoopman, fit, load
+from metaici._util.differences import jacobian
 from metaici.learners.contract import Job
 from metaici.learners.gradient.losses import SimulationLoss
 from metaici.operators.autograd import ren_rollout, tanh
 from metaici.operators.weights import Weights
-from metaici.systems.loops import run, unroll
+from metaici.systems.loops import Drive, run, unroll
 
 # Episodes of unequal lengths and numbers, and more of them than one block of the kernel holds.
 TASKS = [[e[: 5 + j % 3] for j, e in enumerate(task[: 12 - i])] for i, task in enumerate(family("Pendulum", 2, 12))]
@@ -64,15 +63,32 @@ def test_the_meta_gradient_is_that_of_the_plain_path(operator):
 
 @pytest.mark.parametrize("operator", [REN(3, 2), REN(2, 3, biases=True)], ids=str)
 def test_runs_and_sensitivities_are_those_of_the_plain_path(operator):
-    weights = shaken(operator)
-    batch = MultipleShooting.of(weights, TASKS[0], 100).batches[0]
-    y0, plain = batch.logged[:, 0, :2], operator.build(weights.params, weights.constants)
-    for fast, slow in zip(
-        run(weights.system, plain.init(y0), batch.drive), unroll(plain, plain.init(y0), batch.drive), strict=False
-    ):
+    weights, y0, drive = shaken(operator), white((11, 2)), Drive.open(white((11, 5, 1), 1), 2)
+
+    def plain(theta):
+        system = operator.build(weights.unflatten(theta), weights.constants)
+        return unroll(system, system.init(y0), drive)
+
+    for fast, slow in zip(run(weights.system, weights.system.init(y0), drive), plain(weights.theta), strict=True):
         assert np.allclose(fast, slow, atol=1e-12)
-    arguments = (y0, batch.drive, batch.scored * np.array([2.0, 3.0, 1.0]), True)
-    assert np.allclose(weights.system.sensitivities(*arguments)[1], sensitivities(weights, *arguments)[1], atol=1e-6)
+    slopes = jacobian(lambda thetas: np.array([plain(t).y.ravel() for t in thetas]), weights.theta, 1.0)
+    assert np.allclose(weights.system.sensitivities(y0, drive.r).reshape(slopes.shape), slopes, atol=1e-6)
+
+
+def test_under_context_a_large_ren_is_sparse_and_still_contracts(tmp_path):
+    episodes = [record(Lag(), Gain(1.0), r=white(100, seed), noise=0.01, seed=seed) for seed in range(2)]
+    model = fit(episodes, operator=REN(13, 3, rate=0.95), learner=Context())
+    assert model.weights.theta.size < 150 and model.evaluate(episodes).fit_open_loop > 90
+    model.save(tmp_path / "model")
+    weights = load(tmp_path / "model").weights
+    assert np.array_equal(weights.theta, model.weights.theta)
+    weights = weights.at(3 * white(weights.theta.size))
+    metric = weights.operator.certificate(weights.params, weights.constants)[0].constants["metric"]
+    x, r = white((2, 50, 13)), white((50, 1), 1) * np.ones((2, 1, 1))
+    plain = weights.operator.build(weights.params, weights.constants)
+    assert weights.core.program("step", x, r) and np.allclose(weights.core.step(x, r), plain.step(x, r))
+    before, after = (np.sum((a - b) @ metric * (a - b), axis=1) for a, b in (x, weights.core.step(x, r)))
+    assert np.all(after < 0.95**2 * before)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
