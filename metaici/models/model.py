@@ -20,6 +20,7 @@ from metaici.learners.context.updating import update
 from metaici.models import simulation
 from metaici.models.acceptance import accept
 from metaici.models.base import LearnedPlant
+from metaici.models.c_source import export_c
 from metaici.models.evaluation import DRAWS, Evaluation, band, evaluate
 from metaici.models.linearization import linear_plant
 from metaici.models.process import ProcessModel, process_model
@@ -31,6 +32,8 @@ from metaici.systems.stability import Loop
 
 if TYPE_CHECKING:
     import control
+
+    from metaici.models.module import PlantModule
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,6 +165,16 @@ class Model(LearnedPlant):
         from metaici.models.export import to_control
 
         return to_control(self)
+
+    def to_torch(self) -> "PlantModule":
+        """One step of the model, (x, u) -> (next x, next y), as a differentiable `torch.nn.Module`."""
+        from metaici.models.module import PlantModule
+
+        return PlantModule(self)
+
+    def export_c(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's first state, step and output as one C99 file, which needs <math.h> alone."""
+        export_c(self, path)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write one step of the model, (x, u) -> (next x, next y), as an ONNX file."""

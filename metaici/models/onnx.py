@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from closedloop_envs.controllers import has_feedback
 from metaici._util.writing import require_replaceable, write_file
 from metaici.models.base import LearnedPlant
-from metaici.operators.contract import tensors
-from metaici.systems.loops import open_loop
+from metaici.models.module import PlantModule
 
 
 class _ExplicitSolve(torch.overrides.TorchFunctionMode):
@@ -41,14 +39,7 @@ class _DoubleConstants(torch.overrides.TorchFunctionMode):
 class _Step(torch.nn.Module):
     def __init__(self, model: LearnedPlant) -> None:
         super().__init__()
-        self.plant = model.operator.build(tensors(model.weights.params), tensors(model.weights.constants))
-        if model.operator.kind == "loop" and model.controller is not None:
-            if not has_feedback(model.controller):
-                raise ValueError(
-                    "A loop operator's plant holds its controller, so that needs a method "
-                    f"feedback(xc, y, setpoint) to be exported; {type(model.controller).__name__} has none."
-                )
-            self.plant = open_loop(self.plant, model.controller, model.profile.setpoint)
+        self.plant = PlantModule(model).requires_grad_(False).plant()
 
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         with _ExplicitSolve(), _DoubleConstants():

@@ -27,6 +27,7 @@ def test_another_kind_of_file_is_left_alone(oven, tmp_path, name):
     writers = [
         oven.save,
         oven.export_onnx,
+        oven.export_c,
         lambda path: metaici.write_report(oven, oven_episode(), path),
         lambda path: write_file(path, "simulation", b"new"),
     ]
