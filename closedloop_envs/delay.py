@@ -34,6 +34,7 @@ class Delayed:
 
     @property
     def pure(self) -> bool:
+        """Whether the inner system is, as in `ContinuousPlant`."""
         return getattr(self.system, "pure", False)
 
     def init(self, y0: Array) -> Array:

@@ -57,22 +57,27 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     @property
     def plant(self) -> System:
+        """The `System` that is stepped."""
         return self.simulator.plant
 
     @property
     def task(self) -> Task:
+        """Its starts, limits, setpoints and reward."""
         return self.simulator.task
 
     @property
     def controller(self) -> Controller | None:
+        """What closes the loop, or None."""
         return self.simulator.controller
 
     @property
     def noise(self) -> float | np.ndarray:
+        """The standard deviation of each output's sensor noise."""
         return self.simulator.noise
 
     @property
     def dt(self) -> float:
+        """The sample time."""
         return self.task.dt
 
     @property

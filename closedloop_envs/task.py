@@ -74,10 +74,12 @@ class Task:
 
     @property
     def ny(self) -> int:
+        """The number of outputs."""
         return self.output_range.shape[1]
 
     @property
     def nu(self) -> int:
+        """The number of inputs."""
         return self.action_limits.shape[1]
 
     @classmethod

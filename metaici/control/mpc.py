@@ -190,6 +190,7 @@ class MPC:
 
     @setpoint.setter
     def setpoint(self, value: Any) -> None:
+        """What the tracked outputs follow. Assign to it to change that."""
         value = self._y_usual[None, self._tracked] if value is None else value
         self._setpoints = setpoint_table("setpoint", value, self._tracked, self._y_usual)
 

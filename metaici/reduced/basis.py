@@ -32,6 +32,7 @@ class POD:
 
     @property
     def rank(self) -> int:
+        """r, the number of modes."""
         return self.modes.shape[1]
 
     @property
@@ -90,7 +91,7 @@ def pod(
         _require_span(rank, spanned)
     wanted, share = rank or USUAL_RANK, energy or ENERGY
     while True:
-        values, modes = _leading(snapshots, wanted, seed)
+        values, modes = _leading_svd(snapshots, wanted, seed)
         spanned = int(np.sum(values > values[0] * max(snapshots.shape) * np.finfo(float).eps))
         shares = values[:spanned] ** 2 / total
         if energy is None or shares.sum() >= share or spanned < len(values) or len(values) == min(snapshots.shape):
@@ -122,7 +123,7 @@ def _require_span(rank: int, spanned: int) -> None:
         raise ValueError(f"rank={rank} is above the data's rank, {spanned}. Use rank={spanned} or less, or add runs.")
 
 
-def _leading(snapshots: np.ndarray, rank: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _leading_svd(snapshots: np.ndarray, rank: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """At least `rank` singular values and right vectors. Large data are sketched by subspace iteration."""
     width = 2 * rank + 10
     if min(snapshots.shape) > max(LARGE, 2 * width):

@@ -73,18 +73,18 @@ class Constraints:
         equal_rows = _Rows(equal @ weigh, estimate.covariances)
         root = cholesky(equal_rows.covariance(equal_rows))
 
-        def whitened(right: np.ndarray, trans: int = 0) -> np.ndarray:
+        def whiten(right: np.ndarray, trans: int = 0) -> np.ndarray:
             return scipy.linalg.solve_triangular(root, right, lower=True, trans=trans, check_finite=False)
 
-        def moved(force: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def respond(force: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """theta under a force on Q theta, and that force with the equalities' reaction added."""
             theta = start - equal_rows.spread(weigh @ force)
             for _ in range(2 * bool(len(root))):  # The second pass is iterative refinement.
-                reaction = equal.T @ whitened(whitened(equal_rows.matrix @ theta), 1)
+                reaction = equal.T @ whiten(whiten(equal_rows.matrix @ theta), 1)
                 theta, force = theta - equal_rows.spread(weigh @ reaction), force + reaction
             return theta, force
 
-        theta, force = moved(np.zeros(r * columns))
+        theta, force = respond(np.zeros(r * columns))
         gradient = np.zeros((r, r))
         if damped is not None and damped.any():
             block, count = Entries(*pairs[:, damped[pairs].all(axis=0)]), len(self.anchors)
@@ -96,9 +96,9 @@ class Constraints:
             # Twice the rate, so that the solver's tolerance leaves the final clipping nothing to do.
             excess = rows.matrix @ theta + np.tile(block.vector(2 * self.rate * q), count)
             if np.linalg.eigvalsh(entries.matrix(excess))[-1] > 0:
-                shared = whitened(equal_rows.covariance(rows)) if len(root) else np.zeros((0, len(excess)))
+                shared = whiten(equal_rows.covariance(rows)) if len(root) else np.zeros((0, len(excess)))
                 dual = multipliers(rows.covariance(rows) - shared.T @ shared, excess, entries, 1e-6 * estimate.residual)
-                theta, force = moved(below.T @ dual)
+                theta, force = respond(below.T @ dual)
                 np.add.at(gradient, tuple(block), 4 * self.rate * block.weights * dual.reshape(count, -1).sum(axis=0))
         gradient += 2 * force.reshape(r, columns) @ theta.reshape(r, columns).T
         return Solution(

@@ -8,7 +8,7 @@ import numpy as np
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import Regression
 from metaici.reduced.runs import Run
-from metaici.reduced.selection import held_out
+from metaici.reduced.selection import split_runs
 
 MOST_PARAMETERS = 4
 # One more parameter must take about this share off the held-out residual.
@@ -48,11 +48,11 @@ class Variation(NamedTuple):
 
 def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
     """The variation that does best on held-out runs. Letting H vary counts as one more parameter."""
-    splits = [[recipe.regression(part) for part in held_out(runs, None)] for runs in tasks]
+    splits = [[recipe.regression(part) for part in split_runs(runs, None)] for runs in tasks]
     training, held = (_Moments.of([split[k] for split in splits], recipe.units) for k in (0, 1))
     pooled = recipe.regression(recipe.runs)
 
-    def grown(blocks: str, setting: float) -> Variation:
+    def grow(blocks: str, setting: float) -> Variation:
         ridge, varies = recipe.ridge(pooled, setting) ** 2, np.isin(recipe.library.columns[0], list(blocks))
         best = Variation(np.zeros((len(tasks), 0)), blocks, setting, np.inf)
         for mu, thetas in _ever_larger(training, ridge, varies):
@@ -63,8 +63,8 @@ def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
             best = best._replace(mu=mu, score=score)
         return best
 
-    linear = min((grown("cAB", setting) for setting in SETTINGS), key=lambda found: found.score)
-    quadratic = (grown("cABH", setting) for setting in (linear.setting, linear.setting - 1))
+    linear = min((grow("cAB", setting) for setting in SETTINGS), key=lambda found: found.score)
+    quadratic = (grow("cABH", setting) for setting in (linear.setting, linear.setting - 1))
     return min(linear, *quadratic, key=lambda found: found.score)
 
 
@@ -76,7 +76,7 @@ def _ever_larger(training: _Moments, ridge: np.ndarray, varies: np.ndarray) -> I
     """
     tasks = len(training.gram)
 
-    def shared(mu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def fit_thetas(mu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(1 + d, r, columns) thetas, and each task's own."""
         m = np.column_stack([np.ones(tasks), mu])
         free = np.concatenate([varies | True, np.tile(varies, mu.shape[1])])
@@ -91,16 +91,16 @@ def _ever_larger(training: _Moments, ridge: np.ndarray, varies: np.ndarray) -> I
         return np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)[0] * np.sqrt(tasks)
 
     mu = np.zeros((tasks, 0))
-    own = shared(mu)[1]
+    own = fit_thetas(mu)[1]
     yield mu, own
     whiten = np.linalg.inv(np.linalg.cholesky((training.gram.sum(axis=0) + np.diag(ridge))[np.ix_(varies, varies)])).T
     while mu.shape[1] < min(MOST_PARAMETERS, tasks - 1):
         gradients = ((training.cross - own @ training.gram)[..., varies] @ whiten).reshape(tasks, -1)
         mu = standard(np.column_stack([mu, standard(gradients)[:, 0]]))
         for _ in range(6):
-            thetas = shared(mu)[0]
+            thetas = fit_thetas(mu)[0]
             normal = np.einsum("tdrc,erc->tde", thetas[1:] @ training.gram[:, None], thetas[1:])
             right = np.einsum("trc,drc->td", training.cross - thetas[0] @ training.gram, thetas[1:])
             mu = standard((np.linalg.pinv(normal) @ right[..., None])[..., 0])
-        own = shared(mu)[1]
+        own = fit_thetas(mu)[1]
         yield mu, own

@@ -33,30 +33,31 @@ class Dynamics:
 
     @property
     def conserves(self) -> bool:
+        """Whether z' H(z, z) = 0."""
         return self.stability in CONSERVING
 
     def field(self, mu: np.ndarray) -> Field:
         """The field as it was fitted, in x."""
         return Field.of(self.library, self.theta @ self.library.spread(mu))
 
-    def framed(self, mu: np.ndarray) -> Field:
+    def final_field(self, mu: np.ndarray) -> Field:
         """The final field, in the frame's coordinates z."""
         field = self.field(mu).within(self.frame)
-        field = field.conserving() if self.conserves else field
-        return field if self.stability == "none" else field.dissipating(self.rate)
+        field = field.conserve_energy() if self.conserves else field
+        return field if self.stability == "none" else field.impose_decay(self.rate)
 
     def coefficients(self, mu: np.ndarray) -> np.ndarray:
         """The final (r, terms) coefficients in x. A term that was pruned stays zero through rounding errors."""
         fitted = self.theta @ self.library.spread(mu)
         if self.stability == "none":
             return fitted
-        final = self.framed(mu).within(self.frame.inverse).coefficients
+        final = self.final_field(mu).within(self.frame.inverse).coefficients
         return np.where((fitted != 0) | (np.abs(final) > 1e-9 * np.abs(final).max(axis=1, keepdims=True)), final, 0.0)
 
     def rollout(self, x0: np.ndarray, u: np.ndarray, mu: np.ndarray) -> np.ndarray:
         """(..., T + 1, r), from (..., r) states under (..., T, nu) inputs."""
         if self.conserves:
-            field = self.framed(mu)
+            field = self.final_field(mu)
             step = Splitting.of(field.linear, None if field.H is None else Rotation(field.skew), self.dt, self.substeps)
             return self.frame.inverse.coordinates(step.rollout(self.frame.coordinates(x0), u))
         coefficients, blocks = self.coefficients(mu), self.library.blocks
@@ -66,7 +67,7 @@ class Dynamics:
         linear = np.hstack([coefficients[:, blocks[name]] for name in "ABc"])
         return Splitting.of(linear, middle, self.dt, self.substeps).rollout(x0, u)
 
-    def resolved(self, runs: list[Run], tolerance: float) -> "Dynamics":
+    def with_substeps(self, runs: list[Run], tolerance: float) -> "Dynamics":
         """With enough substeps to bring the error of a step below this share of its length, on these runs."""
         sample = batches(windows(runs, 1, 256))[:4]
         with np.errstate(all="ignore"):

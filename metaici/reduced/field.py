@@ -21,6 +21,7 @@ class Frame(NamedTuple):
 
     @property
     def metric(self) -> np.ndarray:
+        """Q = root' root."""
         return self.root.T @ self.root
 
     @property
@@ -29,6 +30,7 @@ class Frame(NamedTuple):
         return Frame(np.linalg.inv(self.root), -self.root @ self.centre)
 
     def coordinates(self, x: np.ndarray) -> np.ndarray:
+        """z, from (..., r) states x."""
         return (x - self.centre) @ self.root.T
 
 
@@ -87,12 +89,12 @@ class Field(NamedTuple):
         tensor = None if tensor is None else np.tensordot(root, back.T @ tensor @ back, 1)
         return Field(root @ c, root @ a @ back, tensor, root @ b)
 
-    def conserving(self) -> "Field":
+    def conserve_energy(self) -> "Field":
         """With x' H(x, x) = 0."""
         tensor = self.skew.transpose(1, 2, 0)
         return self if self.H is None else self._replace(H=(tensor + tensor.mT) / 2)
 
-    def dissipating(self, rate: float) -> "Field":
+    def impose_decay(self, rate: float) -> "Field":
         """With the nearest A whose decay rate is at least `rate`."""
         values, vectors = np.linalg.eigh((self.A + self.A.T) / 2)
         return self._replace(A=self.A - vectors * np.maximum(values + rate, 0) @ vectors.T)

@@ -17,7 +17,7 @@ from metaici.reduced.model import ReducedModel
 from metaici.reduced.recipe import Recipe, Ridge
 from metaici.reduced.regression import Regression, window_width
 from metaici.reduced.runs import Run, alongside, parameter_rows, records
-from metaici.reduced.selection import Search, examined
+from metaici.reduced.selection import Search, check_class
 from metaici.reduced.shooting import MOST_COEFFICIENTS, shoot
 
 SPARSE_THRESHOLD = 0.02
@@ -85,7 +85,7 @@ def fit_reduced(
     fixed, held = _ridge_weights(regularisation), _held_runs(hold_out, len(snapshots))
     constant = stability == "attractor" or centre is True if constant is None else constant
 
-    def planned(order: int) -> Library:
+    def plan(order: int) -> Library:
         library = Library.of(order, given[0].shape[1], terms, bool(constant), dependence, mu)
         if library.count("c") and stability in ("local", "global") and not library.count("G"):
             raise ValueError(
@@ -100,9 +100,9 @@ def fit_reduced(
             )
         return library
 
-    planned(1 if rank is None else require_rank(rank, rows, n))
+    plan(1 if rank is None else require_rank(rank, rows, n))
     basis = _basis(snapshots, basis, rank, energy, centre, seed)
-    library, notes = planned(basis.rank), []
+    library, notes = plan(basis.rank), []
     if library.count("G") and stability != "none":
         notes.append(
             f'terms={terms!r} is richer than quadratic, so stability="{stability}" cannot be imposed. The model is '
@@ -116,8 +116,8 @@ def fit_reduced(
     recipe = Recipe(library, runs, dt, stability, width, not basis.reduces, threshold, _frame(metric, basis.rank))
     search = Search(recipe, held, fixed)
     if isinstance(metric, str) and metric == "learn" and stability != "none":
-        search = search.learning_metric()
-    search, contradiction = examined(search, may_learn=metric is None)
+        search = search.with_learned_metric()
+    search, contradiction = check_class(search, may_learn=metric is None)
 
     dynamics, ridge = search.dynamics, recipe.ridge(search.regression, search.setting)
     if shooting is not None:

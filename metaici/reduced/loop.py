@@ -23,7 +23,7 @@ class QuadraticLoop:
 
     def linear(self, theta: Array) -> Array:
         """[J - R, B, d]. Each eigenvalue of R is raised smoothly above the least rate, whatever theta is."""
-        raw, rate, xp = _combined(self.constants["linear"], theta), self.constants["rate"], namespace(theta)
+        raw, rate, xp = _combine(self.constants["linear"], theta), self.constants["rate"], namespace(theta)
         a = raw[:, : len(raw)]
         values, vectors = xp.linalg.eigh(-(a + a.T) / 2)
         losses = rate + (values - rate + xp.sqrt((values - rate) ** 2 + rate**2)) / 2
@@ -31,7 +31,8 @@ class QuadraticLoop:
 
     @cached_property
     def rotation(self) -> Rotation:
-        skew = _combined(self.constants["skew"], self.theta)
+        """The step of x' = S(x) x."""
+        skew = _combine(self.constants["skew"], self.theta)
         return Rotation((skew - skew.mT) / 2)
 
     def _splitting(self, theta: Array) -> Splitting:
@@ -41,6 +42,7 @@ class QuadraticLoop:
 
     @cached_property
     def splitting(self) -> Splitting:
+        """The whole step."""
         return self._splitting(self.theta)
 
     def init(self, y0: Array) -> Array:
@@ -100,7 +102,7 @@ class CompiledLoop(QuadraticLoop):
         def half_step(x: np.ndarray) -> np.ndarray:
             return (np.concatenate([x, r, np.ones_like(x[..., :1])], axis=-1) @ by_half).reshape(*x.shape, size)
 
-        def solved(at: np.ndarray, d_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def solve_with_slopes(at: np.ndarray, d_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """M(at)^-1 y and its derivatives, from those of `at` and of y."""
             inverse = np.linalg.inv(self.rotation.implicit(at, split.h))
             value = (inverse @ y[..., None])[..., 0]
@@ -111,11 +113,11 @@ class CompiledLoop(QuadraticLoop):
 
         y, e = split.half_step(x, r), split.half[:, :n]
         d_y = np.concatenate([np.broadcast_to(e, (*x.shape, n)), half_step(x)], axis=-1)
-        q, d_q = solved(*solved(y, d_y))
+        q, d_q = solve_with_slopes(*solve_with_slopes(y, d_y))
         d_next = e @ (2 * d_q - d_y)
         return d_next[..., :n], d_next[..., n:] + half_step(2 * q - y)
 
 
-def _combined(stack: Array, theta: Array) -> Array:
+def _combine(stack: Array, theta: Array) -> Array:
     weights = join(like(np.ones(1), theta), theta)
     return (weights @ stack.reshape(len(stack), -1)).reshape(stack.shape[1:])

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count, positive
+from metaici._util import archive
 from metaici.data.arrays import is_constant, numbers
 from metaici.reduced.basis import POD
 from metaici.reduced.certificates import conserving_claims, local_claims
@@ -37,10 +38,12 @@ class ReducedModel:
 
     @property
     def rank(self) -> int:
+        """r, the number of reduced coordinates."""
         return self.basis.rank
 
     @property
     def dt(self) -> float:
+        """The sample time."""
         return self.dynamics.dt
 
     @property
@@ -77,7 +80,7 @@ class ReducedModel:
             dynamics = replace(dynamics, dt=float(dt), substeps=int(np.ceil(dynamics.substeps * ratio * (1 - 1e-9))))
         if substeps is not None:
             dynamics = replace(dynamics, substeps=count("substeps", substeps))
-        x, inputs = _batched(x[..., None, :], inputs)
+        x, inputs = _broadcast(x[..., None, :], inputs)
         with np.errstate(all="ignore"):
             return self.basis.lift(dynamics.rollout(x[..., 0, :], inputs, self._mu(parameters)))
 
@@ -91,7 +94,7 @@ class ReducedModel:
         rows = x.shape[-2]
         inputs = self._inputs(u, rows, -1)
         inputs = inputs[..., np.minimum(np.arange(rows), inputs.shape[-2] - 1), :]
-        y = library.regressors(library.terms(*_batched(x, inputs)), self._mu(parameters)) @ self.readout.T
+        y = library.regressors(library.terms(*_broadcast(x, inputs)), self._mu(parameters)) @ self.readout.T
         return y[..., 0, :] if np.ndim(states) == 1 else y
 
     def operators(self, *, parameters: ArrayLike | None = None) -> Field:
@@ -121,7 +124,7 @@ class ReducedModel:
         if dynamics.library.count("G"):
             statement = "The model is not certified: no proof covers terms that are richer than quadratic."
             return Certificate((Claim("global", "not proved", statement),))
-        field, frame = dynamics.framed(mu), dynamics.frame
+        field, frame = dynamics.final_field(mu), dynamics.frame
         if self.stability == "none":
             growth = float(np.linalg.eigvals(field.A).real.max())
             if growth < 0:
@@ -136,9 +139,16 @@ class ReducedModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""
-        from metaici.reduced.files import save
-
-        save(self, path)
+        dynamics, library = self.dynamics, asdict(self.dynamics.library)
+        description = {name: getattr(dynamics, name) for name in ("stability", "rate", "dt", "substeps")}
+        arrays = archive.prefixed(
+            basis=asdict(self.basis),
+            frame=dynamics.frame._asdict(),
+            library={name: library.pop(name) for name in ("offset", "scale")},
+        )
+        arrays |= {"theta": dynamics.theta} | ({} if self.readout is None else {"readout": self.readout})
+        own = {"library": library, "regularisation": self.regularisation, "notes": self.notes}
+        archive.write(path, "reduced", {"dynamics": description} | own, arrays)
 
     def _names(self, names: Sequence[str] | None) -> list[str]:
         if names is not None and not len(names) == len(set(names)) == self.rank:
@@ -179,7 +189,7 @@ class ReducedModel:
         return "\n".join([head, *([self.equations()] if short else []), *self.notes])
 
 
-def _batched(x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _broadcast(x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two (..., time, channel) arrays with the same leading axes."""
     try:
         batch = np.broadcast_shapes(x.shape[:-2], u.shape[:-2])

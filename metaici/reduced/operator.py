@@ -23,7 +23,7 @@ from metaici.reduced.memory import require_memory
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import window_width
 from metaici.reduced.runs import Run
-from metaici.reduced.selection import Search, examined
+from metaici.reduced.selection import Search, check_class
 from metaici.systems.certificate import REBUILT_PLANT, Claim
 
 # The convex fit sees about this many steps.
@@ -58,6 +58,7 @@ class Quadratic(Operator):
             check_fields(self, count, "order")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
+        """Zero amounts, and as constants the POD maps and the stacks of [A B d] and of S."""
         tasks = [excerpt(task, max(100, SETUP_ROWS // len(tasks))) for task in tasks]
         episodes = [episode for task in tasks for episode in task]
         if (self.order or 0) > episodes[0].ny:
@@ -69,7 +70,7 @@ class Quadratic(Operator):
         # Advection preserves the energy about the true zero. An operating point far from it is another matter.
         far = np.linalg.norm(y.mean(axis=0) / (variation(y) + variation(y).mean())) > np.sqrt(y.shape[1])
         basis = pod([episode.y for episode in episodes], rank=self.order, centre=bool(far), seed=seed)
-        dynamics, size = _inferred(tasks, basis)
+        dynamics, size = _infer(tasks, basis)
 
         root, (origin, *units) = dynamics.frame.root, np.eye(size + 1, size, -1)
         fields = [dynamics.field(mu).within(dynamics.frame) for mu in (origin, *units)]
@@ -91,15 +92,19 @@ class Quadratic(Operator):
         return {"context": np.zeros(size), "free": np.zeros(len(free))}, constants | maps
 
     def build(self, params: Arrays, constants: Arrays) -> System:
+        """[A B d] and S are the first of their stacks, plus (context, free) times the rest."""
         return QuadraticLoop(join(params["context"], params["free"]), constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> CompiledLoop:
+        """The same, with a kernel for whole runs."""
         return CompiledLoop(join(params["context"], params["free"]), constants)
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[np.ndarray, float]]:
+        """N(0, 3^2) for every amount."""
         return {name: (np.zeros_like(p), 3.0) for name, p in params.items()}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
+        """d|x|/dt <= -decay_rate |x| + |B r + d|, where decay_rate is the least eigenvalue of R."""
         loop = self.compile(params, constants)
         linear = loop.linear(loop.theta)
         a, b, d = np.split(linear, [len(linear), -1], axis=1)
@@ -118,7 +123,7 @@ class Quadratic(Operator):
         return [Claim("finite_gain", "proved", finite, found), REBUILT_PLANT]
 
 
-def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
+def _infer(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
     """A stable model that is affine in the tasks' hidden parameters, and their number."""
     first = tasks[0][0]
     grouped = [[Run(basis.project(e.y), e.r[: e.steps], np.zeros(0)) for e in task] for task in tasks]
@@ -136,7 +141,7 @@ def _inferred(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
         size, runs = mu.shape[1], [run._replace(mu=row) for task, row in zip(grouped, mu, strict=True) for run in task]
         blocks = blocks if comb(basis.rank + 2, 3) * (1 + size) <= MOST_EQUALITIES else "cAB"
         search = Search(recipe(runs, {name: [(), *((d,) for d in range(size))] for name in blocks}), usual=setting)
-    return examined(search, may_learn=True, advise=False)[0].dynamics, size
+    return check_class(search, may_learn=True, advise=False)[0].dynamics, size
 
 
 def _free_directions(

@@ -43,6 +43,7 @@ class Recipe:
 
     @cached_property
     def states(self) -> np.ndarray:
+        """Those of all the runs, as (rows, r)."""
         return np.concatenate([run.x for run in self.runs])
 
     @cached_property
@@ -67,6 +68,7 @@ class Recipe:
         return self.stability in CONSERVING and self.library.count("H") > 0
 
     def regression(self, runs: list[Run]) -> Regression:
+        """The weak form of these runs."""
         return Regression(*weak_form(self.library, runs, self.dt, self.width), self.mixed_units)
 
     def ridge(self, regression: Regression, setting: Ridge) -> np.ndarray:
@@ -92,14 +94,14 @@ class Recipe:
             if np.array_equal(kept, active):
                 break
             active, estimate = kept, regression.estimate(ridge, kept)
-        dynamics = self.constrained(estimate, active)
+        dynamics = self.constrain(estimate, active)
         if dynamics is None:
             active |= self._damping
-            dynamics = self.constrained(regression.estimate(ridge, active), active)
+            dynamics = self.constrain(regression.estimate(ridge, active), active)
         assert dynamics is not None
         return dynamics
 
-    def constrained(self, estimate: Estimate, active: np.ndarray) -> Dynamics | None:
+    def constrain(self, estimate: Estimate, active: np.ndarray) -> Dynamics | None:
         """The nearest model of the class, or None if the class needs damping terms that are not active."""
         if self.stability == "none":
             return self._dynamics(estimate.theta, self._identity)
@@ -132,7 +134,7 @@ class Recipe:
         starts = [self._identity, Frame.of(np.diag(self.units**-2))][: 1 + self.mixed_units]
         starts += [] if diagonal else [self._lyapunov(estimate)]
 
-        def learned(centre: np.ndarray, damped: np.ndarray | None) -> "Recipe":
+        def learn(centre: np.ndarray, damped: np.ndarray | None) -> "Recipe":
             def solve(frame: Frame) -> Solution:
                 return self.constraints.solve(estimate, frame._replace(centre=centre), damped)
 
@@ -143,9 +145,9 @@ class Recipe:
         centre = np.zeros(r)
         if self.stability == "attractor":
             # The centre depends on Q, so a first Q answers to the energy equalities alone.
-            first = learned(centre, None).constrained(estimate, everything)
+            first = learn(centre, None).constrain(estimate, everything)
             centre = centre if first is None else first.frame.centre
-        return learned(centre, np.ones(r, dtype=bool))
+        return learn(centre, np.ones(r, dtype=bool))
 
     @property
     def _identity(self) -> Frame:

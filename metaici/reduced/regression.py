@@ -42,11 +42,11 @@ def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple
             means -= (bend[:, 1:] + bend[:, :-1]) / 24
         rows = np.concatenate([np.diff(x, axis=1) / dt, means, u], axis=-1)
         steps = min(width, u.shape[1])
-        parts = [_averaged(rows, steps)[:, :: max(1, steps // 8)]]
+        parts = [_average(rows, steps)[:, :: max(1, steps // 8)]]
         # A transient at the start of a run would hardly reach a full window, so shorter ones, noisier and
         # so weighted less, lead up to it.
         for short in (steps >> k for k in range(1, steps.bit_length())):
-            parts.append(short / steps * _averaged(rows[:, : 2 * short], short)[:, :: max(1, short // 4)])
+            parts.append(short / steps * _average(rows[:, : 2 * short], short)[:, :: max(1, short // 4)])
         rows = np.concatenate(parts, axis=1)
         rows = rows.reshape(-1, rows.shape[-1])
         rates.append(rows[:, : library.order])
@@ -54,7 +54,7 @@ def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple
     return np.concatenate(regressors), np.concatenate(rates)
 
 
-def _averaged(rows: np.ndarray, steps: int) -> np.ndarray:
+def _average(rows: np.ndarray, steps: int) -> np.ndarray:
     w = (1 - np.linspace(-1, 1, steps + 2)[1:-1] ** 2) ** 4
     return rows if steps == 1 else sliding_window_view(rows, steps, axis=1) @ (w / w.sum())
 
@@ -68,16 +68,16 @@ def window_width(runs: list[Run], modes: bool) -> int:
     if not long:
         return 1
 
-    def pooled(f: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def pool(f: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         return np.concatenate([f(x).reshape(-1, x.shape[-1]) for x in long])
 
     def moves(lag: int) -> np.ndarray:
-        return np.mean(pooled(lambda x: x[:, lag:] - x[:, :-lag]) ** 2, axis=0) - 2 * noise
+        return np.mean(pool(lambda x: x[:, lag:] - x[:, :-lag]) ** 2, axis=0) - 2 * noise
 
     # Sixth differences leave almost nothing of a smooth signal, and the median ignores a fast transient.
-    rough = np.median(np.abs(pooled(lambda x: np.diff(x, 6, axis=1))), axis=0)
+    rough = np.median(np.abs(pool(lambda x: np.diff(x, 6, axis=1))), axis=0)
     noise = (rough / 0.6745) ** 2 / comb(12, 6)
-    signal = pooled(lambda x: x).var(axis=0) - noise
+    signal = pool(lambda x: x).var(axis=0) - noise
     clear, lag = signal > noise, 1
     while 8 * lag < max(x.shape[1] for x in long) and not (
         clear.any() and np.median((moves(lag) > 0.6 * signal)[clear])

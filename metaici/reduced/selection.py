@@ -22,7 +22,7 @@ SMALL_ORDER = 10
 USUAL_RIDGE = -4.0
 
 
-def held_out(runs: list[Run], chosen: list[int] | None) -> tuple[list[Run], list[Run]]:
+def split_runs(runs: list[Run], chosen: list[int] | None) -> tuple[list[Run], list[Run]]:
     """The training and held-out parts: a quarter of the runs or, of one or two runs, two eighths of each."""
     n = len(runs)
     if chosen is None and n >= 3:
@@ -80,15 +80,18 @@ class Search:
 
     @cached_property
     def regression(self) -> Regression:
+        """The weak form of all the runs."""
         return self.recipe.regression(self.recipe.runs)
 
     @property
     def setting(self) -> Ridge:
+        """The ridge that is used."""
         return self.fixed or self.choice.setting
 
     @cached_property
     def dynamics(self) -> Dynamics:
-        return self.recipe.fit(self.regression, self.setting).resolved(self.recipe.runs, 2e-3)
+        """The fit to all the runs."""
+        return self.recipe.fit(self.regression, self.setting).with_substeps(self.recipe.runs, 2e-3)
 
     @cached_property
     def training_error(self) -> float:
@@ -102,11 +105,11 @@ class Search:
 
         It tries three decades, walks on while the last is the best, and then tries a half decade.
         """
-        recipe, (training, held) = self.recipe, held_out(self.recipe.runs, self.hold_out)
+        recipe, (training, held) = self.recipe, split_runs(self.recipe.runs, self.hold_out)
         regression, longest = recipe.regression(training), max(len(run.u) for run in held)
         # A few windows would be a lottery, so one or two held-out pieces are cut into many shorter ones.
         horizon = self.horizon or min(LONGEST_ROLLOUT, longest if len(recipe.runs) > 2 else max(longest // 3, 1))
-        fitted = cache(lambda setting: recipe.fit(regression, setting).resolved(training, 2e-2))
+        fitted = cache(lambda setting: recipe.fit(regression, setting).with_substeps(training, 2e-2))
         scored = cache(lambda setting, steps: rollout_errors(fitted(setting), held, steps, recipe.units))
 
         usual = self.usual or USUAL_RIDGE - recipe.mixed_units
@@ -135,7 +138,7 @@ class Search:
             tried.append(best() + (0.5 if best() < usual else -0.5))
         return Choice(best(), float(scored(best(), horizon).mean()), horizon)
 
-    def learning_metric(self) -> "Search":
+    def with_learned_metric(self) -> "Search":
         """The same search under a learned Q."""
         return replace(self, recipe=self.recipe.with_learned_metric(self.regression, self.fixed or USUAL_RIDGE))
 
@@ -152,7 +155,7 @@ class Search:
         return same
 
 
-def examined(search: Search, may_learn: bool, advise: bool = True) -> tuple[Search, str | None]:
+def check_class(search: Search, may_learn: bool, advise: bool = True) -> tuple[Search, str | None]:
     """The search to keep and, if the data contradict its class, a note that names a class that fits.
 
     They contradict it if a free model follows the training runs twice as well, and held-out runs better too.
@@ -168,15 +171,16 @@ def examined(search: Search, may_learn: bool, advise: bool = True) -> tuple[Sear
         close = other.training_error <= 2 * free.training_error + CLOSE / 4
         return close or other.choice.error <= 1.1 * free.choice.error
 
-    def helped(other: Search) -> Search:
+    def best_metric(other: Search) -> Search:
         if fits(other) or not (may_learn and other.recipe.conserves_energy and recipe.library.order <= SMALL_ORDER):
             return other
-        return learned if fits(learned := other.learning_metric()) else other
+        return learned if fits(learned := other.with_learned_metric()) else other
 
-    if fits(kept := helped(asked)) or not advise:
+    if fits(kept := best_metric(asked)) or not advise:
         return kept, None
     rivals = {
-        name: helped(asked.rival(name, name == "attractor")) for name in {"attractor", "local"} - {recipe.stability}
+        name: best_metric(asked.rival(name, name == "attractor"))
+        for name in {"attractor", "local"} - {recipe.stability}
     }
     fitting = sorted((name for name in rivals if fits(rivals[name])), key=lambda name: rivals[name].training_error)
     names = " or ".join(f'stability="{name}"' for name in fitting or ["none"])

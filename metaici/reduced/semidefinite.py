@@ -16,12 +16,15 @@ class Entries(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
+        """1 on the diagonal, and sqrt(2) off it."""
         return np.where(self.i == self.j, 1.0, np.sqrt(2))
 
     def vector(self, matrix: np.ndarray) -> np.ndarray:
+        """svec(matrix), so that trace(X Z) = svec(X)' svec(Z)."""
         return self.weights * matrix[self.i, self.j]
 
     def matrix(self, vector: np.ndarray) -> np.ndarray:
+        """The inverse of `vector`."""
         result = np.zeros((self.j.max() + 1,) * 2)
         result[self.i, self.j] = result[self.j, self.i] = vector / self.weights
         return result

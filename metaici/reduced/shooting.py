@@ -17,7 +17,7 @@ MOST_COEFFICIENTS = 2000
 def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) -> Dynamics:
     """min over theta and the starts of |rollouts - data|^2 + ridge, within the class, by Levenberg-Marquardt."""
     # Fine steps, or the coefficients would bend to make up for the integrator's error.
-    dynamics, pieces = dynamics.resolved(recipe.runs, 5e-5), batches(windows(recipe.runs, length))
+    dynamics, pieces = dynamics.with_substeps(recipe.runs, 5e-5), batches(windows(recipe.runs, length))
     active = dynamics.theta != 0 if recipe.threshold else np.ones(dynamics.theta.shape, dtype=bool)
     # An error in a rate grows into one in the state over about half a window.
     precision = (np.outer(1 / recipe.units, ridge).ravel() * length * recipe.dt / 2) ** 2
@@ -41,7 +41,7 @@ def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) ->
         for _ in range(8):
             covariance = inverse(matrix + damping * np.diag(np.diag(matrix)), active.ravel())
             estimate = Estimate((theta - covariance @ gradient).reshape(active.shape), [covariance], least)
-            trial = replace(recipe.constrained(estimate, active) or dynamics, substeps=dynamics.substeps)
+            trial = replace(recipe.constrain(estimate, active) or dynamics, substeps=dynamics.substeps)
             move = np.append(trial.theta.ravel() - theta, 1.0)
             moved = [x0 - rows @ move for x0, rows in zip(starts, solved, strict=True)]
             if (found := cost(trial, moved)) < least:

@@ -69,6 +69,7 @@ class HybridMAML:
             raise ValueError(f"held_out must be a share in [0, 1); got {self.held_out!r}.")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        """min L_roll + penalty by Adam, keeping the epoch that is best on the held-out episodes."""
         loss = _loss(first, [task], job)
         _require_measured_state([task], job)
         trained, held = ([task[i] for i in part] for part in self._parts(len(task), job))
@@ -88,6 +89,7 @@ class HybridMAML:
         return first.at(adam.run(first.theta, gradient, job, scores, epoch)[0])
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        """theta and the rates, by Adam on `meta_loss`, with the number of steps that suits the held-out sources."""
         loss = _loss(first, tasks, job)
         if min(job.ranks.gather([max(episode.steps for episode in task) for task in tasks])) < 2:
             raise ValueError(
@@ -98,20 +100,20 @@ class HybridMAML:
         halves = dict(zip(job.ranks.share, map(_halves, tasks), strict=True))
         trained, held = self._parts(job.ranks.tasks, job)
 
-        def drawn(indices: Any, queries: int, horizon: int, *place: int) -> tuple[Segments, Segments]:
+        def draw(indices: Any, queries: int, horizon: int, *place: int) -> tuple[Segments, Segments]:
             support, query = [], []
             for i in indices:
                 rng = generator(job, *place, i)
                 side = rng.integers(2)
                 support.append(halves[i][side].draw(self.support, 1, rng))
                 query.append(halves[i][1 - side].draw(queries, horizon, rng))
-            return Segments.joined(support), Segments.joined(query)
+            return Segments.join(support), Segments.join(query)
 
         def gradient(both: np.ndarray, update: int) -> tuple[float, np.ndarray]:
             batch = generator(job, update, job.ranks.tasks).permutation(trained)[: self.task_batch]
             if not (own := [i for i in batch.tolist() if i in halves]):
                 return 0.0, np.zeros(len(both))
-            support, query = drawn(own, self.query, self.horizon, update)
+            support, query = draw(own, self.query, self.horizon, update)
             return loss.gradient(lambda both: self.meta_loss(loss, both, support, query) / len(batch), both)
 
         def prior(both: np.ndarray) -> Weights:
@@ -119,7 +121,7 @@ class HybridMAML:
             return replace(first.at(theta), learned={"rates": rates})
 
         own_held = [i for i in held if i in halves]
-        checked = drawn(own_held, VALIDATION_ROLLOUTS, VALIDATION_HORIZONS * self.horizon) if own_held else None
+        checked = draw(own_held, VALIDATION_ROLLOUTS, VALIDATION_HORIZONS * self.horizon) if own_held else None
 
         def scores(both: np.ndarray, done: int) -> np.ndarray:
             errors = np.zeros(self.adapt_steps + 1) if checked is None else self._errors(loss, prior(both), *checked)
@@ -132,8 +134,9 @@ class HybridMAML:
         return replace(prior(both), learned={**prior(both).learned, "steps": np.array(steps)})
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
+        """min L_step from the prior's theta: by L-BFGS, or else by steps of theta - rates * grad L_step."""
         if self.quasi_newton:
-            return replace(prior.at(self._converged(prior, task, job)), learned={})
+            return replace(prior.at(self._converge(prior, task, job)), learned={})
         steps = min(int(prior.learned["steps"]), self.adapt_steps)
         advice = (
             "The learned rates do not suit these data, which may reach further than the sources' did. "
@@ -149,11 +152,11 @@ class HybridMAML:
 
     def meta_loss(self, loss: "SimulationLoss", both: Any, support: Segments, query: Segments) -> Any:
         """The objective, summed over these tasks. `both` is a tensor of theta and then the rates."""
-        from metaici.learners.gradient.losses import adapted
+        from metaici.learners.gradient.losses import inner_loop
 
         (theta, rates), tasks = both.chunk(2), len(query.y)
         step_loss, rates = loss.segments(support, penalised=True), rates if self.meta_sgd else rates.detach()
-        thetas = adapted(step_loss, theta.expand(tasks, -1), rates, self.inner_steps, self.first_order)
+        thetas = inner_loop(step_loss, theta.expand(tasks, -1), rates, self.inner_steps, self.first_order)
         return loss.segments(query)(thetas).sum() + tasks * loss.penalty(theta, query.y[:, :, 0])
 
     def select(self, weights: Weights, updates: int, errors: np.ndarray) -> np.ndarray:
@@ -164,7 +167,7 @@ class HybridMAML:
         """
         return errors
 
-    def _converged(self, prior: Weights, task: list[Episode], job: Job) -> np.ndarray:
+    def _converge(self, prior: Weights, task: list[Episode], job: Job) -> np.ndarray:
         """Rates that were learned for one step need not converge in many, and the penalty would bias the limit."""
         import scipy.optimize
 

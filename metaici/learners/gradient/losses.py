@@ -25,7 +25,7 @@ Objective: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
 
 @runtime_checkable
-class Compiled(Protocol):
+class OwnRollout(Protocol):
     """A built-in loop operator with a faster way to train on the CPU."""
 
     def rollout(
@@ -60,7 +60,7 @@ class SimulationLoss:
             scale = variation(
                 np.concatenate(job.ranks.gather([stack(excerpt(task, 2000), "y_filled") for task in tasks]))
             )
-        if job.device == "cpu" and is_built_in("operator", form.operator) and isinstance(form.operator, Compiled):
+        if job.device == "cpu" and is_built_in("operator", form.operator) and isinstance(form.operator, OwnRollout):
             return cls(form, scale, compiled=True, dtype=torch.float32)
         return cls(form, scale, job.device)
 
@@ -164,7 +164,7 @@ class SimulationLoss:
         return squares.sum() / len(table.episodes if summed else squares) + self.penalty(theta, table.y)
 
 
-def adapted(
+def inner_loop(
     support: Objective, thetas: torch.Tensor, rate: torch.Tensor | float, steps: int, first_order: bool
 ) -> torch.Tensor:
     """The inner loop: `steps` of theta - rate grad support(theta), differentiable in theta and the rate.

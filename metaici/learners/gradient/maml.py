@@ -58,6 +58,7 @@ class MAML:
         choice("over_time", self.over_time, "mean", "sum")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        """min L by Adam, on batches of one plant's episodes."""
         loss, epoch = _loss(first, [task], job), -(-len(task) // self.fit_batch)
 
         def gradient(theta: np.ndarray, update: int) -> tuple[float, np.ndarray]:
@@ -69,6 +70,7 @@ class MAML:
         return first.at(adam.run(first.theta, gradient, job)[0])
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        """The theta from which adaptation starts, by Adam on `meta_loss`."""
         if min(job.ranks.gather(list(map(len, tasks)))) < 2:
             raise ValueError(
                 "MAML adapts on some episodes of a task and scores on others, so each task needs two or more. "
@@ -88,6 +90,7 @@ class MAML:
         return first.at(adam.run(first.theta, gradient, job)[0])
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
+        """`adapt_steps` of theta - adapt_rate grad L, from the prior's theta."""
         advice = f"Lower adapt_rate, which is {self.adapt_rate:g}."
         return prior.at(last_sound(self.path(prior, task, job), job, advice))
 
@@ -103,11 +106,11 @@ class MAML:
         self, loss: "SimulationLoss", theta: Any, support: list[list[Episode]], query: list[list[Episode]]
     ) -> Any:
         """The query loss after the inner steps, summed over these tasks and differentiable in the tensor theta."""
-        from metaici.learners.gradient.losses import adapted
+        from metaici.learners.gradient.losses import inner_loop
 
         inner, outer = (loss.episodes(tasks, self.over_time == "sum") for tasks in (support, query))
         thetas = theta.expand(len(support), -1)
-        return outer(adapted(inner, thetas, self.inner_rate, self.inner_steps, self.first_order)).sum()
+        return outer(inner_loop(inner, thetas, self.inner_rate, self.inner_steps, self.first_order)).sum()
 
     def _split(self, task: list[Episode], rng: np.random.Generator) -> tuple[list[Episode], list[Episode]]:
         """Disjoint support and query episodes. A small task is shared out in the same proportion."""

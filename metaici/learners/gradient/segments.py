@@ -27,7 +27,7 @@ class Segments(NamedTuple):
         return cls(y, r[:, :, :-1], real)
 
     @classmethod
-    def joined(cls, parts: list["Segments"]) -> "Segments":
+    def join(cls, parts: list["Segments"]) -> "Segments":
         """The tasks of batches of one shape, together."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -43,6 +43,7 @@ class Pool:
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Pool":
+        """From the episodes of one task."""
         steps = np.array([e.steps for e in episodes])
         r = np.concatenate([part for e in episodes for part in (e.r[: e.steps], e.r[-1:])])
         return cls(np.concatenate([e.y_filled for e in episodes]), r, np.cumsum(steps + 1) - steps - 1, steps)

@@ -31,7 +31,7 @@ def exact_loss(operator):
 
 
 def drawn(size, length):
-    return Segments.joined([Pool.of(task).draw(size, length, np.random.default_rng(length)) for task in TASKS[:2]])
+    return Segments.join([Pool.of(task).draw(size, length, np.random.default_rng(length)) for task in TASKS[:2]])
 
 
 def slope_error(loss, function, at):

@@ -36,7 +36,7 @@ def test_the_convex_fit_matches_a_search_over_the_free_parameterisation(problem)
     def free(values):
         j, root, tensor = values[:9].reshape(R, R), values[9:18].reshape(R, R), values[18:].reshape(R, R, R)
         field = Field(np.zeros(R), j - j.T - root @ root.T - 2 * RATE * np.eye(R), tensor + tensor.mT, np.zeros((R, 0)))
-        return residuals(field.conserving().within(frame.inverse).coefficients[:, 1:])
+        return residuals(field.conserve_energy().within(frame.inverse).coefficients[:, 1:])
 
     solution = solve(frame)
     best = scipy.optimize.least_squares(free, 0.3 * np.random.default_rng(0).normal(size=45), max_nfev=200)
