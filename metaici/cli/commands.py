@@ -12,7 +12,7 @@ import numpy as np
 
 import metaici
 from metaici._util.writing import require_replaceable, write_file
-from metaici.cli import BELOW_MINIMUM, Output
+from metaici.cli.output import BELOW_MINIMUM, Output
 from metaici.cli.simulation import simulated
 from metaici.cli.sources import Source, read_all
 from metaici.data.episode import Episode

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from closedloop_envs.checks import count
-from metaici.cli import Output
 from metaici.cli.controllers import stated
+from metaici.cli.output import Output
 from metaici.data.arrays import hold_gaps
 from metaici.logs.cleaning import cut_at_missing
 from metaici.logs.files import about

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from metaici._util.errors import FitError
-from metaici.cli import Output
 from metaici.cli.controllers import stated
 from metaici.cli.options import signal
+from metaici.cli.output import Output
 from metaici.data.episode import Episode
 from metaici.data.laws import LawError, check_law
 from metaici.data.recovery import recover_each
