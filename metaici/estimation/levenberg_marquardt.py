@@ -7,7 +7,7 @@ Each task's own unknowns are eliminated first, so a step costs time in proportio
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -62,6 +62,35 @@ def damped_solve(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.nd
     diagonal = np.abs(np.diag(matrix))
     scale = np.sqrt(diagonal * diagonal.mean())
     return np.linalg.solve(matrix + np.diag(damping * scale + 1e-13 * diagonal + 1e-200), right)
+
+
+@dataclass
+class Damping:
+    """Nielsen's rule. After a step that gained the share rho of its promise, value *= max(floor, 1 - (2 rho - 1)^3).
+
+    After each step that failed, it rises ever faster.
+    """
+
+    value: float
+    floor: float = 0.1
+
+    def descend(
+        self, step: Callable[[float], tuple[T, float]], gain_of: Callable[[T], float], negligible: float
+    ) -> tuple[T, float, float] | None:
+        """The first trial that lowers the cost, its gain and its rho. None if there is none that is worth trying.
+
+        step: damping -> a trial, and the fall in cost that the linearisation promises.
+        """
+        for attempt in range(8):
+            trial, promise = step(self.value)
+            if abs(promise) < negligible:
+                break
+            if (gain := gain_of(trial)) > 0:
+                agreement = min(gain / abs(promise), 1.0)
+                self.value = max(self.value * max(self.floor, 1 - (2 * agreement - 1) ** 3), 1e-12)
+                return trial, gain, agreement
+            self.value, self.floor = self.value * 4 * 2**attempt, 1 / 3  # From now on it falls gently.
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,8 +208,12 @@ class Fit(Generic[P]):
         The noise levels and the prior's widths are estimated anew whenever the cost has halved, and every
         few steps: the objective is the posterior with those at their most likely values.
         """
-        fit, damping, floor, stalls, age = self, min(self.damping, 1e-3), 0.1, 0.0, 0
+        fit, damping, stalls, age = self, Damping(min(self.damping, 1e-3)), 0.0, 0
         cost = reference = np.inf
+
+        def gain_of(trial: Fit[P]) -> float:
+            return cost - trial.cost(weighting)
+
         for iteration in range(iterations):
             progress.report(iteration / iterations)
             refresh = age % 8 == 0 or cost < reference / 2
@@ -194,19 +227,12 @@ class Fit(Generic[P]):
                     fit = fit._alike(point=fit.point.reweight(fit._in_theta(normals, 0.0)))
                 cost = reference = fit.cost(weighting)
                 age = 0
-            gain = 0.0
-            for attempt in range(8):
-                trial, promise = fit._step(normals, damping)
-                if abs(promise) < NEGLIGIBLE or (gain := cost - trial.cost(weighting)) > 0:
-                    break
-                damping, floor = damping * 4 * 2**attempt, 1 / 3  # Once a step has failed, damping falls gently.
-            if not gain > 0:
+            if not (found := damping.descend(partial(fit._step, normals), gain_of, NEGLIGIBLE)):
                 break
-            agreement = min(gain / abs(promise), 1.0)
+            fit, gain, agreement = found
             # A step that kept its promise and was small may only have been damped too much.
-            stalls = stalls + (1 if agreement < 0.9 or damping < 1e-7 else 0.5) if gain < tolerance * cost else 0
-            damping = max(damping * max(floor, 1 - (2 * agreement - 1) ** 3), 1e-12)
-            fit, cost, age = trial, cost - gain, age + 1
+            stalls = stalls + (1 if agreement < 0.9 or fit.damping < 1e-7 else 0.5) if gain < tolerance * cost else 0
+            cost, age = cost - gain, age + 1
             if stalls >= 2:
                 break
         if iterations and "freedom" not in fit.__dict__ and fit.usable(normals):

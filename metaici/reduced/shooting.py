@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from metaici._util.differences import jacobian
+from metaici.estimation.levenberg_marquardt import Damping
+from metaici.estimation.shooting import Normal
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import Estimate, inverse
@@ -24,39 +26,38 @@ def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) ->
 
     def cost(trial: Dynamics, starts: list[np.ndarray]) -> float:
         with np.errstate(all="ignore"):
-            misses = (
-                (trial.rollout(x0, u, mu) - x) / recipe.units for x0, (x, u, mu) in zip(starts, pieces, strict=True)
-            )
-            return float(sum(np.sum(miss**2) for miss in misses) + precision @ trial.theta.ravel() ** 2)
+            misses = (trial.rollout(x0, u, mu) - x for x0, (x, u, mu) in zip(starts, pieces, strict=True))
+            error = sum(np.sum((miss / recipe.units) ** 2) for miss in misses)
+            return float(error + precision @ trial.theta.ravel() ** 2)
 
-    starts, damping = [piece.x[:, 0] for piece in pieces], 1e-8
+    def step(damping: float) -> tuple[tuple[Dynamics, list[np.ndarray]], float]:
+        theta = dynamics.theta.ravel()
+        matrix = sum(normal.matrix for normal in normals) + np.diag(precision)
+        gradient = sum(normal.gradient for normal in normals) + precision * theta
+        covariance = inverse(matrix + damping * np.diag(np.diag(matrix)), active.ravel())
+        estimate = Estimate((theta - covariance @ gradient).reshape(active.shape), [covariance], least)
+        trial = replace(recipe.constrain(estimate, active) or dynamics, substeps=dynamics.substeps)
+        move = trial.theta.ravel() - theta
+        promise = sum(normal.gain(move, 1.0) for normal in normals) - precision @ (move * (2 * theta + move))
+        return (trial, [x0 + normal.own_step(move) for x0, normal in zip(starts, normals, strict=True)]), promise
+
+    def gain_of(trial: tuple[Dynamics, list[np.ndarray]]) -> float:
+        return least - cost(*trial)
+
+    starts, damping = [piece.x[:, 0] for piece in pieces], Damping(1e-8)
     least = cost(dynamics, starts)
     for _ in range(30 if np.isfinite(least) else 0):
-        theta = dynamics.theta.ravel()
-        normals, solved = zip(
-            *(_normal(dynamics, *pair, recipe.units) for pair in zip(starts, pieces, strict=True)), strict=True
-        )
-        total = np.sum(normals, axis=0)
-        matrix, gradient = total[:, :-1] + np.diag(precision), total[:, -1] + precision * theta
-        for _ in range(8):
-            covariance = inverse(matrix + damping * np.diag(np.diag(matrix)), active.ravel())
-            estimate = Estimate((theta - covariance @ gradient).reshape(active.shape), [covariance], least)
-            trial = replace(recipe.constrain(estimate, active) or dynamics, substeps=dynamics.substeps)
-            move = np.append(trial.theta.ravel() - theta, 1.0)
-            moved = [x0 - rows @ move for x0, rows in zip(starts, solved, strict=True)]
-            if (found := cost(trial, moved)) < least:
-                break
-            damping *= 30
-        else:
+        normals = [_normal(dynamics, x0, piece, recipe.units) for x0, piece in zip(starts, pieces, strict=True)]
+        if not (found := damping.descend(step, gain_of, 1e-9 * least)):
             break
-        dynamics, starts, damping, gain, least = trial, moved, damping / 30, least - found, found
-        if gain < 1e-5 * least:
+        (dynamics, starts), gain, _ = found
+        if gain < 1e-5 * (least := least - gain):
             break
     return dynamics
 
 
-def _normal(dynamics: Dynamics, x0: np.ndarray, piece: Run, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[J'J, J'e] in theta, with the starts eliminated, and the matrix that gives their move from (theta's, 1).
+def _normal(dynamics: Dynamics, x0: np.ndarray, piece: Run, units: np.ndarray) -> Normal:
+    """The normal equations in theta, with the starts eliminated.
 
     The sensitivities S follow S' = (df/dx) S + df/dtheta, by the trapezoidal rule.
     """
@@ -66,15 +67,14 @@ def _normal(dynamics: Dynamics, x0: np.ndarray, piece: Run, units: np.ndarray) -
     slopes = h / 2 * jacobian(lambda x: library.terms(x, x[..., :0]) @ own.T, x, units)
     forcing = h / 2 * library.regressors(library.terms(x[:, 1:], u) + library.terms(x[:, :-1], u), mu)
     s = np.tile(np.eye(r, r + dynamics.theta.size), (len(x), 1, 1))
-    shared, first = np.zeros((dynamics.theta.size, dynamics.theta.size + 1)), np.zeros((len(x), r, s.shape[2] + 1))
+    gram, first = np.zeros((1 + dynamics.theta.size,) * 2), np.zeros((len(x), r, s.shape[2] + 1))
     for k in range(x.shape[1]):
-        rows = np.concatenate([s, (x[:, k] - logged[:, k])[..., None]], axis=-1) / units[:, None]
+        rows = np.insert(s, r, x[:, k] - logged[:, k], axis=-1) / units[:, None]
         flat = rows[..., r:].reshape(len(x) * r, -1)
-        shared += (flat.T @ flat)[:-1]
+        gram += flat.T @ flat
         first += rows[..., :r].mT @ rows
         if k < u.shape[1]:
             s = s + slopes[:, k] @ s
             s[..., r:] += np.kron(eye, forcing[:, k, None])
             s = np.linalg.solve(eye - slopes[:, k + 1], s)
-    solved = np.linalg.solve(first[..., :r], first[..., r:])
-    return shared - np.tensordot(first[..., r:-1], solved, ((0, 1), (0, 1))), solved
+    return Normal.of(gram, first)
