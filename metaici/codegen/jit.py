@@ -41,14 +41,14 @@ def _digest(module: str, seen: set[str]) -> str:
     return digest.hexdigest()
 
 
+def kernel(function: Callable[..., Any]) -> Any:
+    """As `jit`, for code that allocates nothing. Without reference counting it compiles far sooner."""
+    return jit(function, _nrt=False)
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """Compiled into the kernels that call it. It must allocate nothing, as it skips reference counting."""
     return extending.register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function)
-
-
-def part(function: Callable[..., Any]) -> Any:
-    """As `inner`, for code that allocates."""
-    return extending.register_jitable(**_OPTIONS)(function)
 
 
 def dense(array: np.ndarray) -> np.ndarray:

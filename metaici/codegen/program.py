@@ -10,7 +10,7 @@ from numba import types
 
 from metaici.codegen.cache import machine_code
 from metaici.codegen.graph import Graph, traced_graph
-from metaici.codegen.jit import dense, inner, intrinsic, jit
+from metaici.codegen.jit import dense, inner, intrinsic, kernel
 from metaici.codegen.llvm import LANES
 
 # A program's `layout`: its entry points, the number of slots, and then where each group of slots starts.
@@ -57,6 +57,10 @@ class Program:
             raise ValueError(f"Expected {self.graph.weights} weights; got {len(weights)}.")
         return np.concatenate([weights, self.constants])[None]
 
+    def slots(self) -> np.ndarray:
+        """Memory for the code to work in."""
+        return np.zeros((self.layout[SLOTS], LANES))
+
     def __call__(self, given: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
         """The (..., outputs) values. `given` has one row, or one for each row of the inputs."""
         rows, shape = self._rows(inputs)
@@ -67,14 +71,14 @@ class Program:
         if len(given) not in (1, len(rows)) or rows.shape[1] != self.graph.inputs:  # Compiled code checks no bounds.
             raise ValueError(f"Expected {self.graph.inputs} inputs, for {len(given)} systems; got shape {rows.shape}.")
         values = np.empty((len(rows), len(self.graph.outputs)))
-        evaluate(self.layout, given, rows, values, _NO_JACOBIAN)
+        evaluate(self.layout, self.slots(), given, rows, values, _NO_JACOBIAN)
         return values
 
     def jacobian(self, given: np.ndarray, *inputs: np.ndarray, of_weights: bool = False) -> np.ndarray:
         """d outputs / d variables, (..., outputs, variables); with `of_weights`, the weights' columns follow."""
         (rows, shape), graph = self._rows(inputs), self.graph
         slopes = np.empty((len(rows), len(graph.outputs), graph.variables + of_weights * graph.weights))
-        evaluate(self.layout, given, rows, _NO_VALUES, slopes)
+        evaluate(self.layout, self.slots(), given, rows, _NO_VALUES, slopes)
         return slopes.reshape(*shape, *slopes.shape[1:])
 
     def scan(self, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray) -> np.ndarray:
@@ -82,7 +86,7 @@ class Program:
         if x0.shape[1] + inputs.shape[2] != self.graph.inputs or len(x0) != len(inputs):
             raise ValueError(f"Expected {self.graph.inputs} channels in all; got shapes {x0.shape}, {inputs.shape}.")
         values = np.empty((*inputs.shape[:2], len(self.graph.outputs)))
-        iterate(self.layout, given, dense(x0), dense(inputs), values)
+        iterate(self.layout, self.slots(), given, dense(x0), dense(inputs), values)
         return values
 
     def _rows(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -126,10 +130,11 @@ def differentiate(layout: np.ndarray, slots: np.ndarray, output: int, of_weights
         call(layout[REVERSE_WEIGHTS], slots)
 
 
-@jit
-def evaluate(layout: np.ndarray, given: np.ndarray, rows: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> None:
+@kernel
+def evaluate(
+    layout: np.ndarray, slots: np.ndarray, given: np.ndarray, rows: np.ndarray, values: np.ndarray, slopes: np.ndarray
+) -> None:
     """Fill the (rows, outputs) values, and the (rows, outputs, columns) slopes, whichever is not empty."""
-    slots = np.empty((layout[SLOTS], LANES))
     outputs, gradient = slots[layout[OUTPUTS] :], slots[layout[GRADIENT] :]
     for first in range(0, len(rows), LANES):
         if not first or len(given) > 1:
@@ -151,11 +156,12 @@ def evaluate(layout: np.ndarray, given: np.ndarray, rows: np.ndarray, values: np
                     target[j] = gradient[j, lane]
 
 
-@jit
-def iterate(layout: np.ndarray, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray, values: np.ndarray) -> None:
+@kernel
+def iterate(
+    layout: np.ndarray, slots: np.ndarray, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray, values: np.ndarray
+) -> None:
     """values[w, t] = f(x, inputs[w, t]), where x is x0[w] at first, and then the first entries of the last values."""
-    slots, n = np.zeros((layout[SLOTS], LANES)), x0.shape[1]
-    outputs = slots[layout[OUTPUTS] :]
+    outputs, n = slots[layout[OUTPUTS] :], x0.shape[1]
     prepare(layout, slots, given, 0)
     for first in range(0, len(x0), LANES):
         live = min(LANES, len(x0) - first)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from metaici.codegen.jit import inner, jit
+from metaici.codegen.jit import inner, kernel
 from metaici.codegen.llvm import LANES
-from metaici.codegen.program import FORWARD, OUTPUTS, SLOTS, call, prepare
+from metaici.codegen.program import FORWARD, OUTPUTS, call, prepare
 
 
 @inner
@@ -23,9 +23,10 @@ def _get(slots: np.ndarray, at: int, array: np.ndarray, first: int, t: int) -> N
             array[first + lane, t, i] = slots[at + i, lane]
 
 
-@jit
+@kernel
 def close_loop(
     layouts: np.ndarray,
+    work: tuple[np.ndarray, np.ndarray, np.ndarray],
     given: tuple[np.ndarray, np.ndarray, np.ndarray],
     outside: np.ndarray,
     closed: np.ndarray,
@@ -37,12 +38,11 @@ def close_loop(
 ) -> None:
     """y[t] = output(x[t]),  (xc[t+1], u[t]) = law(xc[t], y[t], outside[t]),  x[t+1] = step(x[t], u[t - dead_times]).
 
-    `layouts` and `given` are those of the programs output, law and step. x and xc come with their first rows. u has
-    the inputs from before the start ahead of its own rows, and keeps its value in those that are not `closed`.
+    `layouts`, `work` and `given` are those of the programs output, law and step. x and xc come with their first rows.
+    u has the inputs from before the start ahead of its own rows, and keeps its value in those that are not `closed`.
     """
     (runs, steps), n, nc, past = closed.shape, x.shape[2], xc.shape[2], u.shape[1] - closed.shape[1]
-    work = np.zeros((3, layouts[:, SLOTS].max(), LANES))
-    output, law, step = work[0], work[1], work[2]
+    output, law, step = work
     for i in range(3):
         prepare(layouts[i], work[i], given[i], 0)
     for first in range(0, runs, LANES):
@@ -82,7 +82,7 @@ def _combine(target: np.ndarray, slopes: np.ndarray, rows: np.ndarray, first: in
                 target[p] += factor * source[p]
 
 
-@jit
+@kernel
 def propagate(
     output: np.ndarray,
     law: np.ndarray,
@@ -93,6 +93,7 @@ def propagate(
     free: int,
     carry: np.ndarray,
     queue: np.ndarray,
+    fresh: np.ndarray,
     result: np.ndarray,
 ) -> None:
     """dy = H dx,  (dxc+, du) = L (dxc, dy),  dx+ = F (dx, du[t - dead_times]): the chain rule along N runs.
@@ -100,10 +101,10 @@ def propagate(
     H, L and F are the (N, T, rows, columns) Jacobians `output`, `law` and `step`, from time `start` on. Any further
     columns of H and F are in the weights. `result`, (N, T, channels, columns), gets `weight` times (dy, du). `carry`
     holds the rows (dx, acting du, dxc, dy), and `queue` a ring of du; both are kept for the times that follow.
+    `fresh` is room for (dx+, dxc+).
     """
     n, ny, nu = step.shape[2], output.shape[2], len(dead_times)
     nc, ring = law.shape[2] - nu, queue.shape[1]
-    fresh = np.empty((n + nc, carry.shape[2]))
     for w in range(len(carry)):
         rows, at_y = carry[w], n + nu + nc
         for t in range(output.shape[1]):

@@ -164,10 +164,10 @@ def _run_compiled(plant: Compiled, x0: np.ndarray, drive: Drive) -> Trajectory |
     x[:, 0], xc[:, 0] = x0, drive.xc0
     u = np.concatenate([drive.forced[:, :0] if drive.past is None else drive.past, drive.forced], axis=1)
     u, outside = np.ascontiguousarray(u), np.ascontiguousarray(np.concatenate([drive.setpoint, drive.r], axis=2))
-    layouts = np.array([output.layout, law.layout, step.layout])
+    layouts, work = np.array([output.layout, law.layout, step.layout]), (output.slots(), law.slots(), step.slots())
     given = output.given(plant.theta), law.given(), step.given(plant.theta)
     dead_times = np.zeros(nu, int) if drive.dead_times is None else drive.dead_times
-    kernels.close_loop(layouts, given, outside, np.array(drive.closed), dead_times, x, xc, y, u)
+    kernels.close_loop(layouts, work, given, outside, np.array(drive.closed), dead_times, x, xc, y, u)
     return Trajectory(y, u[:, -steps:], x, xc)
 
 

@@ -36,7 +36,7 @@ def sensitivities(
     nu = 0 if drive.controller is None else run.u.shape[2]
     dead_times = np.zeros(nu, int) if drive.dead_times is None else drive.dead_times[:nu]
     carry, queue = np.zeros((runs, n + nu + nc + ny, width)), np.zeros((runs, dead_times.max(initial=0) + 1, nu, width))
-    carry[:, :free, :free] = np.eye(free)
+    carry[:, :free, :free], fresh = np.eye(free), np.empty((n + nc, width))
     if y0 is not None and of_weights:
         first = system.jacobian("init", y0, of_weights=True, device=device)
         carry[:, :n, : first.shape[2]] = first
@@ -51,7 +51,7 @@ def sensitivities(
             step = np.concatenate([step[..., :n], step[..., n + run.u.shape[2] :]], axis=-1)
         result = np.empty((runs, output.shape[1], weight.shape[2], width + 1))
         law = _controller_jacobians(drive, run, moves)
-        propagate(output, law, step, dead_times, dense(weight[:, rows]), start, free, carry, queue, result)
+        propagate(output, law, step, dead_times, dense(weight[:, rows]), start, free, carry, queue, fresh, result)
         yield rows, result
 
 
