@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
-import scipy.signal
 
 from closedloop_envs.controllers import PID, Cascade
 from closedloop_envs.controllers.pid import dead_zone
+from metaici._util.filters import low_pass
 from metaici.data.arrays import bridge_gaps
 from metaici.data.least_squares import REJECTED, LeastSquares, solve
 from metaici.data.replay import replay
@@ -375,7 +375,7 @@ def _lag(signal: np.ndarray, rows: float) -> np.ndarray:
     """Behind a first-order filter of that many rows, which starts at the first value."""
     if not rows:
         return signal
-    return signal[0] + scipy.signal.lfilter([1.0], [1 + rows, -rows], signal - signal[0], axis=0)
+    return signal[0] + low_pass(signal - signal[0], rows / (1 + rows)) / (1 + rows)
 
 
 def _rms(errors: np.ndarray) -> float:
