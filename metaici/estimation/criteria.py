@@ -1,10 +1,11 @@
 """Choosing between the two criteria, and so the whole estimator for one plant.
 
 The prediction error is efficient if its model is adequate. The simulation error needs the exact controller and suffers
-under slow loads, but stays right if the model class is too poor. So the first is used unless its residuals fail their
-tests, and the second then simulates the data better than chance allows: a specification test after Hausman.
+under slow loads, but stays right if the model class is too poor. So the first is used unless a test finds fault with it,
+and the second then simulates the data better than chance allows: a specification test after Hausman.
 """
 
+import contextlib
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -14,8 +15,8 @@ from metaici.estimation.diagnostics import controllers_are_exact, hidden_feedbac
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
-from metaici.estimation.search import Choice, Search
-from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, with_best_decay
+from metaici.estimation.search import Choice, Search, choose
+from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import best_predictor, follow, start_simulation, train
 from metaici.estimation.windows import Table
 from metaici.operators.state_space import StateSpace
@@ -25,6 +26,8 @@ P = TypeVar("P", bound=Point)
 
 # A residual test fails below this p-value.
 LEVEL = 0.01
+# Simulation errors that amount to fewer independent samples than this are mostly a slow load.
+MANY = 35
 
 
 class Selection(NamedTuple):
@@ -43,39 +46,73 @@ class Selection(NamedTuple):
 
 def select(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:
     """The model of one task, from the operator's `first` weights."""
-    searches, predicted = isinstance(first.operator, StateSpace), None
+    if not isinstance(first.operator, StateSpace):
+        return _select_criterion(first, table, device, progress)
+    search, found = Search.of(first, table, seed, True), []
     if can_predict(table):
-        try:
-            predicted = _predict(first, table, seed, device, progress.part(0, 0.4))
-        except FitError:
-            if not controllers_are_exact(table):
-                raise
-        else:
-            if not worth_simulating(predicted.choice.fit):
-                return predicted
-    try:
-        if searches:
-            linears = predicted.search.linears if predicted and predicted.search else []
-            search = Search.of(first, table, seed, False, tuple(fit.result for fit in linears))
-            simulated = Selection(search.best(progress.part(0.4, 1)), search)
-        else:
-            starts = [first, *([predicted.choice.fit.weights[0]] if predicted else [])]
-            fit = best_of(train(start_simulation(start, table, device), 50, progress.part(0.4, 1)) for start in starts)
-            simulated = Selection(Choice(fit, fit), None)
-    except FitError:
-        if predicted is None:
-            raise
-        return predicted
-    return simulated if predicted is None or simulation_wins(simulated.choice.fit, predicted.choice.fit) else predicted
+        with contextlib.suppress(*[FitError] * controllers_are_exact(table)):
+            found = search.try_orders(False, progress.part(0, 0.25))
+    simulated = None
+    if not found or _may_simulate_better((predicted := choose(found)).fit):
+        other = Search.of(first, table, seed, False, tuple(fit.result for fit in search.linears))
+        with contextlib.suppress(*[FitError] * bool(found)):
+            candidates = other.try_input_features(
+                other.try_orders(True, progress.part(0.25, 0.7)), progress.part(0.7, 0.8)
+            )
+            simulated = Selection(choose(candidates), other)
+        if simulated and not found:
+            return simulated
+        if (
+            simulated
+            and _independent(simulated.choice.fit) > 4 * MANY
+            and simulation_wins(simulated.choice.fit, predicted.fit)
+        ):
+            return simulated
+    if (layered := search.try_layers(found, progress.part(0.8, 1))) is not found:
+        predicted = choose(layered)
+    return (
+        simulated
+        if simulated and simulation_wins(simulated.choice.fit, predicted.fit)
+        else Selection(predicted, search)
+    )
 
 
-def _predict(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:
-    if isinstance(first.operator, StateSpace):
-        search = Search.of(first, table, seed, True)
-        return Selection(search.best(progress), search)
-    fit = Fit(first, Single.at(first), [best_predictor(first, table, True, device)])
-    fit = with_best_decay(train(fit, 50, progress))
+def _select_criterion(first: Weights, table: Table, device: str, progress: Progress) -> Selection:
+    """For an operator whose structure is given."""
+    fit, starts = None, [first]
+    if can_predict(table):
+        fit = Fit(first, Single.at(first), [best_predictor(first, table, True, device)])
+        fit = with_best_decay(train(fit, 50, progress.part(0, 0.4)))
+        starts = starts if fit.diverged else [fit.weights[0], first]
+    if fit is None or can_simulate(fit):
+        simulated = train(start_simulation(starts[0], table, device), 50, progress.part(0.4, 1))
+        if len(starts) > 1 and not is_white(simulated) and fit and min(residual_tests(fit)) < LEVEL:
+            simulated = best_of([simulated, train(start_simulation(first, table, device), 50)])
+        fit = simulated if fit is None or simulation_wins(simulated, fit) else fit
     return Selection(Choice(fit, fit), None)
+
+
+def _independent(fit: Fit) -> float:
+    return fit.residuals.counts.max() / fit.residuals.correlation_time
+
+
+def _may_simulate_better(predicted: Fit) -> bool:
+    """Whether the innovations fail their tests, or a few steps on the simulation error show a fault that is no load.
+
+    A predictor can take friction for a load, and sensor noise can hide from it what a simulation shows plainly.
+    """
+    if not can_simulate(predicted):
+        return False
+    if predicted.diverged or min(residual_tests(predicted)) < LEVEL or (rival := _simulation_of(predicted)).diverged:
+        return True
+    better = rival.minimise(4, 1e-2)
+    return advantage(better, rival, old_is_free=True) > 0 or (_independent(better) > MANY and not is_white(better))
+
+
+def _simulation_of(predicted: Fit) -> Fit[Single]:
+    """The plant of a prediction-error fit as it is, on the simulation error."""
+    problem = predicted.problems[0]
+    return follow(predicted.result.with_noise_model(None), problem.table, problem.device, predicted.residuals.variance)
 
 
 def can_simulate(predicted: Fit) -> bool:
@@ -83,18 +120,9 @@ def can_simulate(predicted: Fit) -> bool:
     return controllers_are_exact(predicted.problems[0].table) and (predicted.diverged or not hidden_feedback(predicted))
 
 
-def worth_simulating(predicted: Fit) -> bool:
-    """Whether the simulation error may do better than this prediction-error fit."""
-    return (predicted.diverged or min(residual_tests(predicted)) < LEVEL) and can_simulate(predicted)
-
-
 def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
     """Whether the plant that was fitted to the simulation error lowers it by more than fitting to noise would."""
-    if predicted.diverged:
-        return True
-    problem = predicted.problems[0]
-    rival = follow(predicted.result.with_noise_model(None), problem.table, problem.device)
-    return advantage(simulated, rival, old_is_free=True) > 0
+    return predicted.diverged or advantage(simulated, _simulation_of(predicted), old_is_free=True) > 0
 
 
 def is_better(new: Fit, old: Fit) -> bool:

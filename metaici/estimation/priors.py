@@ -47,10 +47,6 @@ class GaussianPrior:
         """The share of each parameter that the data determine, given their Gauss-Newton matrix."""
         return _determined(information * np.outer(self.std, self.std))
 
-    def unknowns(self, information: np.ndarray) -> np.ndarray:
-        """As `determined`, but a parameter with a learned width stands for two unknowns."""
-        return self.determined(information) * (1 + (self.group > 0))
-
     def reweight(self, square: np.ndarray, information: np.ndarray) -> "GaussianPrior":
         """std^2 = square / (the share of it that the data determine), for each parameter (ARD, by MacKay's rule).
 
@@ -99,7 +95,7 @@ class Single:
         return replace(self, prior=self.prior.reweight((self.theta - self.prior.mean) ** 2, normals[0].matrix))
 
     def freedom(self, normals: list[Normal]) -> float:
-        return float(self.prior.unknowns(normals[0].matrix).sum())
+        return float(self.prior.determined(normals[0].matrix).sum())
 
 
 @dataclass(frozen=True, eq=False)

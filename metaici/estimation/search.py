@@ -26,6 +26,8 @@ from metaici.operators.weights import Weights
 RK4_REACH = 1.2
 # With fewer rows than this, no criterion can vouch for a tanh layer.
 FEWEST_FOR_TANH = 32
+# A tanh layer may stand in for a state that lowers the log rms error by less than this.
+NEAR = 0.2
 # How many least-squares estimates of each order are refined.
 REFINED = 3
 
@@ -60,21 +62,29 @@ class Search:
         form = Weights(blank, {}, first.constants, traced=first.traced)
         return cls(cast(StateSpace, first.operator), form, table, seed, predicted, hints)
 
-    def best(self, progress: Progress) -> Choice:
-        """The chosen model. One whose loop runs away past the data is chosen only if all do."""
-        found = self.try_orders(progress.part(0, 0.8))
-        if self.wanted.input_features is None and self.wanted.features != 0:
-            progress.report(0.8, "nonlinear input")
-            # A plant whose input is nonlinear may need fewer states than it seemed to.
+    def try_layers(self, found: list[Choice], progress: Progress) -> list[Choice]:
+        """Those that `try_orders` found without tanh layers, and the best with one, and that with a state less."""
+        best = _best(found).linear
+        if not self.may_bend(best, self.wanted.input_features is not False):
+            return found
+        for fewer in range(2):
+            parents = [fit for fit in self.linears if fit.problems[0].order == best.problems[0].order - fewer]
+            found = found + self.nonlinear(
+                parents, bool(self.wanted.input_features), progress.part(fewer / 3, (fewer + 1) / 3)
+            )
+        return self.try_input_features(found, progress.part(2 / 3, 1))
+
+    def try_input_features(self, found: list[Choice], progress: Progress) -> list[Choice]:
+        """These, and the best with u in its tanh layer. Such a plant may need a state less, or another dead time."""
+        if self.wanted.input_features is None:
+            progress.report(0, "nonlinear input")
             best = _best(found).linear
             fewer = [fit for fit in self.linears if fit.problems[0].order == best.problems[0].order - 1]
-            found += self.nonlinear([best, *fewer[-1:]], True, progress.part(0.8, 0.95))
-        if (chosen := _best(found)).fit is not chosen.linear:
-            found.append(chosen._replace(fit=DeadTimeSearch(chosen.fit, self.longest_dead_time).climb()))
-        first = _best(found)
-        while found and runs_away((chosen := _best(found)).fit):
-            found = [choice for choice in found if choice.fit is not chosen.fit]
-        return chosen if found else first
+            near = [fit for fit in fewer[-1:] if fit.residuals.size < best.residuals.size + NEAR]
+            found = found + self.nonlinear([best, *near], True, progress)
+        if (chosen := _best(found)).fit is chosen.linear:
+            return found
+        return [*found, chosen._replace(fit=DeadTimeSearch(chosen.fit, self.longest_dead_time).climb())]
 
     def orders(self) -> list[int]:
         """Those that may be tried."""
@@ -89,8 +99,11 @@ class Search:
         """An eighth of a typical episode, or 0 if the dead times are given."""
         return int(np.average(self.table.steps, weights=self.table.steps) // 8) * (self.wanted.delay is None)
 
-    def try_orders(self, progress: Progress) -> list[Choice]:
-        """The plants of each order, until further states stop paying. The linear ones go into `linears` too."""
+    def try_orders(self, layers: bool, progress: Progress) -> list[Choice]:
+        """The plants of each order, until further states stop paying; without `layers`, only linear ones.
+
+        The linear ones go into `linears` too.
+        """
         orders, misses = self.orders(), 0
         found: list[Choice] = []
         for i, order in enumerate(orders):
@@ -100,7 +113,7 @@ class Search:
                 continue
             new = [] if self.wanted.features else [Choice(self.plain(fit), fit) for fit in fits]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
-            if self.wanted.features or not found or advantage(fits[-1], best_of(self.linears)) > 0:
+            if self.wanted.features or (layers and (not found or advantage(fits[-1], best_of(self.linears)) > 0)):
                 new += self.nonlinear(fits, bool(self.wanted.input_features), part.part(0.3, 1))
             self.linears.extend(fits)
             best = _best(found := found + new)
@@ -200,20 +213,20 @@ class Search:
             return bool(self.wanted.features)
         if not is_white(linear):
             return True
-        fit = self.start_layer(linear, "euler", FEATURES, input_features, False, short=False)
-        (normal,) = normals = fit.normals()
+        weights = self.with_layer(linear, "euler", FEATURES, input_features, False)
+        fit = Fit(weights, Single.at(weights), linear.problems)
+        (normal,) = normals = fit.normals(linear.weighting)
         if not fit.usable(normals):
             return False
         step = fit.point.step(normals, 1e-9)
         gain = normal.gain(step.theta - fit.point.theta, 0.0) + fit.point.penalty - step.penalty
-        return gain / max(1.0, linear.residuals.bursts.max() / 2) > 10 + 1.5 * (
-            fit.point.freedom(normals) - linear.freedom
-        )
+        unknowns = fit.point.freedom(normals) - linear.freedom
+        return gain / max(1.0, linear.residuals.bursts.max() / 2) > 10 + 3 * unknowns
 
     def nonlinear(self, linears: list[Fit[Single]], input_features: bool, progress: Progress) -> list[Choice]:
         """These plants with a tanh layer; also with the outputs' rates as the hidden states, if there are as many."""
         found = []
-        for linear in linears if self.may_bend(best_of(linears), input_features) else ():
+        for linear in linears if linears and self.may_bend(best_of(linears), input_features) else ():
             forms = [(method, False) for method in self.methods(linear)]
             if self.wanted.rates is None and self.suits_rates(linear) and not input_features:
                 forms.append((forms[0][0], True))
@@ -238,23 +251,31 @@ class Search:
         if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
-        rates = bool(rates or self.wanted.rates) and self.suits_rates(linear)
+        rates = rates and self.suits_rates(linear)
         matrices = starts.in_rates(matrices) if rates else matrices
         weights = starts.with_linear_part(linear.result, matrices, self.seed, rates=rates, **settings)
         return starts.restrain(weights, starts.growth(linear.weights[0])) if features else weights
 
     def start_layer(
-        self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool, short: bool = True
+        self, linear: Fit[Single], method: str, features: int, input_features: bool, rates: bool
     ) -> Fit[Single]:
-        """A fit from `with_layer`. If `short`, a simulation goes back to its shortest windows."""
-        weights = self.with_layer(linear, method, features, input_features, rates)
+        """A fit from `with_layer`. A simulation goes back to its shortest windows."""
+        weights = self.with_layer(linear, method, features, input_features, bool(rates or self.wanted.rates))
         if weights.fixed.any():  # The hidden states have a new meaning, so their old values do not serve.
             if not self.predicted:
                 return start_simulation(weights, self.table)
             return Fit(weights, Single.at(weights), [best_predictor(weights, self.table)])
-        if self.predicted or not short:
+        if self.predicted:
             return Fit(weights, Single.at(weights), linear.problems)
         return Fit(weights, Single.at(weights), linear.recut(window_lengths(weights, self.table)[0]).problems).settle()
+
+
+def choose(found: list[Choice]) -> Choice:
+    """The best. One whose loop runs away past the data is chosen only if all do."""
+    first = _best(found)
+    while found and runs_away((chosen := _best(found)).fit):
+        found = [choice for choice in found if choice.fit is not chosen.fit]
+    return chosen if found else first
 
 
 def _best(choices: list[Choice]) -> Choice:

@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Fit)
 PLAUSIBLE = 8.0
 # Coloured errors are partly the model's own misfit, which more data do not average out. Beyond about this many
 # samples, any gain at all would otherwise pass for evidence.
-MOST_SAMPLES = 2000
+MOST_SAMPLES = 500
 
 
 def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
@@ -34,11 +34,12 @@ def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
     a, b = (fit.residuals_after(max(_longest_dead_time(new), _longest_dead_time(old))) for fit in (new, old))
     ny, time = new.problems[0].table.y.shape[1], (a.correlation_time * b.correlation_time) ** 0.5
     samples = 1 / (time / max(a.counts[:ny].sum(), 1) + (1 - 1 / time) / MOST_SAMPLES)
-    # A tanh layer can learn a few steps of a load by heart, and their bursts of errors are then most of its gain.
+    gain = 2 * samples * (b.size - a.size)
     layers = [bool(getattr(fit.form.operator, "features", 0)) for fit in (new, old)]
-    bursts = min(a.bursts[:ny].mean(), b.bursts[:ny].mean()) / time if layers[0] != layers[1] else 1.0
-    prices = _price(new, samples, new.freedom), _price(old, samples, 0.0 if old_is_free else old.freedom)
-    return float(2 * samples * (b.size - a.size) / max(bursts, 1.0) - prices[0] + prices[1])
+    if layers[0] != layers[1] and isinstance(new.problems[0], PredictionError):
+        # A predictor's tanh layer can learn a few steps of a load by heart, whose bursts are then most of its gain.
+        gain /= 2 * max(min(a.bursts[:ny].mean(), b.bursts[:ny].mean()) / time, 1.0)
+    return float(gain - _price(new, samples, new.freedom) + _price(old, samples, 0.0 if old_is_free else old.freedom))
 
 
 def _longest_dead_time(fit: Fit) -> int:

@@ -83,7 +83,7 @@ class Family:
         return replace(self, prior=self.prior.reweight(self._square, information))
 
     def freedom(self, normals: list[Normal]) -> float:
-        determined = self.prior.unknowns(self.ranks.sum(sum(normal.matrix for normal in normals)))
+        determined = self.prior.determined(self.ranks.sum(sum(normal.matrix for normal in normals)))
         return float(determined.sum() + self.size * (determined[self.adaptable].sum() + self.ranks.tasks - self.size))
 
     def standardise(self) -> "Family":

@@ -40,22 +40,29 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     if not isinstance(first.operator, StateSpace):
         return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress)
 
-    # In one source a spare state can pass by soaking up disturbances. All of them together show that up.
-    distinct = {_shape(probe).order: probe for probe in (probes[0], probes[(len(probes) - 1) // 2])}
-    found = []
-    for i, probe in enumerate(distinct.values()):
-        part, search = progress.part(i / len(distinct), (i + 1) / len(distinct)), cast(Search, probe.search)
-        own = replace(growth, dead_times=_dead_times(probe, probes, tasks))
+    # In one source a spare state can pass by soaking up misfit. All of them together show that up, so the orders are
+    # tried upwards: from the lowest that a source chose, or that of a mechanism, to one more than the median.
+    probe, ny = probes[(len(probes) - 1) // 2], tasks[0][0].ny
+    search, orders = cast(Search, probe.search), [len(each.choice.linear.form.params["A"]) for each in probes]
+    highest, found = orders[(len(probes) - 1) // 2] + (not _most(probes, "features")), []
+    for order in (
+        order for order in search.orders() if min(orders[0], 2 * ny) <= order <= highest or search.wanted.order
+    ):
+        part = progress.part(1 - 0.5 ** len(found), 1 - 0.5 ** (len(found) + 1))
+        linears = [fit for fit in search.linears if len(fit.form.params["A"]) == order] or search.linear(order, None)
+        if not linears:
+            continue
+        linear = (
+            probe.choice.linear if probe.choice.linear in linears else linears[0 if _most(probes, "features") else -1]
+        )
+        own, new = replace(growth, dead_times=_dead_times(search, linear, probes, tasks)), []
         # Plants far apart agree on what their hidden states mean only if those are rates.
-        for rates in (True, False)[search.wanted.rates is not None or not search.suits_rates(probe.choice.linear) :]:
-            found.append(_family(own, search, probe.choice.linear, probes, rates, part))
-            if is_white(found[-1]) and not predicted:
-                return best_of(found)
-    # The sources together may show a state that is too faint in any one of them.
-    best, linear = best_of(found), probe.choice.linear
-    order = len(linear.form.params["A"]) + 1
-    if not (is_white(best) or best.form.params["V"].size) and order in search.orders():
-        found += [_family(own, search, fit, probes, False, SILENT) for fit in search.linear(order, linear)[-1:]]
+        for rates in (True, False)[search.wanted.rates is not None or not search.suits_rates(linear) :]:
+            new.append(_family(own, search, linear, probes, rates, part))
+            if is_white(new[-1]) and not predicted:
+                return best_of(found + new)
+        if (best := best_of(found := found + new)) not in new or (is_white(best) and order >= max(orders)):
+            break
     return best_of(found)
 
 
@@ -63,12 +70,13 @@ def _family(
     growth: Growth, search: Search, linear: Fit[Single], probes: list[Selection], rates: bool, progress: Progress
 ) -> Fit[Family]:
     """From this linear plant. It has a tanh layer if that has the advantage."""
-    inputs = 2 * sum(bool(_shape(probe).input_features) for probe in probes) > len(probes)
-    bends = 2 * sum(bool(_shape(probe).features) for probe in probes) > len(probes)
+    inputs, bends = _most(probes, "input_features"), _most(probes, "features")
 
     def form(features: int) -> Weights:
         method = search.methods(linear)[0]
-        return search.with_layer(linear, method, features, bool(features and inputs), rates).with_noise_model(None)
+        return search.with_layer(
+            linear, method, features, bool(features and inputs), rates or bool(search.wanted.rates)
+        ).with_noise_model(None)
 
     plain = growth.linear(form(0), progress.part(0, 0.45))
     plain = plain if bends else growth.or_in_stages(plain, form(0))
@@ -77,13 +85,16 @@ def _family(
     start = form(search.wanted.features or FEATURES)
     layered = growth.with_layer(plain, start, progress.part(0.45, 1))
     # Only if a source alone was fitted far better is it worth a second try.
-    if layered.diverged or layered.residuals.excess(probes[0].choice.fit.residuals.variance) > 1.35:
+    if (
+        layered.diverged
+        or layered.residuals.excess(np.max([p.choice.fit.residuals.variance for p in probes], axis=0)) > 1.35
+    ):
         layered = growth.or_in_stages(layered, start)
     return layered if search.wanted.features else best_of([plain, layered])
 
 
-def _shape(probe: Selection) -> StateSpace:
-    return cast(StateSpace, probe.choice.fit.form.operator)
+def _most(probes: list[Selection], setting: str) -> bool:
+    return 2 * sum(bool(getattr(probe.choice.fit.form.operator, setting)) for probe in probes) > len(probes)
 
 
 def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Selection]:
@@ -121,17 +132,18 @@ def _needs_prediction(probes: list[Selection], tasks: list[list[Episode]], job: 
     return not exact or 2 * loaded > len(probes) or not all(map(can_simulate, fits))
 
 
-def _dead_times(probe: Selection, probes: list[Selection], tasks: list[list[Episode]]) -> list[np.ndarray]:
-    """Each source's, from its own linear plant of the probe's order. Nonlinear plants that nearly agree share one."""
-    search, seen = cast(Search, probe.search), np.array([each.choice.fit.problems[0].dead_times for each in probes])
-    usual = np.quantile(seen, 0.5, axis=0, method="lower")
-    linear = not any(_shape(each).features for each in probes)
-    if search.wanted.delay is not None or not (np.ptp(seen, axis=0).max() > 2 or (linear and seen.any())):
-        return [usual] * len(tasks)
+def _dead_times(
+    search: Search, linear: Fit[Single], probes: list[Selection], tasks: list[list[Episode]]
+) -> list[np.ndarray]:
+    """Each source's, from its own linear plant of this order. Nonlinear plants that nearly agree share one."""
+    seen = np.array([probe.choice.fit.problems[0].dead_times for probe in probes])
+    usual, bends = np.quantile(seen, 0.5, axis=0, method="lower"), _most(probes, "features")
+    if search.wanted.delay is not None or not (np.ptp(seen, axis=0).max() > 2 or (seen.any() and not bends)):
+        return [np.minimum(usual, linear.problems[0].dead_times)] * len(tasks)
 
     def own(task: list[Episode]) -> np.ndarray:
         table = Table.of(excerpt(task, PROBE_ROWS))
-        fits = replace(search, table=table, hints=()).linear(len(probe.choice.linear.form.params["A"]), None)
+        fits = replace(search, table=table, hints=()).linear(len(linear.form.params["A"]), None)
         return fits[-1].problems[0].dead_times if fits else usual
 
     return spread(own, tasks)
