@@ -54,7 +54,8 @@ def select(first: Weights, table: Table, seed: int, device: str, progress: Progr
             found = search.try_orders(False, progress.part(0, 0.25))
     simulated = None
     if not found or _may_simulate_better((predicted := choose(found)).fit):
-        other = Search.of(first, table, seed, False, tuple(fit.result for fit in search.linears))
+        hints = sorted(search.linears, key=lambda fit: fit is not predicted.linear)
+        other = Search.of(first, table, seed, False, tuple(fit.result for fit in hints))
         with contextlib.suppress(*[FitError] * bool(found)):
             candidates = other.try_input_features(
                 other.try_orders(True, progress.part(0.25, 0.7)), progress.part(0.7, 0.8)

@@ -29,7 +29,7 @@ FEWEST_FOR_TANH = 32
 # A tanh layer may stand in for a state that lowers the log rms error by less than this.
 NEAR = 0.2
 # How many least-squares estimates of each order are refined.
-REFINED = 3
+REFINED = 2
 
 
 class Choice(NamedTuple):
@@ -44,7 +44,7 @@ class Search:
     """The search for one task. Settings that `wanted` fixes are not searched.
 
     predicted: whether the criterion is the prediction error, or else the simulation error.
-    hints: linear plants that the other criterion found, as further starts.
+    hints: linear plants that the other criterion found, as further starts; its best one first.
     """
 
     wanted: StateSpace
@@ -104,7 +104,7 @@ class Search:
 
         The linear ones go into `linears` too.
         """
-        orders, misses = self.orders(), 0
+        orders, ny, misses = self.orders(), self.table.y.shape[1], 0
         found: list[Choice] = []
         for i, order in enumerate(orders):
             part = progress.part(i / len(orders), (i + 1) / len(orders))
@@ -121,7 +121,8 @@ class Search:
             # An output may need a state that shows its worth only once the others have theirs. White innovations
             # say little of the plant, but a white simulation error leaves nothing to explain.
             white = is_white(best.fit)
-            if misses >= max(self.table.y.shape[1], 2 - white) or (white and not self.predicted):
+            patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else max(ny, 2 - white)
+            if misses >= patience or (white and not self.predicted):
                 break
         if not found:
             raise FitError(
@@ -137,12 +138,13 @@ class Search:
         least = self.wanted.dead_times(self.table.u.shape[1])
         estimates = self.estimates(order)
         undelayed = [estimate for estimate in estimates if (estimate.dead_times == least).all()]
-        picks = [*_distinct(estimates)[: REFINED if self.predicted else 1], *undelayed[: 1 if self.predicted else 2]]
+        hints = [hint for hint in dict.fromkeys(self.hints) if len(hint.params["A"]) == order]
+        picks = [*_distinct(estimates)[: REFINED if self.predicted else int(not hints)], *undelayed[:1]]
         fits = [self.start(estimate) for estimate in {id(estimate): estimate for estimate in picks}.values()]
-        fits += [start_simulation(hint, self.table) for hint in self.hints if len(hint.params["A"]) == order]
+        fits += [start_simulation(hint, self.table) for hint in hints]
         if lower is not None:
             fast = min(3.0, 0.5 / float(self.form.constants["h"]))
-            fits += [self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted else 2]]
+            fits += [self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted or hints else 2]]
         fits = [fit for fit in (train(fit, 8 if self.predicted else 25) for fit in fits) if not fit.diverged]
         if not fits:
             return []
@@ -151,7 +153,7 @@ class Search:
         # Nonlinearity can pass for dead time.
         plain = [fit for fit in fits if (fit.problems[0].dead_times == least).all()]
         kept = [best_of(plain), best] if plain and (best.problems[0].dead_times != least).any() else [best]
-        return [self.whiten(fit.minimise(60, 1e-4) if fit is best and not self.predicted else fit) for fit in kept]
+        return [self.whiten(fit) for fit in kept]
 
     def estimates(self, order: int) -> list[arx.Estimate]:
         """By least squares, the best first."""

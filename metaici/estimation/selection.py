@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Fit)
 # Structures whose -2 log evidence is within this of the best share the posterior.
 PLAUSIBLE = 8.0
 # Coloured errors are partly the model's own misfit, which more data do not average out. Beyond about this many
-# samples, any gain at all would otherwise pass for evidence.
+# samples of a plant, any gain at all would otherwise pass for evidence.
 MOST_SAMPLES = 500
 
 
@@ -33,7 +33,7 @@ def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
         return -np.inf if new.diverged else np.inf
     a, b = (fit.residuals_after(max(_longest_dead_time(new), _longest_dead_time(old))) for fit in (new, old))
     ny, time = new.problems[0].table.y.shape[1], (a.correlation_time * b.correlation_time) ** 0.5
-    samples = 1 / (time / max(a.counts[:ny].sum(), 1) + (1 - 1 / time) / MOST_SAMPLES)
+    samples = 1 / (time / max(a.counts[:ny].sum(), 1) + (1 - 1 / time) / (MOST_SAMPLES * new.ranks.tasks))
     gain = 2 * samples * (b.size - a.size)
     layers = [bool(getattr(fit.form.operator, "features", 0)) for fit in (new, old)]
     if layers[0] != layers[1] and isinstance(new.problems[0], PredictionError):
@@ -52,6 +52,9 @@ def _price(fit: Fit, samples: float, freedom: float) -> float:
     own = sum(np.array([p.own_freedom, p.starts.size, len(p.starts), p.start_cost(w)]) for p, w in pairs)
     unknowns, starts, windows, exact = fit.ranks.sum(own)
     delays = np.count_nonzero(fit.ranks.gather([fit.problems[0].dead_times])[0])
+    # A layer that sees u extrapolates worse, so its weights on u are paid for whether the data determine them or not.
+    operator, nu = fit.form.operator, len(fit.problems[0].dead_times)
+    unknowns += getattr(operator, "features", 0) * nu * bool(getattr(operator, "input_features", False))
     each, each_start = 2 * np.log(np.log(np.maximum([samples, samples / windows], np.e**np.e)))
     return (freedom + unknowns + delays) * each + max(starts * each_start, exact)
 
@@ -91,7 +94,9 @@ class DeadTimeSearch:
         dead_times[channel] = np.clip(dead_times[channel] + change, 0, self.longest)
         if (key := tuple(dead_times)) not in self.tried:
             moved = near.recut(dead_times=dead_times).settle(near.weighting, 1)
-            self.tried[key] = moved if moved.diverged else moved.minimise(8, moved.tolerance)
+            moved = moved if moved.diverged else moved.minimise(2, moved.tolerance)
+            promising = advantage(moved, self.best) > -4 * PLAUSIBLE
+            self.tried[key] = moved.minimise(6, moved.tolerance) if promising else moved
         return None if self.tried[key] is near else self.tried[key]
 
     def climb(self, stride: int | None = None) -> Fit:

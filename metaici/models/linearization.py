@@ -58,6 +58,15 @@ def linear_plant(model: LearnedPlant, y: ArrayLike | None = None, near: LinearPl
     return LinearPlant(a, b, c, np.resize(dead_times, model.nu), x, u)
 
 
+def mean_linear_plant(model: LearnedPlant) -> LinearPlant:
+    """With its Jacobians averaged over states from all the data. Under friction, that says more than a point of rest."""
+    (core, dead_times), profile = split_delay(model.plant), model.profile
+    n = len(profile.state_scale) - dead_times.max(initial=0) * model.nu
+    x, u, scale = profile.states[::4, :n], profile.inputs[::4], np.ptp(profile.u_range, axis=0)
+    a, b, c = (part.mean(axis=0) for part in linear_part(core, x, u, np.append(profile.state_scale[:n], scale)))
+    return LinearPlant(a, b, c, np.resize(dead_times, model.nu), x.mean(axis=0), u.mean(axis=0))
+
+
 def frequency_response(
     model: LearnedPlant, angles: ArrayLike, y: ArrayLike | None = None, near: LinearPlant | None = None
 ) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from metaici.models.base import LearnedPlant
-from metaici.models.linearization import frequency_response, linear_plant
+from metaici.models.linearization import mean_linear_plant
 
 DRAWS = 16
 # The response is unsettled if its rms deviation exceeds this share of it.
@@ -18,10 +18,10 @@ def response_spread(model: LearnedPlant) -> tuple[float, float]:
     """
     profile, driven = model.profile, model.nu - model.disturbances
     units = np.ptp(profile.u_range, axis=0)[:driven] / np.ptp(profile.y_range, axis=0)[:, None]
-    plant = linear_plant(model)
+    plant = mean_linear_plant(model)
     angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(1 / 30, 1, 12)
     own = plant.response(angles)[..., :driven] * units
-    draws = np.array([frequency_response(draw, angles, near=plant)[..., :driven] for draw in model.sample(DRAWS)])
+    draws = np.array([mean_linear_plant(draw).response(angles)[..., :driven] for draw in model.sample(DRAWS)])
     with np.errstate(all="ignore"):
         spread = np.sqrt(
             np.sum(np.abs(draws * units - own) ** 2, axis=(2, 3)).mean(axis=0) / np.sum(abs(own) ** 2, (1, 2))

@@ -21,6 +21,8 @@ from metaici.learners.contract import Job
 from metaici.operators.weights import Weights
 
 LARGEST_CONTEXT = 6
+# A direction that lowers the log rms error by this much stays until cross-validation has judged it.
+WORTH_A_DIRECTION = 0.015
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,8 @@ class Growth:
             if promise < (2 * self.job.ranks.tasks if self.size is None and size else 1e-6):
                 break
             larger = replace(fit, point=point, damping=1e-4).minimise(15, 10 * fit.tolerance, part)
-            if self.size is None and advantage(larger, fit) <= 0:
+            gain = -np.inf if larger.diverged else fit.residuals.size - larger.residuals.size
+            if self.size is None and gain < WORTH_A_DIRECTION and advantage(larger, fit) <= 0:
                 break
             fit = larger
         return fit
