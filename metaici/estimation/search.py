@@ -104,7 +104,7 @@ class Search:
 
         The linear ones go into `linears` too.
         """
-        orders, ny, misses = self.orders(), self.table.y.shape[1], 0
+        orders, ny, misses, white = self.orders(), self.table.y.shape[1], 0, False
         found: list[Choice] = []
         for i, order in enumerate(orders):
             part = progress.part(i / len(orders), (i + 1) / len(orders))
@@ -113,16 +113,17 @@ class Search:
                 continue
             new = [] if self.wanted.features else [Choice(self.plain(fit), fit) for fit in fits]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
-            if self.wanted.features or (layers and (not found or advantage(fits[-1], best_of(self.linears)) > 0)):
+            pays = not found or (not white and advantage(fits[-1], best_of(self.linears)) > 0)
+            if self.wanted.features or (layers and pays):
                 new += self.nonlinear(fits, bool(self.wanted.input_features), part.part(0.3, 1))
             self.linears.extend(fits)
             best = _best(found := found + new)
             misses = 0 if any(choice is best for choice in new) else misses + 1
             # An output may need a state that shows its worth only once the others have theirs. White innovations
-            # say little of the plant, but a white simulation error leaves nothing to explain.
+            # say little of the plant, but a white simulation error leaves nothing to explain, unless tanh stood in for it.
             white = is_white(best.fit)
             patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else max(ny, 2 - white)
-            if misses >= patience or (white and not self.predicted):
+            if misses >= patience or (white and not self.predicted and (misses or best.fit is best.linear)):
                 break
         if not found:
             raise FitError(
@@ -144,7 +145,9 @@ class Search:
         fits += [start_simulation(hint, self.table) for hint in hints]
         if lower is not None:
             fast = min(3.0, 0.5 / float(self.form.constants["h"]))
-            fits += [self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted or hints else 2]]
+            fits += [
+                self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted or hints else 2]
+            ]
         fits = [fit for fit in (train(fit, 8 if self.predicted else 25) for fit in fits) if not fit.diverged]
         if not fits:
             return []

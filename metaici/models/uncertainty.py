@@ -13,13 +13,15 @@ UNSETTLED = 0.2
 def response_spread(model: LearnedPlant) -> tuple[float, float]:
     """The largest rms of |G_draw - G| / |G| over the band that decides what a loop does, and the angle of it.
 
-    The band spans the factor of 30 below 180 degrees of lag. With several channels, |.| is Frobenius's norm of the
-    driven inputs' response, in the data's ranges.
+    The band spans the factor of 30 below 180 degrees of lag, or 5 for a nonlinear plant, whose slow response depends on
+    the amplitude. With several channels, |.| is Frobenius's norm of the driven inputs' response, in the data's ranges.
     """
     profile, driven = model.profile, model.nu - model.disturbances
     units = np.ptp(profile.u_range, axis=0)[:driven] / np.ptp(profile.y_range, axis=0)[:, None]
     plant = mean_linear_plant(model)
-    angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(1 / 30, 1, 12)
+    angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(
+        1 / (5 if getattr(model.operator, "features", 1) else 30), 1, 12
+    )
     own = plant.response(angles)[..., :driven] * units
     draws = np.array([mean_linear_plant(draw).response(angles)[..., :driven] for draw in model.sample(DRAWS)])
     with np.errstate(all="ignore"):

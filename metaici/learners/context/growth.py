@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaici._util.progress import SILENT, Progress
+from metaici._util.threads import spread
 from metaici.estimation import starts
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.priors import GaussianPrior
-from metaici.estimation.selection import advantage, best_of, is_white
+from metaici.estimation.priors import GaussianPrior, Member
+from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white
 from metaici.estimation.shooting import MultipleShooting
 from metaici.estimation.staging import best_predictor, window_lengths
 from metaici.estimation.windows import Table
@@ -31,6 +32,7 @@ class Growth:
 
     predicted: whether the criterion is the prediction error, or else the simulation error.
     size: the context's, or None to choose it.
+    longest: how far each source's dead times may move from there, if at all.
     """
 
     tables: list[Table]
@@ -38,6 +40,7 @@ class Growth:
     predicted: bool
     size: int | None
     job: Job
+    longest: list[int] | None = None
 
     def lengths(self, start: Weights) -> list[int]:
         """The `window_lengths`, alike on every rank."""
@@ -60,6 +63,21 @@ class Growth:
             if promise > 0.3 * fit.cost(fit.weighting):
                 fit = replace(fit, point=point).settle()
         return self._grow(fit.minimise(10, 10 * fit.tolerance, progress.part(0, 0.2)), progress.part(0.2, 1))
+
+    def with_best_dead_times(self, fit: Fit[Family]) -> Fit[Family]:
+        """Each source under the dead times that suit it best as a member of the family, and the family refitted."""
+        if fit.diverged or not any(fit.ranks.gather(self.longest or [0])):
+            return fit
+        family = fit.point
+
+        def climb(i: int) -> Fit[Member]:
+            member = Fit(fit.form, Member(family.mean, family.root, family.z[i]), [fit.problems[i]])
+            return DeadTimeSearch(member.minimise(4, fit.tolerance), (self.longest or [])[i]).climb(2)
+
+        members = spread(climb, range(len(fit.problems)))
+        point = replace(family, z=np.array([member.point.z for member in members])).standardise()
+        moved = replace(fit, point=point, problems=[member.problems[0] for member in members])
+        return self._grow(moved.minimise(10, 10 * fit.tolerance), SILENT)
 
     def with_layer(self, plain: Fit[Family], start: Weights, progress: Progress) -> Fit[Family]:
         """The linear family, with the tanh layer of `start`."""

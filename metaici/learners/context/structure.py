@@ -44,6 +44,13 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     # tried upwards: from the lowest that a source chose, or that of a mechanism, to one more than the median.
     probe, ny = probes[(len(probes) - 1) // 2], tasks[0][0].ny
     search, orders = cast(Search, probe.search), [len(each.choice.linear.form.params["A"]) for each in probes]
+    seen = np.array([each.choice.fit.problems[0].dead_times for each in probes])
+    usual, shifts = np.quantile(seen, 0.5, axis=0, method="lower"), np.zeros((len(tasks), nu), int)
+    # Nonlinear plants that nearly agree share one dead time.
+    differ = search.wanted.delay is None and (np.ptp(seen, axis=0).max() > 2 or (predicted and seen.any()))
+    if differ and (own := _apparent_dead_times(search, search.table.episodes)) is not None:
+        apparent = spread(lambda task: _apparent_dead_times(search, task), tasks)
+        shifts = np.array([0 * own if each is None else each - own for each in apparent])
     highest, found = orders[(len(probes) - 1) // 2] + (not _most(probes, "features")), []
     for order in (
         order for order in search.orders() if min(orders[0], 2 * ny) <= order <= highest or search.wanted.order
@@ -53,12 +60,17 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
         if not linears:
             continue
         linear = (
-            probe.choice.linear if probe.choice.linear in linears else linears[0 if _most(probes, "features") else -1]
+            probe.choice.linear
+            if probe.choice.linear in linears
+            else linears[0 if _most(probes, "features") and not differ else -1]
         )
-        own, new = replace(growth, dead_times=_dead_times(search, linear, probes, tasks)), []
+        common = linear.problems[0].dead_times if differ else np.minimum(usual, linear.problems[0].dead_times)
+        longest = np.array([[table.steps.max() // 3] for table in tables]) * differ
+        dead_times = np.clip(common + shifts, 0, longest if differ else None)
+        grower, new = replace(growth, dead_times=list(dead_times), longest=list(longest[:, 0])), []
         # Plants far apart agree on what their hidden states mean only if those are rates.
         for rates in (True, False)[search.wanted.rates is not None or not search.suits_rates(linear) :]:
-            new.append(_family(own, search, linear, probes, rates, part))
+            new.append(_family(grower, search, linear, probes, rates, part))
             if is_white(new[-1]) and not predicted:
                 return best_of(found + new)
         if (best := best_of(found := found + new)) not in new or (is_white(best) and order >= max(orders)):
@@ -79,7 +91,7 @@ def _family(
         ).with_noise_model(None)
 
     plain = growth.linear(form(0), progress.part(0, 0.45))
-    plain = plain if bends else growth.or_in_stages(plain, form(0))
+    plain = growth.with_best_dead_times(plain if bends else growth.or_in_stages(plain, form(0)))
     if search.wanted.features == 0 or (is_white(plain) and not bends and not search.wanted.features):
         return plain
     start = form(search.wanted.features or FEATURES)
@@ -122,28 +134,28 @@ def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Select
 
 
 def _needs_prediction(probes: list[Selection], tasks: list[list[Episode]], job: Job) -> bool:
-    """Whether most probes show a load, or some loop cannot be simulated. Else either criterion will do."""
+    """Whether to fit the family by prediction error.
+
+    One source under a load would spoil a fit by simulation error, which so needs a reason: sources that chose it for
+    their coloured errors, or else nonlinear ones without a load, for which it is cheaper.
+    """
     tables = (Table.of(excerpt(task, PROBE_ROWS)) for task in tasks)
     possible, exact = np.all(job.ranks.gather([(can_predict(t), controllers_are_exact(t)) for t in tables]), axis=0)
     if not possible:
         return False
-    fits = [with_best_loads(fit) for (fit, _), _ in probes if isinstance(fit.problems[0], PredictionError)]
-    loaded = sum(cast(PredictionError, fit.problems[0]).noise.channels.loads > 0 for fit in fits)
-    return not exact or 2 * loaded > len(probes) or not all(map(can_simulate, fits))
+    fits = [probe.choice.fit for probe in probes]
+    predicted = [with_best_loads(fit) for fit in fits if isinstance(fit.problems[0], PredictionError)]
+    if not (exact and all(map(can_simulate, predicted))):
+        return True
+    loaded = sum(cast(PredictionError, fit.problems[0]).noise.channels.loads > 0 for fit in predicted)
+    coloured = sum(not (isinstance(fit.problems[0], PredictionError) or is_white(fit)) for fit in fits)
+    linear = all(getattr(fit.form.operator, "features", None) == 0 for fit in fits)
+    return loaded > coloured or (linear and not coloured)
 
 
-def _dead_times(
-    search: Search, linear: Fit[Single], probes: list[Selection], tasks: list[list[Episode]]
-) -> list[np.ndarray]:
-    """Each source's, from its own linear plant of this order. Nonlinear plants that nearly agree share one."""
-    seen = np.array([probe.choice.fit.problems[0].dead_times for probe in probes])
-    usual, bends = np.quantile(seen, 0.5, axis=0, method="lower"), _most(probes, "features")
-    if search.wanted.delay is not None or not (np.ptp(seen, axis=0).max() > 2 or (seen.any() and not bends)):
-        return [np.minimum(usual, linear.problems[0].dead_times)] * len(tasks)
-
-    def own(task: list[Episode]) -> np.ndarray:
-        table = Table.of(excerpt(task, PROBE_ROWS))
-        fits = replace(search, table=table, hints=()).linear(len(linear.form.params["A"]), None)
-        return fits[-1].problems[0].dead_times if fits else usual
-
-    return spread(own, tasks)
+def _apparent_dead_times(search: Search, task: list[Episode]) -> np.ndarray | None:
+    """Those of a source's simplest linear plant. With more states, a zero could stand in for part of them."""
+    table = Table.of(excerpt(task, PROBE_ROWS))
+    simplest = replace(search, table=table, predicted=can_predict(table), hints=(), linears=[])
+    fits = simplest.linear(table.y.shape[1], None)
+    return fits[-1].problems[0].dead_times if fits else None
