@@ -1,5 +1,6 @@
 """A function on arrays as machine code for its value and its Jacobian, and the loops that call that code."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -94,6 +95,26 @@ class Program:
         if joined.shape[-1] != self.graph.inputs:  # Compiled code checks no bounds.
             raise ValueError(f"Expected {self.graph.inputs} channels in all; got shapes {[a.shape for a in inputs]}.")
         return dense(joined.reshape(-1, self.graph.inputs)), joined.shape[:-1]
+
+
+class OneRow:
+    """A program at fixed weights, from a list of floats to a list. An env's step is mostly the overhead of calls."""
+
+    def __init__(self, program: Program, given: np.ndarray) -> None:
+        self._source, layout, slots = (program, given), program.layout, program.slots()
+        slots[layout[WEIGHTS] : layout[OUTPUTS]] = given.T
+        self._inputs, self._outputs = slots[: layout[WEIGHTS], 0], slots[layout[OUTPUTS] : layout[SEEDS], 0]
+        entry, self._address = ctypes.PYFUNCTYPE(None, ctypes.c_void_p), slots.ctypes.data
+        entry(int(layout[PREPARE]))(self._address)
+        self._forward = entry(int(layout[FORWARD]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OneRow, self._source
+
+    def __call__(self, inputs: list[float]) -> list[float]:
+        self._inputs[:] = inputs
+        self._forward(self._address)
+        return self._outputs.tolist()
 
 
 _NO_VALUES, _NO_JACOBIAN = np.empty((0, 0)), np.empty((0, 0, 0))

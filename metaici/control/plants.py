@@ -1,13 +1,13 @@
 """Learned plants in the form that envs and planners step fastest: one for a whole batch, or one for each row."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from closedloop_envs.channels import Channels
+from closedloop_envs.channels import Channels, split
 from closedloop_envs.system import System
-from metaici.codegen.program import Program
+from metaici.codegen.program import OneRow, Program
 from metaici.systems.compiled import Compiled
 from metaici.systems.loops import split_delay
 
@@ -55,43 +55,50 @@ class _Rows:
         return states[0] if len(states) == 1 else np.stack(states)
 
 
+class _Step(NamedTuple):
+    program: Program
+    weights: np.ndarray  # a row for each plant
+    columns: list[int]  # those of (x, queue, u) that the program reads
+    copies: int  # how many of the first states are the output, or 0
+    one_row: OneRow
+
+
 class _Alike(_Rows):
     """Compiled plants of the same equations and dead times, which one call steps together."""
 
     def __init__(self, plants: Sequence[System]) -> None:
         super().__init__(plants)
-        self._compiled: dict[int, tuple[Program, np.ndarray, np.ndarray, int] | None] = {}
+        self._steps: dict[int, _Step | None] = {}
 
-    @cached_property
-    def _cores(self) -> list[Compiled]:
-        return [split_delay(plant)[0] for plant in self.plants]  # type: ignore[misc]
-
-    def _prepare(self, given: np.ndarray, nu: int) -> tuple[Program, np.ndarray, np.ndarray, int] | None:
-        """The step, its weights, the columns of (x, queue, u) that it reads, and how many states are the output."""
-        dead_times, core = np.resize(split_delay(self.plants[0])[1], nu), self._cores[0]
-        n = given.shape[1] - nu * (1 + dead_times.max())
-        columns = np.append(np.arange(n), n + nu * (dead_times.max() - dead_times) + np.arange(nu))
-        step, output = core.program("step", given[:, :n], given[:, -nu:]), core.program("output", given[:, :n])
-        if step is None or output is None:
-            return None
-        return step, np.concatenate([step.given(each.theta) for each in self._cores]), columns, output.copies
-
-    def _step(self, given: np.ndarray, nu: int) -> tuple[np.ndarray, int]:
-        if given.shape[1] not in self._compiled:
-            self._compiled[given.shape[1]] = self._prepare(given, nu)
-        if (found := self._compiled[given.shape[1]]) is None:
-            return super().step(given[:, :-nu], given[:, -nu:]), 0
-        step, weights, columns, copies = found
-        if len(columns) == given.shape[1]:
-            return step.evaluate(weights, given), copies
-        return np.concatenate([step.evaluate(weights, given.take(columns, 1)), given[:, len(columns) :]], 1), copies
+    def _prepare(self, given: np.ndarray, nu: int) -> _Step | None:
+        """For (rows, channels) of (x, queue, u) such as these. None if the plants do not compile."""
+        cores: list[Compiled] = [split_delay(plant)[0] for plant in self.plants]  # type: ignore[misc]
+        late = np.resize(split_delay(self.plants[0])[1], nu)
+        n, found = given.shape[1] - nu * (1 + late.max()), None
+        step, output = cores[0].program("step", given[:, :n], given[:, -nu:]), cores[0].program("output", given[:, :n])
+        if step and output:
+            columns = [*range(n), *(n + nu * (late.max() - late) + np.arange(nu)).tolist()]
+            weights = np.concatenate([step.given(core.theta) for core in cores])
+            found = _Step(step, weights, columns, output.copies, OneRow(step, weights[:1]))
+        return self._steps.setdefault(given.shape[1], found)
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
-        given = np.concatenate([x, v], axis=-1, dtype=float)
-        return self._step(np.ascontiguousarray(given.reshape(-1, given.shape[-1])), v.shape[-1])[0].reshape(x.shape)
+        width = x.shape[-1] + v.shape[-1]
+        given = np.ascontiguousarray(np.concatenate([x, v], axis=-1, dtype=float).reshape(-1, width))
+        if not (step := self._steps.get(width) or self._prepare(given, v.shape[-1])):
+            return super().step(x, v)
+        if (read := len(step.columns)) == width:
+            return step.program.evaluate(step.weights, given).reshape(x.shape)
+        moved = step.program.evaluate(step.weights, given.take(step.columns, 1))
+        return np.concatenate([moved, given[:, read:]], axis=1).reshape(x.shape)
 
     def step_channels(self, x: Channels, u: Channels) -> tuple[Channels, Channels]:
-        given = np.array([*x, *u], dtype=float)
-        moved, copies = self._step(given[None] if given.ndim == 1 else given.T.copy(), len(u))
-        y = moved[:, :copies] if copies else self.output(moved)
-        return (moved[0].tolist(), y[0].tolist()) if given.ndim == 1 else (moved.T, y.T)
+        given, single = [*x, *u], not isinstance(u[0], np.ndarray)
+        step = self._steps.get(len(given)) or self._prepare(np.column_stack(given), len(u))
+        if step and step.copies:
+            read = [given[i] for i in step.columns]
+            moved = step.one_row(read) if single else step.program.evaluate(step.weights, np.array(read).T.copy()).T
+            return [*moved, *given[len(read) :]], moved[: step.copies]
+        rows = np.column_stack(given)
+        y = self.output(states := self.step(rows[:, : len(x)], rows[:, len(x) :]))
+        return split(states), split(y)

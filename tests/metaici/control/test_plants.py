@@ -1,7 +1,13 @@
+import copy
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from plants import white
 
+from closedloop_envs.channels import split
 from metaici import StateSpace
 from metaici.control.plants import batched
 from metaici.operators.weights import Weights
@@ -39,6 +45,18 @@ def test_each_row_runs_on_its_own_plant(operator, kind, related):
     x, u = rng.normal(size=(5, operator.order + 2 * operator.delay)), rng.normal(size=(5, 2))
     expected = [pair[0].step(x[i], u[i]) for i, pair in enumerate(pairs)]
     assert_allclose(batched([pair[kind] for pair in pairs]).step(x, u), expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("operator", [*OPERATORS[:2], replace(OPERATORS[1], delay=(0, 2))])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_channels_step_as_arrays_do_and_a_copy_has_its_own_memory(operator, rows):
+    written, compiled, _ = plant_pair(operator, 0)
+    x, u = white((rows, operator.order + 2 * np.max(operator.delay))), white((rows, 2), 1)
+    (plant := batched([compiled])).step_channels(split(x + 1), split(u))
+    wanted = written.step(x, u)
+    for each in (copy.deepcopy(plant), pickle.loads(pickle.dumps(plant)), plant):
+        moved, y = each.step_channels(split(x), split(u))
+        assert_allclose(np.column_stack([*moved, *y]), np.hstack([wanted, written.output(wanted)]), atol=1e-11)
 
 
 def test_nan_is_kept_and_wrong_shapes_never_reach_the_kernel():
