@@ -1,11 +1,13 @@
-"""The Python blocks of each page run in order, in an empty folder."""
+"""The Python blocks of each page run in order, in an empty folder, and give the values that the page claims."""
 
 import re
 import sys
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from plants import ROOT
 
@@ -19,8 +21,48 @@ def few(sample, env_id, n, **keywords):
     return sample(env_id, min(n, 8), **keywords)
 
 
+def swings_as_the_true_pendulum(page, printed):
+    x, true = np.array([1.8, 0.0]), page.target.unwrapped.plant
+    for _ in range(40):
+        x = true.step(x, np.zeros(1))
+    assert page.y[40] == pytest.approx(x, abs=0.15)
+
+
+def finds_the_gain(page, printed):
+    assert "falls to 0.00% if kp is 0.7 (not 0.9)" in printed
+    assert page.pi.kp == pytest.approx(0.7, rel=1e-3)
+
+
+def finds_the_parameters(page, printed):
+    found = [float(re.search(rf"'{name}': array\(([\d.]+)", printed)[1]) for name in ("stiffness", "damping")]
+    assert found == pytest.approx([4, 0.4], rel=0.05)
+
+
+def prints_the_input(page, printed):
+    assert printed.startswith("[35.25]")
+
+
+def predicts_a_new_episode(page, printed):
+    assert page.model.evaluate(page.test).fit_open_loop > 85
+
+
+def exports_the_pendulum(page, printed):
+    assert page.u.grad.item() == pytest.approx(0.05, rel=0.1)
+    assert "void pendulum_init(" in Path("pendulum.c").read_text()
+
+
+CLAIMS = {
+    "README.md": swings_as_the_true_pendulum,
+    "logs.md": finds_the_gain,
+    "learning.md": finds_the_parameters,
+    "controllers.md": prints_the_input,
+    "models.md": predicts_a_new_episode,
+    "control.md": exports_the_pendulum,
+}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(closedloop_envs, "sample_tasks", partial(few, closedloop_envs.sample_tasks))
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # So that a page's own classes pickle.
@@ -28,6 +70,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     try:
         for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL):
             exec(block, names)
+        if claim := CLAIMS.get(page.name):
+            claim(sys.modules["page"], capsys.readouterr().out)
     finally:
         for env_id in set(gym.registry) - known:
             del gym.registry[env_id]
