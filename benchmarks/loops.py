@@ -173,7 +173,7 @@ def _dead_times(rng: np.random.Generator, slow: float, inputs: int) -> np.ndarra
     return times if rng.random() < 0.5 else times.round()
 
 
-def _tuning(plant: Plant, peak: float) -> tuple[np.ndarray, np.ndarray]:
+def tuning(plant: Plant, peak: float) -> tuple[np.ndarray, np.ndarray]:
     """kp and ki, raised from almost nothing until the sensitivity reaches `peak`. So the loop is stable."""
     own = [row[i] for i, row in enumerate(plant.paths)]
     gain, lags = np.array([path.gain for path in own]), np.array([sum(path.lags).real for path in own])
@@ -192,7 +192,7 @@ def _tuning(plant: Plant, peak: float) -> tuple[np.ndarray, np.ndarray]:
     return gains(strength)
 
 
-def _load(rng: np.random.Generator, kind: str, rows: int, pace: float) -> np.ndarray:
+def load_signal(rng: np.random.Generator, kind: str, rows: int, pace: float) -> np.ndarray:
     """A signal that starts at 0, with a standard deviation of 1. `pace` is the loop's time constant."""
     white, time = rng.normal(size=rows), np.arange(rows)
     if kind == "none":
@@ -210,7 +210,7 @@ def _logged(rng: np.random.Generator, plant: Plant, load: str, dt: float, rows: 
     """The plant under a PI, cautious or at times aggressive, through four to six changes of each setpoint."""
     n = len(plant.paths)
     aggressive, at_output, saturates, mid_run = rng.random(4) < (0.2, 0.35, 0.25, 0.35)
-    kp, ki = _tuning(plant, rng.uniform(2, 3) if aggressive else rng.uniform(1.15, 1.6))
+    kp, ki = tuning(plant, rng.uniform(2, 3) if aggressive else rng.uniform(1.15, 1.6))
     band = plant.band(kp, ki)
     pace = 1 / (5 * ANGLES[band.start])
     rows = rows or int(np.clip(30 * pace, 600, 5000))
@@ -224,7 +224,7 @@ def _logged(rng: np.random.Generator, plant: Plant, load: str, dt: float, rows: 
 
     # What a change of the setpoint asks of u, which sets the size of a load at the input.
     effort = size * abs(kp if plant.kind == "level" else 1 / np.diag([[p.gain for p in row] for row in plant.paths]))
-    loads = rng.uniform(0.1, 0.3) * np.column_stack([_load(rng, load, total, pace) for _ in range(n)])
+    loads = rng.uniform(0.1, 0.3) * np.column_stack([load_signal(rng, load, total, pace) for _ in range(n)])
     errors = size * (_log_uniform(rng, 0.003, 0.03) * rng.normal(size=(total, n)) + at_output * loads)
     signals = setpoint - y_rest, (not at_output) * effort * loads, errors
     limits = -u_rest, 100 - u_rest

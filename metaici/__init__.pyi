@@ -1,6 +1,7 @@
 from . import reduced as reduced
 from ._util.errors import FitError as FitError
 from ._util.errors import FitWarning as FitWarning
+from .control.diagnosis import diagnose as diagnose
 from .control.env import make_env as make_env
 from .control.env import make_vec_env as make_vec_env
 from .control.env import register_env as register_env

@@ -9,12 +9,16 @@ from metaici import __version__
 from metaici.cli.controller_flags import add_flags
 
 EPILOG = """\
-example:
+examples:
+  metaici tune oven.csv --time t --y temp --u pwm --setpoint target
   metaici fit oven.csv --time t --y temp --u pwm --setpoint target --out oven.safetensors
 
 exit codes:
   0 done, 1 a FIT is below --min-fit, 2 bad arguments or input, 3 the given controller does not replay the log,
-  4 no usable model came out"""
+  4 no usable model came out, 5 no safe gains were found"""
+
+# The Ms of each speed.
+SPEEDS = {"slowest": 1.2, "slower": 1.4, "normal": 1.6, "faster": 1.8, "fastest": 2.0}
 
 
 def column(text: str) -> str | int:
@@ -59,6 +63,12 @@ def parser() -> argparse.ArgumentParser:
     command(
         "inspect", "show what a log holds, and which controller it ran under", about="Without --y, list its columns."
     )
+    tune = command(
+        "tune",
+        "propose gains that are safe for every plant that the logs allow",
+        about="A saved model may stand in place of the logs, or before them.",
+    )
+    command("diagnose", "find faults of the valve, the sensor and the tuning", about="Each LOG is a loop of its own.")
     fit = command("fit", "learn one plant from its logs, and write a report")
     meta = command("meta-fit", "learn the prior of a family of plants", about="Give one LOG, or one folder, per plant.")
     adapt = command("adapt", "learn one more plant from a prior and a short log, and write a report", "prior")
@@ -74,8 +84,11 @@ def parser() -> argparse.ArgumentParser:
 
     for own in (fit, meta, adapt):
         own.add_argument("--out", type=Path, required=True, metavar="FILE", help="where to save the result")
+    for own in (fit, meta, adapt, tune):
         own.add_argument("--quiet", action="store_true", help="show no progress bar")
-    for own in (fit, meta):
+    for own in (fit, meta, tune):
+        own.add_argument("--delay", type=float, nargs="+", metavar="SECONDS", help="the dead time, or each input's")
+        own.add_argument("--linear", action="store_true", help="try no nonlinear model")
         own.add_argument("--order", type=int, metavar="N", help="the number of states (default: chosen on the data)")
         own.add_argument("--seed", type=int, default=0, metavar="N")
     for own in (fit, adapt):
@@ -91,7 +104,24 @@ def parser() -> argparse.ArgumentParser:
         "--y0", type=float, nargs="+", metavar="X", help="the first output (default: the data's mean)"
     )
     simulate.add_argument("--out", type=Path, metavar="FILE", help="the CSV file (default: standard output)")
+    _tuning(tune)
     return top
+
+
+def _tuning(own: argparse.ArgumentParser) -> None:
+    own.add_argument("--prior", type=Path, metavar="FILE", help="the prior of this loop's fleet, from meta-fit")
+    own.add_argument("--out", type=Path, metavar="FILE", help="also save the model")
+    page = own.add_mutually_exclusive_group()
+    page.add_argument("--report", type=Path, metavar="FILE", help="the HTML report (default: beside the first LOG)")
+    page.add_argument("--no-report", action="store_true", help="write none")
+    group = own.add_argument_group("tuning")
+    add, speed = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--terms", type=str.upper, choices=["P", "PI", "PID"], help="default: those of the present controller, or PI")
+    add("--focus", choices=["load", "both", "setpoint"], default="load", help="what to answer best (default: load)")
+    speed("--speed", choices=list(SPEEDS), default="normal", help="Ms from 1.2 to 2 (default: normal, which is 1.6)")
+    speed("--max-sensitivity", type=float, metavar="MS", help="the robustness margin itself")
+    add("--minutes", action="store_true", help="give times in minutes")
+    add("--spans", type=float, nargs=2, metavar=("Y", "U"), help="the spans of y and u, for the proportional band")
 
 
 def _columns(own: argparse.ArgumentParser, recorded: bool) -> None:

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-BELOW_MINIMUM, BAD_INPUT, WRONG_LAW, NO_MODEL, INTERRUPTED = 1, 2, 3, 4, 130
+BELOW_MINIMUM, BAD_INPUT, WRONG_LAW, NO_MODEL, NO_GAINS, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 _KEYWORD = re.compile(
     r"\b(u_shift|time_unit|resample|decimal|period)='?(-?[\w.,]*\w|[.,])'?|`(time_unit|time|dt|sheet|period|encoding)`"

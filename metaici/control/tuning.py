@@ -1,32 +1,43 @@
-"""Better gains for a user's own controller, found on the learned model."""
+"""Better gains for a user's own controller, found on the learned model, and safe for the plants that it leaves open."""
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from functools import cache
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import scipy.optimize
 from numpy.typing import ArrayLike
 
-from closedloop_envs import PID, Gain
-from closedloop_envs.checks import count, outputs, positive, setpoint_table
+from closedloop_envs.checks import choice, count, positive
+from closedloop_envs.controllers import PID, BuiltinController, Cascade, Gain
+from metaici._util.errors import FitWarning
 from metaici.control.checks import per_channel, require_model
-from metaici.control.measured import driven, narrowed
-from metaici.control.sensitivity import respond
+from metaici.control.measured import narrowed
+from metaici.control.robustness import Uncertainty
+from metaici.control.scenarios import Scenarios
 from metaici.data.episode import check_controller
 from metaici.models.model import Model
-from metaici.models.operating import Point, operating_point, scale_of
-from metaici.systems.equilibria import engaged, linear_part
-from metaici.systems.loops import Drive, run
 
-Tunable = TypeVar("Tunable", PID, Gain)
+Tunable = TypeVar("Tunable", PID, Gain, Cascade)
+Focus = Literal["load", "setpoint", "both"]
 
+# The weight of the load's error, against that of the setpoint's.
+FOCUS = {"load": 0.9, "both": 0.5, "setpoint": 0.05}
 # A gain may grow or shrink by this factor.
 REACH = 1000.0
-# Random gains are tried first, and the best few of them and the user's own are refined.
-DRAWS, REFINED = 48, 2
+# Random gains are tried first, and the best few are refined, each for so many trials for each gain.
+DRAWS, REFINED, TRIALS = 24, 2, 12
+# Sensor noise that moves u by this share of its range in the data costs as much as e times the error.
+JITTER = 0.08
 # The cost of gains under which a simulation runs away.
-DIVERGED = 1e12
+DIVERGED = 50.0
+
+
+class UnsafeError(ValueError):
+    """No gains were found that keep the margin."""
 
 
 def tune(
@@ -40,143 +51,172 @@ def tune(
     effort: float = 0.001,
     steps: int | None = None,
     seed: int = 0,
+    focus: Focus | None = None,
 ) -> Tunable:
-    """A copy of a `PID` or `Gain` (by default the model's own) with the gains that minimise
+    """A copy of a `PID`, `Gain` or `Cascade` (by default the model's own) with the gains that minimise
 
-        the mean of |(y - setpoint) / y_half|^2 + effort |(u - u at rest) / u_half|^2
+        w log(E after a step of load) + (1 - w) log(E after a change of setpoint) + a price on the noise in u,
+        E = the mean of sqrt(|(y - setpoint) / y_half|^2 + effort |(u - its last value) / u_half|^2),
 
-    in simulations with its limits and anti-windup, plus what the sensor noise adds. `y_half` and `u_half` are half
-    the ranges of the data. Only gains change. Each keeps its shape and sign, and one that is zero stays zero.
+    in simulations with its limits and anti-windup. `y_half` and `u_half` are half the ranges of the data. Only gains
+    change. Each keeps its shape and sign, and one that is zero stays zero.
 
     max_sensitivity: the robustness margin Ms. At the lowest, middle and highest setpoint the linearised loop is
-        stable, with |(I + K G)^-1| <= Ms at every frequency. So at each input the gain may grow by Ms / (Ms - 1),
-        or the phase shift by 2 asin(1 / (2 Ms)): by default 2.67 times, or 36 degrees.
+        stable with |(I + K G)^-1| <= Ms, for the model and for 95% of its posterior. It keeps 2 Ms for the rest, and
+        against any error at frequencies that the data hardly excited.
     setpoint: the setpoints to follow, one row per step, from rest at the first. The default is a step of each
         tracked output, up and down, from the middle of the data by a quarter of their range.
     tracked: the outputs that have a setpoint; by default the first nu.
     load: the size of a step disturbance at each input, as a share of the input's range.
-    steps: the length of the default steps and of the loads; by default that of the data, from 200 to 2000.
+    steps: the length of the default steps and of the loads; by default it suits the data and the plant.
+    focus: "load", "both" or "setpoint", for w = 0.9, 0.5 or 0.05. The default is "load", or "both" with a `setpoint`.
 
-    Measured disturbances are held at their mean. Raises ValueError if no gains that were tried meet the margin.
+    Measured disturbances are held at their mean. Where weak data hold the gains back, a `FitWarning` names the
+    experiment that would allow more. Raises ValueError if no gains that were tried meet the margin.
     """
     require_model(model, "tune")
     start = narrowed(model.controller if controller is None else controller, model)
-    model = driven(model)
-    if not isinstance(start, PID | Gain):
-        raise ValueError(f"tune needs a PID or a Gain; got {start!r}.")
-    check_controller(start, model.ny, model.nu, model.dt)
-    if not positive("max_sensitivity", max_sensitivity) > 1:
-        raise ValueError(f"max_sensitivity must be above 1, and is usually 1.2 to 2; got {max_sensitivity}.")
-    trial = _Trial.of(model, setpoint, tracked, load, effort, steps)
-    gains = {name: getattr(start, name) for name in (("kp", "ki", "kd") if isinstance(start, PID) else ("k",))}
-    size: int = sum(int(np.count_nonzero(gain)) for gain in gains.values())
-    if not size:
-        raise ValueError("Every gain is zero, and zero gains stay zero. Start from a rough guess of the right sign.")
-    seen: dict[tuple[float, ...], _Score] = {}
-
-    def candidate(logs: Sequence[float]) -> PID | Gain:
-        factors = iter(np.exp(logs))
-        scaled = {name: [k and k * next(factors) for k in gain.flat] for name, gain in gains.items()}
-        return start.replace(**{name: np.reshape(scaled[name], gain.shape) for name, gain in gains.items()})
-
-    def score(logs: np.ndarray) -> _Score:
-        if (key := tuple(logs)) not in seen:
-            seen[key] = trial.score(candidate(key))
-        return seen[key]
-
-    def rank(key: tuple[float, ...]) -> tuple[float, float]:
-        return max(1 / max_sensitivity - seen[key].margin, 0.0), seen[key].cost
-
-    rng = np.random.default_rng(count("seed", seed, least=0))
-    draws = rng.uniform(-3, 3, (DRAWS, 1)) + rng.uniform(-1.5, 1.5, (DRAWS, size))
-    for draw in np.vstack([np.zeros(size), draws]):
-        score(draw)
-    # The search aims just inside the margin, because it nears a constraint from both sides.
-    inside = {"type": "ineq", "fun": lambda logs: score(logs).margin - 1.002 / max_sensitivity}
-    for first in dict.fromkeys([(0.0,) * size, *sorted(seen, key=rank)[:REFINED]]):
-        scipy.optimize.minimize(
-            lambda logs: np.log(score(logs).cost),
-            first,
-            method="SLSQP",
-            bounds=[(-np.log(REACH), np.log(REACH))] * size,
-            constraints=inside,
-            options={"maxiter": 40, "ftol": 1e-4, "eps": 1e-4},
-        )
-    best = min(seen, key=rank)
-    if rank(best)[0] > 0 or seen[best].cost >= DIVERGED:
-        margin = seen[best].margin
-        found = f"the most robust had {1 / margin:.3g}" if margin > 0 else "none was even stable"
-        raise ValueError(
-            f"No gains were found that follow the setpoints with max_sensitivity <= {max_sensitivity}; {found}. "
-            "Raise it, check the gains' signs, or start from a controller with more terms."
-        )
-    return candidate(best)  # type: ignore[return-value]
+    tuner = Tuner.of(model, start, setpoint, tracked, load, steps, seed)
+    tuned = tuner.best(start, max_sensitivity, focus or ("load" if setpoint is None else "both"), effort)
+    if advice := tuner.advice(tuned, max_sensitivity):
+        warnings.warn(advice, FitWarning, stacklevel=2)
+    return tuned
 
 
-class _Score(NamedTuple):
-    cost: float
-    margin: float  # 1 / Ms, at the worst operating point. For an unstable loop, 1 - its spectral radius.
+def gains_of(controller: BuiltinController) -> dict[str, np.ndarray]:
+    """The settings that tuning changes, by the names that `replace` takes."""
+    settings = controller.flat_settings().items()
+    return {name: np.array(value) for name, value in settings if name.rpartition(".")[2] in ("kp", "ki", "kd", "k")}
 
 
 @dataclass(frozen=True, eq=False)
-class _Trial:
-    """The simulations and the operating points on which a controller is scored."""
+class Tuner:
+    """What controllers of one model are scored on."""
 
-    model: Model
-    rest: Point
-    r: np.ndarray  # (runs, steps, nu)
-    setpoint: np.ndarray  # (runs, steps, ny)
-    weights: np.ndarray  # (ny + nu,)
-    plants: list[tuple[np.ndarray, ...]]
+    scenarios: Scenarios
+    uncertainty: Uncertainty
+    seed: int
 
     @classmethod
     def of(
         cls,
         model: Model,
-        setpoint: ArrayLike | None,
-        tracked: Sequence[int] | None,
-        load: float,
-        effort: float,
-        steps: int | None,
-    ) -> "_Trial":
-        profile, ny, nu = model.profile, model.ny, model.nu
-        chosen = outputs("tracked", range(min(ny, nu)) if tracked is None else tracked, ny)
-        y_half, u_half = np.ptp(profile.y_range, axis=0) / 2, np.ptp(profile.u_range, axis=0) / 2
-        length = int(np.clip(profile.longest, 200, 2000)) if steps is None else count("steps", steps)
-        first, table = profile.y_range.mean(axis=0), None
-        if setpoint is not None:
-            table = setpoint_table("setpoint", setpoint, chosen, profile.y_mean)
-            first = table[0]
-        rest = operating_point(model, first, None, chosen)
-        level = model.plant.output(rest.x)  # Outputs that are not tracked aim for their value at rest.
-        if table is None:
-            moves = np.diag(y_half / 2)[chosen]
-            goals = np.repeat(level + np.vstack([moves, -moves])[:, None], length, axis=1)
-        else:
-            table = np.where(np.isin(np.arange(ny), chosen), table, level)
-            goals = table[None, np.minimum(np.arange(len(table) if len(table) > 1 else length), len(table) - 1)]
-        loads = np.diag(2 * u_half * per_channel("load", load, nu, zero=True))
-        r = profile.r_rest + np.vstack([np.zeros((len(goals), nu)), loads])[:, None] + np.zeros((goals.shape[1], 1))
-        goals = np.concatenate([goals, np.broadcast_to(level, (nu, *goals.shape[1:]))])
-        low, high = goals.min(axis=(0, 1)), goals.max(axis=(0, 1))
-        points = [operating_point(model, y, None, chosen) for y in np.unique([low, (low + high) / 2, high], axis=0)]
-        weights = np.append(np.isin(np.arange(ny), chosen) / y_half**2, per_channel("effort", effort, nu, zero=True))
-        weights[ny:] /= u_half**2
-        plants = [linear_part(model.plant, point.x, point.u, scale_of(model)) for point in points]
-        return cls(model, rest, r, goals, weights, plants)
+        start: Any,
+        setpoint: ArrayLike | None = None,
+        tracked: Sequence[int] | None = None,
+        load: float = 0.1,
+        steps: int | None = None,
+        seed: int = 0,
+    ) -> "Tuner":
+        """For controllers like `start`. The rest is as in `tune`."""
+        if not isinstance(start, PID | Gain | Cascade):
+            raise ValueError(f"tune needs a PID or a Gain, or a Cascade of them; got {start!r}.")
+        check_controller(start, model.ny, model.nu - model.disturbances, model.dt)
+        if tracked is None and isinstance(start, Cascade):
+            tracked = [int(start.inner_output % model.ny == 0)]
+        scenarios, seed = Scenarios.of(model, setpoint, tracked, load, steps), count("seed", seed, least=0)
+        return cls(scenarios, Uncertainty.of(model, scenarios.points, start, seed), seed)
 
-    def score(self, controller: PID | Gain) -> _Score:
-        model, profile, runs = self.model, self.model.profile, len(self.r)
-        x, u = np.tile(self.rest.x, (runs, 1)), np.tile(self.rest.u, (runs, 1))
-        y = model.plant.output(x)
-        # The loop has been at rest, so a step of the setpoint kicks the derivative as it would in use.
-        xc = engaged(controller, y, y, u - profile.r_rest)
-        simulated = run(model.plant, x, Drive.under(controller, xc, self.r, self.setpoint))
-        linear = controller.linear(model.ny)
-        responses = [respond(plant, linear, np.ptp(profile.u_range, axis=0)) for plant in self.plants]
+    def cost(self, controller: BuiltinController, focus: Focus, effort: ArrayLike = 0.001) -> float:
+        """That of `tune`, without the price on noise."""
+        scenarios, u_half = self.scenarios, self.uncertainty.u_scale / 2
+        y_half, found = np.ptp(scenarios.model.profile.y_range, axis=0) / 2, scenarios.run(controller)
         with np.errstate(all="ignore"):
-            errors = np.concatenate([simulated.y[:, 1:] - self.setpoint, simulated.u - self.rest.u], axis=-1)
-            noise = np.nan_to_num(np.mean([r.noise for r in responses], axis=0), posinf=0) @ profile.sensor_variance
-            cost = (np.mean(errors**2, axis=(0, 1)) + noise) @ self.weights
-        margin = min(1 / r.peak if np.isfinite(r.peak) else min(1 - r.spectral_radius, 0) for r in responses)
-        return _Score(float(cost) + 1e-300 if cost < DIVERGED else DIVERGED, margin)
+            errors = np.sum(((found.y[:, 1:] - scenarios.setpoint) / y_half)[..., scenarios.tracked] ** 2, axis=-1)
+            errors += ((found.u - found.u[:, -1:]) / u_half) ** 2 @ per_channel(
+                "effort", effort, len(u_half), zero=True
+            )
+            # The floor is for a run with nothing to do, as under a load of 0.
+            parts = np.log([np.sqrt(part).mean() + 1e-7 for part in np.split(errors, [scenarios.changes])])
+            cost = parts @ [1 - FOCUS[focus], FOCUS[focus]]
+        return float(cost) if cost < DIVERGED else DIVERGED
+
+    def best(self, start: Tunable, max_sensitivity: float, focus: Focus, effort: ArrayLike = 0.001) -> Tunable:
+        """`start` with the gains of least cost that keep the margin."""
+        if not positive("max_sensitivity", max_sensitivity) > 1:
+            raise ValueError(f"max_sensitivity must be above 1, and is usually 1.2 to 2; got {max_sensitivity}.")
+        choice("focus", focus, *FOCUS)
+        gains, uncertainty = gains_of(start), self.uncertainty
+        if not (size := sum(int(np.count_nonzero(gain)) for gain in gains.values())):
+            raise ValueError(
+                "Every gain is zero, and zero gains stay zero. Start from a rough guess of the right sign."
+            )
+        margins: dict[tuple[float, ...], tuple[np.ndarray, float]] = {}
+
+        def candidate(logs: tuple[float, ...]) -> Tunable:
+            factors = iter(np.exp(logs))
+            scaled = {name: [k and k * next(factors) for k in gain.flat] for name, gain in gains.items()}
+            return start.replace(**{name: np.reshape(scaled[name], gain.shape) for name, gain in gains.items()})
+
+        def slack(logs: tuple[float, ...]) -> np.ndarray:
+            if logs not in margins:
+                loops = uncertainty.loops(candidate(logs))
+                noise = loops[0].noise(self.scenarios.model.profile.sensor_variance) / (JITTER * uncertainty.u_scale)
+                margins[logs] = np.array(uncertainty.margin(loops)) - 1 / max_sensitivity, min(noise @ noise, DIVERGED)
+            return margins[logs][0]
+
+        @cache
+        def cost(logs: tuple[float, ...]) -> float:
+            slack(logs)
+            return self.cost(candidate(logs), focus, effort) + margins[logs][1]
+
+        def rank(logs: tuple[float, ...]) -> tuple[float, float]:
+            return (0.0, cost(logs)) if slack(logs).min() >= 0 else (-slack(logs).min(), 0.0)
+
+        # A loop that is slowed keeps its shape if the integral gain falls as the square of the others.
+        powers: np.ndarray = np.concatenate(
+            [np.full(np.count_nonzero(k), 1 + name.endswith("ki")) for name, k in gains.items()]
+        )
+        rng, limit, own = np.random.default_rng(self.seed), np.log(REACH), (0.0,) * size
+        draws: np.ndarray = rng.uniform(-3, 3, (DRAWS, 1)) + rng.uniform(-1.5, 1.5, (DRAWS, size))
+        tried = [own, *map(tuple, np.vstack([draws, np.outer(np.linspace(-3, 1.5, 10), powers)]))]
+        # The search aims just inside the margin, because it nears a constraint from both sides.
+        inside = {"type": "ineq", "fun": lambda logs: slack(tuple(logs)) - 0.004 / max_sensitivity}
+
+        def refine(first: tuple[float, ...]) -> None:
+            most = len(margins) + TRIALS * (size + 1)
+
+            def stop(_: np.ndarray) -> None:  # At a kink of the margin, the search may dither for long.
+                if len(margins) > most:
+                    raise StopIteration
+
+            with suppress(StopIteration):
+                scipy.optimize.minimize(
+                    lambda logs: cost(tuple(logs)),
+                    first,
+                    method="SLSQP",
+                    bounds=[(-limit, limit)] * size,
+                    constraints=inside,
+                    callback=stop,
+                    options={"ftol": 1e-3, "eps": 2e-3},
+                )
+
+        for first in sorted(tried, key=rank)[: REFINED + (size > 3)]:
+            refine(first)
+        best = min(margins, key=rank)
+        if rank(best)[0] > 0 or cost(best) >= DIVERGED:
+            nominal, *_ = reached = slack(best) + 1 / max_sensitivity
+            found = f"the most robust had {1 / reached.min():.3g}" if reached.min() > 0 else "none was even stable"
+            remedy = "Raise it, check the gains' signs, or start from a controller with more terms."
+            if nominal > 0 and reached.min() < 0.8 * nominal:
+                found, remedy = f"{found} for all the plants that the data allow", self._experiment(candidate(best))
+            raise UnsafeError(f"No gains were found with max_sensitivity <= {max_sensitivity}; {found}. {remedy}")
+        return candidate(best)
+
+    def advice(self, controller: BuiltinController, max_sensitivity: float) -> str:
+        """What would allow a larger move, if the data and not the model have set these gains; or else nothing."""
+        margin = self.uncertainty.margin(self.uncertainty.loops(controller))
+        if not min(margin) < 1 / (1 + 0.6 * (max_sensitivity - 1)) < margin.model:
+            return ""
+        cause = "could hide a resonance or a lag" if margin.hidden < margin.posterior else "leave the model uncertain"
+        return (
+            f"The gains are held back, to Ms {1 / margin.model:.2f} on the model, as the data {cause}. "
+            f"{self._experiment(controller)}"
+        )
+
+    def _experiment(self, controller: BuiltinController) -> str:
+        half = np.pi / self.uncertainty.weakest(self.uncertainty.loops(controller)) * self.scenarios.model.dt
+        return (
+            f"To allow more, record abrupt steps of the setpoint, up and down about every {float(f'{half:.2g}'):g} s "
+            "and as large as the process permits, and fit again."
+        )

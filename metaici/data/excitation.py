@@ -38,8 +38,6 @@ def shortcomings(task: list[Episode]) -> list[str]:
         found.append(UNEXCITED)
     elif len(long) == min(len(task), 8) and _one_sine(long):
         found.append("The excitation is a single sine, which shows the plant at one frequency only.")
-    if len(long) == min(len(task), 8) and _one_way(long):
-        found.append("y moves in one direction only, so the data do not show friction, or the way back.")
     limited = [e for e in task if getattr(e.own_controller, "limits", None) is not None]
     share = sum(saturated(e.controller, e.u, e.ny).sum() for e in limited) / sum(map(len, task))
     if share > 0.7:
@@ -78,16 +76,6 @@ def _one_sine(episodes: list[Episode]) -> bool:
                 return False
             frequencies.append(frequency)
     return bool(frequencies) and max(frequencies) < 1.1 * min(frequencies)
-
-
-def _one_way(episodes: list[Episode]) -> bool:
-    travel = []
-    for episode in episodes:
-        width, total = 1 + episode.steps // 50, np.cumsum(episode.y_filled - episode.y_filled[0], axis=0)
-        y = (total[width:] - total[:-width]) / width
-        travel.append([(y - np.minimum.accumulate(y)).max(axis=0), (np.maximum.accumulate(y) - y).max(axis=0)])
-    up, down = np.max(travel, axis=0)
-    return bool(np.mean(np.minimum(up, down) < 0.08 * np.maximum(up, down)) >= 0.5)
 
 
 def _follows_y(episode: Episode) -> np.ndarray:

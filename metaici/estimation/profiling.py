@@ -13,7 +13,7 @@ from metaici.estimation.residuals import FLOOR
 from metaici.estimation.staging import follow
 from metaici.operators.scaling import pace
 from metaici.systems.loops import Drive, run, split_delay
-from metaici.systems.profile import Profile, data_range, leading, operating_point, under_leading
+from metaici.systems.profile import Profile, data_range, leading, move_energy, operating_point, under_leading
 from metaici.systems.stability import Loop
 
 KEPT_STATES = 64
@@ -55,6 +55,7 @@ def profile_of(plant: System, fit: Fit, tuned: bool = True) -> Profile:
         sensor_variance=sensor + (FLOOR * variation(table.y)) ** 2,
         process_variance=moves,
         start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
+        excitation=move_energy(episodes),
     )
     if predicted:  # The fitted gain already does the work of the process noise.
         return replace(profile, process_variance=moves * PROCESS_NOISE.min())

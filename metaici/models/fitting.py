@@ -17,6 +17,7 @@ from metaici.data.checks import Signature, as_task, in_fixed_order
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.data.excitation import require_excitation, shortcomings
+from metaici.estimation.valve import behind_valve
 from metaici.learners.checkpoint import Checkpoint, stable_name
 from metaici.learners.contract import Job, Learner
 from metaici.learners.registry import built_in, is_built_in
@@ -58,6 +59,7 @@ def fit(
     task, seed = as_task(episodes), count("seed", seed, least=0)
     operator, learner = _method(operator, learner, order)
     given, notes = prepare(operator, task)
+    given, notes = behind_valve(given, notes) if isinstance(operator, StateSpace) else (given, notes)
     require_excitation(task := in_fixed_order(given))
     first = Weights.first(operator, [task], seed)
     require_measured_state(first, [task])

@@ -16,6 +16,7 @@ from metaici.data.checks import as_episodes, require_disturbances
 from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
 from metaici.estimation.windows import Table
+from metaici.learners.context.design import PLANTS, Knowledge, design_excitation, each
 from metaici.learners.context.updating import update
 from metaici.models import simulation
 from metaici.models.acceptance import accept
@@ -142,6 +143,30 @@ class Model(LearnedPlant):
         weights = update(self.weights, Table.of(task, self.operator.kind == "loop"), forgetting)
         model = accept(Model, weights, task, notes, earlier=self)
         return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
+
+    def design_excitation(
+        self,
+        controller: Controller,
+        steps: int,
+        limit: ArrayLike,
+        *,
+        y_limits: ArrayLike | None = None,
+        setpoint: ArrayLike | None = None,
+        y0: ArrayLike | None = None,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """The excitation r, with |r| <= limit, that teaches most about what this model's data left open.
+
+        It has a column for each input that `controller` drives, and adds to any bias. Measured disturbances are held
+        at their mean. The rest is as in `Prior.design_excitation`, with plants drawn from the posterior; the setpoint
+        is by default the middle of the data, and the loop starts at rest there.
+        """
+        if self.operator.kind != "plant":
+            raise ValueError("Designing an excitation needs a plant operator, such as the default one.")
+        level = each("setpoint", self.profile.y_range.mean(axis=0) if setpoint is None else setpoint, self.ny)
+        known = Knowledge.of_plant([draw.weights for draw in self.sample(PLANTS, seed=seed)], self.profile, level)
+        signature = self.signature._replace(nu=self.nu - self.disturbances)
+        return design_excitation(known, signature, controller, steps, limit, y_limits, level, y0, seed)
 
     def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
         """The discrete python-control system of small deviations about an operating point.

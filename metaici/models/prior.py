@@ -3,23 +3,24 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs.checks import channel_limits, count
+from closedloop_envs.controllers import is_builtin
 from closedloop_envs.system import Controller
 from metaici._util.progress import progress_bar
 from metaici.data.checks import Signature, as_task, in_fixed_order
-from metaici.data.episode import Episode, check_controller
+from metaici.data.episode import Episode
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.learners.context.design import design, scenarios
+from metaici.estimation.valve import behind_valve
+from metaici.learners.context.design import Knowledge, design_excitation
 from metaici.learners.contract import Job, Learner
 from metaici.models.acceptance import accept
 from metaici.models.model import Model
 from metaici.models.saving import save_prior
 from metaici.operators.contract import Operator
+from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import prepare, require_measured_state
 from metaici.operators.weights import Weights
 
@@ -46,6 +47,7 @@ class Prior:
         task = as_task(episodes)
         self.signature.require(task[0], "episodes[0]", "the prior")
         task, notes = prepare(self.operator, task)
+        task, notes = behind_valve(task, notes) if isinstance(self.operator, StateSpace) else (task, notes)
         if all(episode.controller is None for episode in task):
             require_excitation(task)
         require_measured_state(self.weights, [task])
@@ -70,6 +72,8 @@ class Prior:
             data. They hold in the noise-free simulation of plants from the middle and the edges of the family.
         setpoint: a constant. The default is 0 if the sources' data reach it, and else their middle.
         y0: the output at the start. By default the design serves the sources' starts.
+
+        Any last inputs that the controller does not drive are measured disturbances, held at the sources' mean.
         """
         learned, (ny, nu, dt) = self.weights.learned, self.signature
         if "basis" not in learned or self.operator.kind != "plant" or not learned["basis"].size:
@@ -77,17 +81,13 @@ class Prior:
                 "Designing an excitation needs a prior that Context learned with a plant operator, such as the "
                 "default one, from sources that differ."
             )
-        check_controller(controller, ny, nu, dt)
         low, high = learned["y_range"]
         if setpoint is None:
             setpoint = np.where(low * high <= 0, 0.0, (low + high) / 2)
-        allowed = channel_limits("y_limits", learned["y_range"] if y_limits is None else y_limits, ny)
-        amplitude = _each("limit", limit, nu)
-        if not np.all((amplitude > 0) & np.isfinite(amplitude)):
-            raise ValueError(f"limit must be positive and finite; got {limit!r}.")
-        start = None if y0 is None else _each("y0", y0, ny)
-        cases = scenarios(self.weights, controller, _each("setpoint", setpoint, ny), start)
-        return design(cases, count("steps", steps), amplitude, learned["noise"][:ny] ** 0.5, allowed, seed)
+        # A prior does not record which inputs are measured disturbances: they are those that the controller leaves.
+        driven = min(nu, controller.inputs(ny)) if is_builtin(controller) else nu
+        known, signature = Knowledge.of_family(self.weights), Signature(ny, driven, dt)
+        return design_excitation(known, signature, controller, steps, limit, y_limits, setpoint, y0, seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. `metaici.load` reads it."""
@@ -96,10 +96,3 @@ class Prior:
     def __repr__(self) -> str:
         ny, nu, dt = self.signature
         return f"Prior({self.operator}, {self.learner}, ny={ny}, nu={nu}, dt={dt:g})"
-
-
-def _each(name: str, value: Any, channels: int) -> np.ndarray:
-    array = np.asarray(value, dtype=float)
-    if array.shape not in ((), (channels,)) or np.isnan(array).any():
-        raise ValueError(f"{name} must be a number, or one for each of {channels} channels; got {value!r}.")
-    return array * np.ones(channels)

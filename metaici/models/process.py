@@ -39,28 +39,40 @@ class ProcessModel:
     mismatch: float
     intervals: dict[str, tuple] = field(default_factory=dict)
 
-    def __repr__(self) -> str:
-        def row(label: str, name: str, unit: str, i: int = 0) -> str:
-            value, *bounds = (np.ravel(v)[i] for v in (getattr(self, name), *self.intervals.get(name, ())))
-            interval = f"(90%: {bounds[0]:.4g} to {bounds[1]:.4g})" if bounds else ""
-            return f"  {label:<15}{f'{value:.4g}{unit}':<20}{interval}".rstrip()
-
-        lags = len(self.time_constants)
-        parts = ["an integrator"] * self.integrating + [[], ["one lag"], ["two lags"]][lags]
+    @property
+    def form(self) -> str:
+        """In words, such as "one lag and dead time"."""
+        parts = ["an integrator"] * self.integrating + [[], ["one lag"], ["two lags"]][len(self.time_constants)]
         parts = ["a swinging pair of poles"] if self.damping < 1 else parts
-        lines = [
-            f"Process model: {', '.join(parts + ['a zero'] * bool(self.lead))} and dead time",
+        return f"{', '.join(parts + ['a zero'] * bool(self.lead))} and dead time"
+
+    @property
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Each figure's name, its value and any interval, as text."""
+
+        def row(label: str, name: str, unit: str, i: int = 0) -> tuple[str, str, str]:
+            value, *bounds = (np.ravel(v)[i] for v in (getattr(self, name), *self.intervals.get(name, ())))
+            return label, f"{value:.4g}{unit}", " to ".join(f"{bound:.4g}" for bound in bounds)
+
+        lags = 1 if self.damping < 1 else len(self.time_constants)
+        return [
             row("gain", "gain", " per s" * self.integrating),
-            *(row("time constant", "time_constants", " s", i) for i in range(1 if self.damping < 1 else lags)),
+            *(row("time constant", "time_constants", " s", i) for i in range(lags)),
             *[row("damping", "damping", "")] * (self.damping < 1),
             *[row("lead", "lead", " s")] * bool(self.lead),
             row("dead time", "dead_time", " s"),
         ]
-        if self.damping < 0 or (self.time_constants < 0).any():
-            lines.append("The model is unstable without its controller.")
-        if self.mismatch > TOLERANCE:
-            lines.append(f"This form is up to {self.mismatch:.0%} off the full model's frequency response.")
-        return "\n".join(lines)
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences on what the figures leave out."""
+        unstable = self.damping < 0 or bool((self.time_constants < 0).any())
+        rough = f"This form is up to {self.mismatch:.0%} off the full model's frequency response."
+        return ["The model is unstable without its controller."] * unstable + [rough] * (self.mismatch > TOLERANCE)
+
+    def __repr__(self) -> str:
+        rows = [f"  {name:<15}{value:<20}{bounds and f'(90%: {bounds})'}".rstrip() for name, value, bounds in self.rows]
+        return "\n".join([f"Process model: {self.form}", *rows, *self.remarks])
 
 
 class _Fit(NamedTuple):

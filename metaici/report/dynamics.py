@@ -1,4 +1,4 @@
-"""A linearised model in the terms of the trade: gain, time constants, dead time, step and frequency response."""
+"""A linearised model in the terms of the trade: its modes and its step response."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaici.models.model import Model
+from metaici.models.linearization import LinearPlant
 
 
 class Mode(NamedTuple):
@@ -20,24 +20,16 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """x+ = a x + b u, y = c x. Modes slower than `duration`, the longest record, cannot be told from integrators."""
+    """Modes slower than `duration`, the longest record, cannot be told from integrators."""
 
-    a: np.ndarray
-    b: np.ndarray
-    c: np.ndarray
+    plant: LinearPlant
     dt: float
     duration: float
 
-    @classmethod
-    def of(cls, model: Model) -> "Dynamics":
-        """At rest at the data's mean output."""
-        system = model.linearize()
-        return cls(system.A, system.B, system.C, model.dt, model.dt * float(model.profile.longest))
-
     @cached_property
     def modes(self) -> list[Mode]:
-        """Unstable ones first, then from slow to fast. The poles at 0 of a dead time are left out."""
-        poles = np.linalg.eigvals(self.a).astype(complex)
+        """Unstable ones first, then from slow to fast. Poles at 0 are left out."""
+        poles = np.linalg.eigvals(self.plant.a).astype(complex)
         rates = np.log(poles[(np.abs(poles) > 1e-3) & (poles.imag >= 0)]) / self.dt
         found = []
         for rate in sorted(rates, key=lambda rate: -rate.real):
@@ -61,43 +53,24 @@ class Dynamics:
             and not self.unstable
         )
 
-    @property
-    def gain(self) -> np.ndarray:
-        """(ny, nu): c (I - a)^-1 b. NaN if the plant does not settle."""
-        return self.response(np.zeros(1))[0].real if self.settles else np.full((len(self.c), self.b.shape[1]), np.nan)
-
     @cached_property
     def horizon(self) -> int:
         """Steps that show a step response: until it has settled or, if it never does, clearly grown."""
         slowest = max((mode.time_constant for mode in self.modes), default=0.0)
         time = 3 * self.modes[0].time_constant if self.unstable else 5 * slowest if self.settles else self.duration / 4
-        return int(min(time, 15 * self.duration) / self.dt) + len(self.a) + 10
+        return int(min(time, 15 * self.duration) / self.dt + self.plant.dead_times.max()) + 10
 
-    def step(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Times, and the (time, ny, nu) response to a unit step in each input. Long ones are thinned."""
-        n, nu = self.b.shape
-        stride, whole = -(-steps // 1000), np.block([[self.a, self.b], [np.zeros((nu, n)), np.eye(nu)]])
-        with np.errstate(all="ignore"):
-            jump, states = np.linalg.matrix_power(whole, stride), [np.eye(n + nu)[:, n:]]
-            for _ in range(steps // stride):
-                states.append(jump @ states[-1])
-            return self.dt * stride * np.arange(len(states)), self.c @ np.array(states)[:, :n]
 
-    @property
-    def dead_time(self) -> np.ndarray:
-        """(ny, nu): how long an output stays exactly still after a step, beyond the one sample that any takes."""
-        moved = np.abs(self.step(min(len(self.a) + 1, 1000))[1])
-        moving = moved > 1e-9 * moved.max(axis=0)
-        return np.where(moving.any(axis=0), (moving.argmax(axis=0) - 1) * self.dt, np.nan)
-
-    def time_to(self, share: float) -> np.ndarray:
-        """(ny, nu): when the step response first reaches `share` of its final value. NaN if it has none."""
-        time, y = self.step(self.horizon)
-        with np.errstate(all="ignore"):
-            reached = y / self.gain >= share
-        return np.where(reached.any(axis=0), time[reached.argmax(axis=0)], np.nan)
-
-    def response(self, frequencies: np.ndarray) -> np.ndarray:
-        """(frequency, ny, nu): c (z I - a)^-1 b at z = exp(j w dt)."""
-        z = np.exp(1j * frequencies * self.dt)[:, None, None]
-        return self.c @ np.linalg.solve(z * np.eye(len(self.a)) - self.a, self.b[None])
+def step_response(plant: LinearPlant, rows: np.ndarray) -> np.ndarray:
+    """(rows, ny, nu): y after a unit step in each input at row 0, at evenly spaced rows from 0."""
+    (n, nu), stride = plant.b.shape, int(rows[1])
+    whole = np.block([[plant.a, plant.b], [np.zeros((nu, n)), np.eye(nu)]])
+    with np.errstate(all="ignore"):
+        jump, states = np.linalg.matrix_power(whole, stride), [np.eye(n + nu)[:, n:]]
+        for _ in rows[1:]:
+            states.append(jump @ states[-1])
+        y = plant.c @ np.array(states)[:, :n]
+    late = [
+        [np.interp(rows - d, rows, y[:, i, j]) for j, d in enumerate(plant.dead_times)] for i in range(len(plant.c))
+    ]
+    return np.moveaxis(np.array(late), -1, 0)

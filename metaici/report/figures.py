@@ -1,8 +1,10 @@
-"""The report's plots. They hold no text of the user's, which stays in the page, where it is escaped."""
+"""The report's plots, as SVG images. A browser runs nothing inside an image, and the user's names stay plain text."""
 
 import base64
 import io
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
@@ -10,21 +12,55 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from metaici.models.evaluation import Run, band
-from metaici.report.dynamics import Dynamics
-from metaici.report.residuals import ResidualTest
+from metaici.models.linearization import LinearPlant
+from metaici.report.dynamics import Dynamics, step_response
+from metaici.report.residuals import TOLERANCE, ResidualTest
 
 DATA, CLOSED, OPEN = "#a5aab2", "#0b62b5", "#d1660a"
 # A line is drawn through about this many points.
 POINTS = 1500
 
 
-def _figure(columns: int, height: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(9.5, height), layout="constrained")
-    axes = figure.subplots(1, columns)
+@contextmanager
+def style() -> Iterator[None]:
+    """Matplotlib's defaults in place of the user's settings. The browser draws the text, in any script."""
+    own = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "metaici",
+        "text.parse_math": False,
+        "axes.formatter.useoffset": False,
+    }
+    with matplotlib.style.context(["default", own]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def _figure(height: float, rows: int = 1, wide: bool = False) -> tuple[Figure, Any]:
+    """A narrow figure fits a phone, and two of them a page. The margins are fixed, since fitting them is slow."""
+    figure, width = Figure(figsize=(9.5 if wide else 4.7, height)), 9.5 if wide else 4.7
+    margins = {"left": 0.8 / width, "right": 1 - 0.15 / width, "bottom": 0.5 / height, "top": 1 - 0.35 / height}
+    axes = figure.subplots(rows, sharex=True, gridspec_kw=margins | {"hspace": 0.12})
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(color="0.92")
+        panel.locator_params(nbins=5)
     return figure, axes
+
+
+def _name(text: str) -> str:
+    """Short enough for an axis, and without the characters that XML cannot hold."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return text if len(text) <= 24 else f"{text[:14]}\u2026{text[-9:]}"
+
+
+def _legend(panel: Any) -> None:
+    panel.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, frameon=False, borderaxespad=0, columnspacing=1)
+
+
+def _log_axis(panel: Any, label: str) -> None:
+    panel.set(xscale="log", xlabel=label)
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.minorticks_off()
 
 
 def _embedded(figure: Figure) -> str:
@@ -58,19 +94,21 @@ def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -
         )
 
 
-@matplotlib.style.context("default")
-def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
+def simulation(run: Run, draws: list[Run], symbol: str, channel: int, label: str) -> str:
     """One channel of "y" or "u": the data, and the model's runs with their bands."""
-    figure, panel = _figure(1, 2.5)
+    figure, panel = _figure(2.5, wide=True)
     episode, closed = run.episode, run.episode.controller is not None
-    time, logged = episode.dt * np.arange(len(episode.y)), getattr(episode, symbol)[:, channel]
+    time, logged = (
+        episode.dt * np.arange(len(episode.y)),
+        getattr(episode, "y_filled" if symbol == "y" else "u")[:, channel],
+    )
     _line(panel, time, logged, color=DATA, lw=2, label="data")
     shown = {symbol: ("closed loop", CLOSED, "-")} if closed else {}
     if symbol == "y" and not (run.diverged and closed):
         shown["y_open_loop"] = ("open loop", OPEN, "--")
     if symbol == "y" and closed and np.ptp(episode.setpoint[:, channel]):
         _line(panel, time, episode.setpoint[:, channel], color="black", lw=0.7, ls=":", label="setpoint")
-    for name, (label, colour, dash) in shown.items():
+    for name, (loop, colour, dash) in shown.items():
         _line(
             panel,
             time[run.warmup :],
@@ -78,7 +116,7 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
             color=colour,
             lw=1,
             ls=dash,
-            label=f"model, {label}",
+            label=f"model, {loop}",
         )
     # A run that strays must not flatten the data.
     reach = 1.5 * np.ptp(logged)
@@ -87,47 +125,68 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int) -> str:
     for name, (_, colour, _) in shown.items():
         own = time[run.warmup :][: len(getattr(run, name))]
         _band(panel, own, [getattr(draw, name)[:, channel] for draw in draws], colour)
-    panel.set_xlabel("time, s")
-    figure.legend(loc="outside upper right", ncols=4, frameon=False)
+    panel.set(xlabel="time, s", ylabel=_name(label))
+    _legend(panel)
     return _embedded(figure)
 
 
-@matplotlib.style.context("default")
-def correlations(test: ResidualTest) -> str:
-    """Both correlations of one output's error, each with the band in which chance would keep it."""
-    figure, axes = _figure(2, 2.4)
-    parts = (("With itself", test.auto, test.auto_bound), (f"With {test.driver}", test.cross, test.cross_bound))
-    for panel, (title, values, bound) in zip(axes, parts, strict=True):
-        if values is None:
-            panel.set_visible(False)
-            continue
-        panel.axhspan(-bound, bound, color=DATA, alpha=0.25, lw=0)
-        panel.vlines(np.arange(len(values)), 0, values, color=CLOSED, lw=2)
-        panel.set(xlabel="lag, samples", title=title)
+def comparison(runs: dict[str, np.ndarray], goal: float, dt: float, names: Sequence[str]) -> str:
+    """y and u under the "present" and "proposed" gains, each as (1 + draws, rows, 2) with the model's own run first."""
+    figure, axes = _figure(3.9, rows=2)
+    # The plot ends soon after the slower of the two has done most of its moving.
+    motion = [abs(each[0, :, 0] - each[0, -1, 0]) for each in runs.values()]
+    rows = max(int(1.4 * np.flatnonzero(~(own <= 0.04 * own.max())).max(initial=10)) for own in motion)
+    for i, panel in enumerate(axes):
+        shown = {name: each[:, : rows + 5, i] for name, each in runs.items()}
+        for name, values in shown.items():
+            time, new = dt * np.arange(values.shape[1]), name == "proposed"
+            _line(panel, time, values[0], color=CLOSED if new else OPEN, ls="-" if new else "--", label=name)
+        if "proposed" in shown:  # A loop that is unstable now must not flatten the new one.
+            low, high = np.min(shown["proposed"][0]), np.max(shown["proposed"][0])
+            panel.set_ylim(np.clip(panel.get_ylim(), low - 12 * (high - low) - 1e-9, high + 12 * (high - low) + 1e-9))
+        for name, values in shown.items():
+            _band(panel, time, list(values[1:]), CLOSED if name == "proposed" else OPEN)
+        panel.set_ylabel(_name(names[i]))
+    axes[0].axhline(goal, color="black", lw=0.7, ls=":", label="setpoint")
+    axes[1].set_xlabel("time, s")
+    _legend(axes[0])
     return _embedded(figure)
 
 
-@matplotlib.style.context("default")
-def responses(dynamics: Dynamics, draws: list[Dynamics], pairs: list[tuple[int, int]]) -> list[str]:
-    """For each (output, input): the step response, and the magnitude and phase, each with its band."""
-    w = np.geomspace(
-        min(1 / dynamics.duration, 0.5 / (dynamics.horizon * dynamics.dt)), 0.99 * np.pi / dynamics.dt, 200
-    )
-    time = dynamics.step(dynamics.horizon)[0]
-    steps = np.array([each.step(dynamics.horizon)[1] for each in (dynamics, *draws)])
-    gains = np.array([each.response(w) for each in (dynamics, *draws)])
-    # A dead time turns the phase faster than unwrapping can follow, so it is taken out first.
-    late = w[:, None, None] * np.nan_to_num(dynamics.dead_time)
-    phases = np.unwrap(np.angle(gains[0] * np.exp(1j * late)), axis=0) - late + np.angle(gains * gains[0].conj())
-    curves = [(time, steps), (w, 20 * np.log10(np.abs(gains) + 1e-30)), (w, np.degrees(phases))]
-    found = []
-    for i, j in pairs:
-        figure, axes = _figure(3, 2.6)
-        for panel, (x, values) in zip(axes, curves, strict=True):
-            panel.plot(x, _drawable(values[0, :, i, j]), color=CLOSED)
-            _band(panel, x, list(values[1:, :, i, j]), CLOSED)
-        axes[0].set(title="Unit step", xlabel="time, s")
-        for panel, title in zip(axes[1:], ("Magnitude, dB", "Phase, degrees"), strict=True):
-            panel.set(title=title, xlabel="rad/s", xscale="log")
-        found.append(_embedded(figure))
-    return found
+def errors(test: ResidualTest, output: int, dt: float) -> str:
+    """The error of the response that one output's residuals imply in each octave, over what chance could give."""
+    figure, panel = _figure(2.7)
+    periods, share = 2 * np.pi * dt / test.edges, 100 * test.share[:, output].clip(max=1)
+    allowed = 100 * test.chance[:, output].clip(TOLERANCE, 1.05)
+    panel.fill_between(periods.ravel(), allowed.repeat(2), color=DATA, alpha=0.3, lw=0, label="chance, or under 10%")
+    panel.plot(periods.prod(axis=1) ** 0.5, share, "o", color=CLOSED, label="found", clip_on=False)
+    panel.set(ylabel="error of the response, %", ylim=(0, 105))
+    _log_axis(panel, "period, s")
+    _legend(panel)
+    return _embedded(figure)
+
+
+def responses(dynamics: Dynamics, draws: list[LinearPlant], pair: tuple[int, int], names: Sequence[str]) -> list[str]:
+    """From an input to an output: the step response, and the magnitude and phase, each with its band."""
+    (i, j), dt, plants = pair, dynamics.dt, [dynamics.plant, *draws]
+    rows = np.arange(0, dynamics.horizon, -(-dynamics.horizon // 300))
+    steps = np.array([step_response(plant, rows)[:, i, j] for plant in plants])
+    step, panel = _figure(3.3)
+    panel.plot(dt * rows, _drawable(steps[0]), color=CLOSED)
+    _band(panel, dt * rows, list(steps[1:]), CLOSED)
+    panel.set(xlabel="time, s", ylabel=_name(names[0]), title=f"Change after a step of 1 in {_name(names[1])}")
+    panel.title.set_size(10)
+
+    # Beyond two turns of the dead time's phase, nothing is of interest.
+    late, lowest = dynamics.plant.dead_times[j], min(dt / dynamics.duration, 0.5 / dynamics.horizon)
+    angles = np.geomspace(lowest, min(0.99 * np.pi, 4 * np.pi / (late + 1)), 200)
+    gains = np.array([plant.response(angles)[:, i, j] for plant in plants])
+    phases = np.unwrap(np.angle(gains[0])) + np.angle(gains * gains[0].conj())
+    bode, axes = _figure(3.3, rows=2)
+    curves = {"magnitude, dB": 20 * np.log10(abs(gains) + 1e-30), "phase, degrees": np.degrees(phases)}
+    for panel, (label, values) in zip(axes, curves.items(), strict=True):
+        panel.plot(angles / dt, values[0], color=CLOSED)
+        _band(panel, angles / dt, list(values[1:]), CLOSED)
+        panel.set_ylabel(label)
+    _log_axis(axes[1], "frequency, rad/s")
+    return [_embedded(step), _embedded(bode)]

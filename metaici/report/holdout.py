@@ -33,9 +33,18 @@ def _mostly_over(signal: np.ndarray) -> float:
     return int(np.searchsorted(movement, 0.7 * movement[-1])) / 40
 
 
+def _excitation(episodes: list[Episode]) -> float:
+    """How far the setpoint and r move within the episodes; or u, where there is no setpoint."""
+    signals = [np.hstack([e.setpoint, e.r]) if e.referenced and not e.manual else e.u for e in episodes]
+    return max((float(np.ptp(signal, axis=0).max()) for signal in signals), default=0.0)
+
+
 def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Holdout | None:
-    """Hold back the last 30% of what happens in the data, but 20% to 50% of their rows. None if they are too few."""
-    y = np.concatenate([episode.y[: len(episode)] for episode in task])
+    """Hold back the last 30% of what happens in the data, but 20% to 50% of their rows.
+
+    None if they are too few, or if the first part would lack the excitation of the whole.
+    """
+    y = np.concatenate([episode.y_filled[: len(episode)] for episode in task])
     if len(y) < FEWEST_ROWS:
         return None
     kept = float(np.clip(min(_mostly_over(y), _mostly_over(stack(task, "u"))), 0.5, 0.8))
@@ -47,6 +56,8 @@ def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Hol
         seen += [episode[:cut]] if cut else []
         unseen += [episode[cut:]] if cut < len(episode) else []
         left -= len(episode)
+    if _excitation(seen) < 0.3 * _excitation(task):
+        return None
     try:
         scores = learn(seen).evaluate(unseen)
     except ValueError as error:
@@ -65,7 +76,7 @@ def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Hol
     diverged = any(run.diverged for run in runs)
     return Holdout(
         1 - kept,
-        fit("y", [run.episode.y[run.warmup :] - run.y for run in runs]),
+        fit("y_filled", [run.episode.y_filled[run.warmup :] - run.y for run in runs]),
         fit("u", inputs) if moves else None,
-        None if diverged else fit("y", [run.episode.y[run.warmup :] - run.y_open_loop for run in runs]),
+        None if diverged else fit("y_filled", [run.episode.y_filled[run.warmup :] - run.y_open_loop for run in runs]),
     )

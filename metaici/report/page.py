@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,16 @@ from metaici import __version__
 from metaici._util.writing import require_replaceable, write_file
 from metaici.data.episode import Episode
 from metaici.data.wording import describe, short
-from metaici.models.evaluation import band, free_runs
+from metaici.models.evaluation import free_runs
+from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
 from metaici.report import figures
 from metaici.report.labels import labels
+from metaici.report.tables import Units, comparison, number, process_models, shown_pairs, step_sizes
 from metaici.report.verdict import Evidence
 
-# The page plots at most this many episodes, rows of each, channels, and pairs of an output and an input.
-EPISODES, ROWS, CHANNELS, PAIRS = 3, 30_000, 6, 9
+# The page plots at most this many episodes, rows of each, and channels.
+EPISODES, ROWS, CHANNELS = 3, 30_000, 6
 
 
 def write_report(
@@ -28,13 +29,13 @@ def write_report(
 ) -> None:
     """Write one self-contained HTML page that judges a model on some episodes.
 
-    unseen: whether they were kept out of the fit. If not, the verdict is never a plain yes.
+    unseen: whether they were kept out of the fit. If not, a nonlinear model never gets a plain yes.
     """
     require_replaceable(path, "report")
-    write_page(Evidence(model, model.evaluate(episodes), unseen), Path(path), {})
+    write_page(Evidence.of(model, episodes, unseen), Path(path), {})
 
 
-def write_page(evidence: Evidence, path: Path, logs: Mapping[str, Sequence[str]]) -> None:
+def write_page(evidence: Evidence, path: Path, logs: Mapping[str, Sequence[str]], units: Units | None = None) -> None:
     """`logs` holds the notes on each log, by its name."""
     model, (outputs, inputs) = evidence.model, labels(evidence.model)
     environment = jinja2.Environment(
@@ -43,28 +44,47 @@ def write_page(evidence: Evidence, path: Path, logs: Mapping[str, Sequence[str]]
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"number": _number, "short": short, "describe": describe}
-    tests = zip(outputs[:CHANNELS], evidence.tests, strict=False)
-    page = environment.get_template("page.html").render(
-        evidence=evidence,
-        model=model,
-        outputs=outputs,
-        inputs=inputs,
-        ranges=list(zip([*outputs, *inputs], *np.hstack([model.profile.y_range, model.profile.u_range]), strict=True)),
-        fits=_fits(evidence, outputs, inputs),
-        runs=_episodes(evidence, outputs, inputs),
-        tests=[(name, test, test and figures.correlations(test)) for name, test in tests],
-        pairs=_pairs(evidence, outputs, inputs),
-        logs=logs,
-        version=__version__,
-    )
+    environment.filters |= {"number": number, "short": short, "describe": describe}
+    proposal, test = evidence.proposal, evidence.test
+    with figures.style():
+        page = environment.get_template("page.html").render(
+            evidence=evidence,
+            model=model,
+            outputs=outputs,
+            inputs=inputs,
+            ranges=zip([*outputs, *inputs], *np.hstack([model.profile.y_range, model.profile.u_range]), strict=True),
+            processes=process_models(model, proposal),
+            table=proposal and comparison(proposal, units or Units()),
+            sizes=proposal and step_sizes(proposal),
+            comparisons=_comparisons(evidence, outputs, inputs),
+            fits=_fits(evidence, outputs, inputs) if evidence.episodes else [],
+            runs=_episodes(evidence, outputs, inputs) if evidence.episodes else [],
+            errors=[(name, figures.errors(test, i, model.dt)) for i, name in enumerate(outputs[:CHANNELS]) if test],
+            pairs=_pairs(evidence, outputs, inputs),
+            logs=logs,
+            version=__version__,
+        )
     write_file(path, "report", page.encode(errors="replace"))
 
 
-def _number(value: float | None) -> str:
-    if value is None or not np.isfinite(value):
-        return "\u2013"
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+def _comparisons(evidence: Evidence, outputs: list[str], inputs: list[str]) -> dict[str, str]:
+    if (proposal := evidence.proposal) is None or proposal.proposed is None:
+        return {}
+    scenarios, runs = proposal.tuner.scenarios, {}
+    output, variants = scenarios.tracked[0], [scenarios, *map(scenarios.on, evidence.draws)]
+    for name, controller in proposal.controllers.items():
+        if name in ("present", "proposed"):
+            found = [variant.run(controller) for variant in variants]
+            runs[name] = np.array([np.stack([run.y[:, :-1, output], run.u[..., 0]], axis=-1) for run in found])
+    return {
+        title: figures.comparison(
+            {name: each[:, i] for name, each in runs.items()},
+            scenarios.setpoint[i, -1, output],
+            evidence.model.dt,
+            (outputs[output], inputs[0]),
+        )
+        for title, i in (("A step of the setpoint", 0), ("A step of load", scenarios.changes))
+    }
 
 
 def _fits(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[tuple[str, str, list[str]]]:
@@ -86,13 +106,17 @@ def _fits(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[tup
 
 
 def _episodes(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[dict[str, Any]]:
-    runs, found = evidence.scores.runs, []
+    runs = evidence.scores.runs
+    found: list[dict[str, Any]] = []
     for i in sorted(sorted(range(len(runs)), key=lambda i: -runs[i].episode.steps)[:EPISODES]):
         whole = runs[i].episode
         episode, warmup = whole[:ROWS] if len(whole) > ROWS else whole, runs[i].warmup
-        run, *draws = (free_runs(m, [episode], warmup)[0] for m in (evidence.model, *evidence.draws))
+        run, *draws = (free_runs(m, [episode], warmup)[0] for m in (evidence.model, *evidence.draws * (not found)))
+        # If many draws miss the data entirely, their band would only hide the plot.
+        reach, logged = np.ptp(evidence.model.profile.y_range, axis=0), episode.y_filled[warmup:]
+        draws *= 5 * sum(not np.all(abs(draw.y - logged) < reach) for draw in draws) < len(draws)
         plots = [
-            (name, figures.simulation(run, draws, symbol, channel))
+            (name, figures.simulation(run, draws, symbol, channel, name))
             for symbol, names in (("y", outputs), ("u", inputs))
             for channel, name in enumerate(names[:CHANNELS])
         ]
@@ -101,20 +125,10 @@ def _episodes(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list
 
 
 def _pairs(evidence: Evidence, outputs: list[str], inputs: list[str]) -> list[dict[str, Any]]:
-    dynamics, draws = evidence.dynamics, evidence.drawn_dynamics
-    if dynamics is None:
+    if (dynamics := evidence.dynamics) is None:
         return []
-    pairs = list(product(range(len(outputs)), range(len(inputs))))
-    plotted = sorted(sorted(pairs, key=lambda pair: abs(pair[0] - pair[1]))[:PAIRS])
-    plots = dict(zip(plotted, figures.responses(dynamics, draws, plotted), strict=True))
-    # A draw that does not settle has no gain, and so leaves the interval open.
-    gains = [draw.gain for draw in draws if draw.settles]
-    bounded = len(gains) >= max(10, 0.9 * len(draws))
-    low, high = band(gains, 0.9) if bounded else np.full((2, *dynamics.gain.shape), np.nan)
-    facts = {"gain": dynamics.gain, "low": low, "high": high, "dead_time": dynamics.dead_time}
-    facts |= {"start": dynamics.time_to(0.05), "rise": dynamics.time_to(0.632)}
+    draws = [linear_plant(draw, near=dynamics.plant) for draw in evidence.draws]
     return [
-        {"y": outputs[i], "u": inputs[j], "plot": plots.get((i, j))}
-        | {name: fact[i, j] for name, fact in facts.items()}
-        for i, j in pairs
+        {"y": outputs[i], "u": inputs[j], "plots": figures.responses(dynamics, draws, (i, j), (outputs[i], inputs[j]))}
+        for i, j in shown_pairs(evidence.model)
     ]

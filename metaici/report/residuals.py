@@ -1,76 +1,94 @@
-"""Correlation tests on what a model's simulation leaves unexplained.
+"""Whether what a model leaves unexplained follows what drove the loop, and what error of its response that implies.
 
-Under feedback the error correlates with u even for a perfect model. So it is tested against what came from outside
-the loop: r and the setpoint's changes, or u in open loop.
+With e the logged signal less the model's free run, and G the model's response,
+
+    e_y - G e_u = (true response - G) u + loads and noise.
+
+Under feedback u follows the loads too, so the free run's own u serves as an instrument. In each octave, an F test
+compares the part that it explains with the rest.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import scipy.signal
-import scipy.stats
+import scipy.special
 
 from metaici.models.evaluation import Run
+from metaici.models.linearization import LinearPlant
+from metaici.systems.profile import OCTAVES
 
-LAGS = 40
+# The chance of a false alarm, and the share of the response below which an error does not matter.
+FALSE_ALARM, TOLERANCE = 0.01, 0.1
 
 
 class ResidualTest(NamedTuple):
-    """Of one output's simulation error, at lags 0 to LAGS."""
+    """Over the octaves between `edges`, in radians per sample, that the data reach."""
 
-    auto: np.ndarray
-    auto_bound: float  # for white noise
-    cross: np.ndarray | None  # with the outside signal that it follows most; None if none of them moves
-    cross_bound: float  # for noise of the error's own colour
-    driver: str
-
-    @property
-    def passes(self) -> bool | None:
-        """Whether the error is unrelated to the outside signals."""
-        return None if self.cross is None else bool(np.abs(self.cross).max() <= self.cross_bound)
+    edges: np.ndarray  # (bands, 2)
+    error: np.ndarray  # (bands, ny, nu): the estimate of true response - G, without the dead time
+    share: np.ndarray  # (bands, ny): the size of its effect on y, over that of G
+    chance: np.ndarray  # (bands, ny): the share that chance could give
+    matters: np.ndarray  # (bands,): whether a loop could act there
 
     @property
-    def white(self) -> bool:
-        return bool(np.abs(self.auto[1:]).max() <= self.auto_bound)
+    def clear(self) -> np.ndarray:
+        """(bands, ny): where the error is beyond both chance and the tolerance."""
+        return self.share > np.maximum(self.chance, TOLERANCE)
+
+    @property
+    def passes(self) -> bool:
+        return not self.clear[self.matters].any()
+
+    def correction(self, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
+        """(angles, ny, nu): what to add to G for the errors that are `clear`."""
+        inside = (self.edges[:, 0] < angles[:, None]) & (angles[:, None] <= self.edges[:, 1])
+        late = np.exp(-1j * np.outer(angles, plant.dead_times))[:, None]
+        return np.tensordot(inside, self.error * self.clear[..., None], 1) * late
 
 
-def residual_tests(runs: list[Run]) -> list[ResidualTest | None]:
-    """One test for each output, at a false-alarm rate of 1% each. None where the run diverged or is too short."""
-    closed = [run for run in runs if run.episode.controller is not None]
-    usable = [run for run in closed or runs if len(run.u) > LAGS and (closed or not run.diverged)]
-    errors = [(run.episode.y[run.warmup :] - run.y)[:-1] for run in usable]
-    outside: dict[str, list[np.ndarray]] = {}
-    for run in usable:
-        e, rows = run.episode, slice(run.warmup, run.episode.steps)
-        changes = np.diff(e.setpoint, axis=0, prepend=e.setpoint[:1])
-        signals = {"r": e.r, "the setpoint's changes": changes} if closed else {"u": e.u}
-        for name, signal in signals.items():
-            for i, channel in enumerate(signal[rows].T):
-                outside.setdefault(name + f" [{i}]" * (signal.shape[1] > 1), []).append(channel)
-    moving = {name: parts for name, parts in outside.items() if any(np.ptp(part) for part in parts)}
-    return [_test([error[:, i] for error in errors], moving) for i in range(runs[0].episode.ny)]
-
-
-def _test(error: list[np.ndarray], outside: dict[str, list[np.ndarray]]) -> ResidualTest | None:
-    if not error or not all(np.abs(part).max() < 1e100 for part in error) or not any(map(np.ptp, error)):
+def residual_test(runs: list[Run], plant: LinearPlant) -> ResidualTest | None:
+    """None if the runs diverge or are too short, or if feedback that is not known moved u."""
+    spectra = []
+    for run in runs:
+        episode, rows = run.episode, len(run.u)
+        unknown = episode.controller is None and episode.referenced and not episode.manual
+        if rows < 16 or unknown or not np.all(abs(np.hstack([run.y[:-1], run.u])) < 1e100):
+            continue
+        y, u = (signal[run.warmup :][:rows] for signal in (episode.y_filled, episode.u))
+        # Differences and a taper keep a drift, or the ends of the record, from leaking into every octave.
+        taper = np.sin(
+            np.pi / 2 * np.minimum(np.minimum(np.arange(1, rows), np.arange(rows - 1, 0, -1)) * 10 / rows, 1)
+        )
+        y_error, logged, free = (
+            np.fft.rfft(np.diff(signal, axis=0) * taper[:, None] ** 2, axis=0)[1:]
+            for signal in (y - run.y[:rows], u, run.u)
+        )
+        angles = 2 * np.pi * np.arange(1, len(free) + 1) / (rows - 1)
+        gains, late = plant.response(angles), np.exp(-1j * np.outer(angles, plant.dead_times))
+        left = y_error - (gains @ (logged - free)[..., None])[..., 0]
+        spectra.append((angles, left, (gains @ free[..., None])[..., 0], logged * late, free * late))
+    if not spectra:
         return None
-    rows, auto = sum(map(len, error)), _correlation(error, error)
-    quantile = float(scipy.stats.norm.isf(0.005 / (LAGS + 1) / max(len(outside), 1)))
-    tests = [ResidualTest(auto[: LAGS + 1], quantile / np.sqrt(rows), None, 0.0, "")]
-    for name, signal in outside.items():
-        # Bartlett: the variance of a cross-correlation is the sum of the product of both autocorrelations, over N.
-        variance = max(2 * np.dot(auto, _correlation(signal, signal)) - 1, 0.25) / rows
-        cross = _correlation(error, signal)[: LAGS + 1]
-        tests.append(tests[0]._replace(cross=cross, cross_bound=quantile * np.sqrt(variance), driver=name))
-    return max(tests, key=lambda test: -1 if test.cross is None else np.abs(test.cross).max() / test.cross_bound)
-
-
-def _correlation(later: list[np.ndarray], earlier: list[np.ndarray]) -> np.ndarray:
-    """corr(later[k + lag], earlier[k]) within episodes, for lags from 0 to a quarter of the longest."""
-    total, power = np.zeros(max(LAGS + 1, max(map(len, later)) // 4)), np.zeros(2)
-    for a, b in zip(later, earlier, strict=True):
-        a, b = a - a.mean(), b - b.mean()
-        part = scipy.signal.correlate(a, b)[len(b) - 1 :][: len(total)]
-        total[: len(part)] += part
-        power += a @ a, b @ b
-    return total / np.sqrt(power.prod())
+    angles, *signals = map(np.concatenate, zip(*spectra, strict=True))
+    nu, found = len(plant.dead_times), []
+    bands = [(low, high) for low, high in pairwise(OCTAVES) if np.sum((low < angles) & (angles <= high)) >= nu + 3]
+    for low, high in bands:
+        left, effect, logged, free = (signal[(low < angles) & (angles <= high)] for signal in signals)
+        basis, sizes, _ = np.linalg.svd(free, full_matrices=False)
+        if not (rank := np.sum(sizes > 1e-9 * sizes[0])):
+            continue
+        projection, rest = basis[:, :rank].conj().T, len(free) - rank
+        explained, size = np.sum(abs(projection @ left) ** 2, axis=0), np.sum(abs(effect) ** 2, axis=0) + 1e-300
+        limit = scipy.special.fdtri(2 * rank, 2 * rest, 1 - FALSE_ALARM / len(bands) / left.shape[1]) * rank / rest
+        chance = limit * np.maximum(np.sum(abs(left) ** 2, axis=0) - explained, 0)
+        # Where noise and loads move u far more than the instrument does, the estimate is only that of 1 / controller.
+        if np.linalg.norm(projection @ logged) < 0.5 * np.linalg.norm(logged):
+            continue
+        error = np.linalg.lstsq(projection @ logged, projection @ left)[0].T
+        found.append(((low, high), error, np.sqrt(explained / size), np.sqrt(chance / size)))
+    if not found:
+        return None
+    edges, error, share, chance = map(np.array, zip(*found, strict=True))
+    highest = plant.phase_crossover(max(run.episode.steps for run in runs))
+    return ResidualTest(edges, error, share, chance, edges[:, 0] < highest)

@@ -1,23 +1,37 @@
 """What a model can be trusted for, by fixed rules from the evidence."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaici.models.evaluation import Evaluation, free_runs
+from metaici.control.diagnosis import Finding, findings
+from metaici.control.proposal import Proposal, Request
+from metaici.control.sensitivity import LinearLoop
+from metaici.control.tuning import gains_of
+from metaici.data.checks import as_episodes
+from metaici.data.episode import Episode
+from metaici.estimation.valve import Valve, valve_of_loop
+from metaici.models.evaluation import Evaluation
+from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
 from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
-from metaici.report.residuals import ResidualTest, residual_tests
+from metaici.report.residuals import ResidualTest, residual_test
 from metaici.systems.certificate import Certificate
 
 ANSWERS = NO, WITH_CARE, YES = "No", "With care", "Yes"
-# The FITs from which the answer is "with care" and "yes". u carries the sensor's noise, amplified.
-Y_FITS, U_FITS = (50, 80), (40, 70)
-DRAWS = 40
+RETUNING = "Retuning the controller"
+# The FITs of y from which a prediction is "with care" and "yes".
+FITS = (50, 80)
+DRAWS = 20
+# An error breaks the margin if it takes Ms to this many times the one asked for.
+BROKEN = 1.25
+# Unasked, only a controller with at most this many gains is tuned.
+MOST_GAINS = 8
 
 
 class Use(NamedTuple):
@@ -28,70 +42,95 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """`scores` are the model's on some data, `unseen` if it was not fitted on them."""
+    """A model and some data, `unseen` if it was not fitted on them. `request` and `present` go to the `Proposal`."""
 
     model: Model
-    scores: Evaluation
+    episodes: list[Episode]
     unseen: bool
     trial: Holdout | None = None
+    request: Request | None = None
+    present: Any = None
+    warmup: int | None = None
+
+    @classmethod
+    def of(cls, model: Model, episodes: Episode | Iterable[Episode], unseen: bool = False) -> "Evidence":
+        """With the episodes checked against the model."""
+        model.signature.require((records := as_episodes(episodes))[0], "episodes[0]", "the model")
+        return cls(model, records, unseen)
+
+    @cached_property
+    def valve(self) -> Valve | None:
+        return valve_of_loop(self.episodes) if self.episodes else None
+
+    @cached_property
+    def scores(self) -> Evaluation:
+        """A faulty valve is no part of the model, so it is scored on the stem's position."""
+        return self.model.evaluate(
+            [self.valve.bypass(e) for e in self.episodes] if self.valve else self.episodes, warmup=self.warmup
+        )
 
     @cached_property
     def certificate(self) -> Certificate:
         return self.model.certificate()
 
     @cached_property
-    def tests(self) -> list[ResidualTest | None]:
-        return residual_tests(self.scores.runs)
-
-    @cached_property
     def dynamics(self) -> Dynamics | None:
-        """None if the model has no operating point at the data's mean."""
-        return _linearised(self.model)
+        """None if the model cannot be linearised at the data's mean."""
+        with suppress(ValueError):
+            return Dynamics(linear_plant(self.model), self.model.dt, self.model.dt * float(self.model.profile.longest))
+        return None
 
     @cached_property
-    def sampled(self) -> list[Model]:
-        """Models from the posterior, if there is one."""
-        with suppress(ValueError):
-            return self.model.sample(DRAWS)
-        return []
+    def test(self) -> ResidualTest | None:
+        return residual_test(self.scores.runs, self.dynamics.plant) if self.dynamics and self.episodes else None
+
+    @cached_property
+    def proposal(self) -> Proposal | None:
+        """None if none was requested, and this model or its controller is not one for a quick retuning."""
+        if self.request is not None:
+            return Proposal.of(self.model, self.request, self.present)
+        own: Any = getattr(self.model.controller, "controller", self.model.controller)
+        gains = gains_of(own).values() if hasattr(own, "flat_settings") else ()
+        if (
+            self.model.has_posterior
+            and self.model.operator.kind == "plant"
+            and sum(map(np.count_nonzero, gains)) <= MOST_GAINS
+        ):
+            with suppress(ValueError):
+                return Proposal.of(self.model, Request())
+        return None
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return findings(self.episodes, self.valve, self.proposal) if self.episodes else []
 
     @cached_property
     def draws(self) -> list[Model]:
-        """`sampled`, or none if a fifth of them miss the data entirely: their bands would only hide the plots."""
-        run = max(self.scores.runs, key=lambda run: run.episode.steps)
-        episode = run.episode[: run.warmup + 2000]
-        reach, logged = np.ptp(self.model.profile.y_range, axis=0), episode.y[run.warmup :]
-        runs = (free_runs(draw, [episode], run.warmup)[0] for draw in self.sampled)
-        lost = sum(not np.all(np.abs(other.y - logged) < reach) for other in runs)
-        return self.sampled if 5 * lost < len(self.sampled) else []
-
-    @cached_property
-    def drawn_dynamics(self) -> list[Dynamics]:
-        return [found for draw in self.draws if (found := _linearised(draw))]
+        """Models from the posterior, if there is one."""
+        return self.model.sample(DRAWS) if self.model.has_posterior else []
 
     @cached_property
     def doubts(self) -> list[str]:
         """Reasons why no answer may be a plain yes."""
-        found = [*self.model.notes, *filter(None, [self.scores.law])]
+        found = [*self.model.notes, *filter(None, [self.scores.law if self.episodes else ""])]
+        if self.valve and not any(str(self.valve)[:13] in note for note in found):
+            found.append(f"{self.valve} The model is judged on the stem's position.")
         if self.trial is not None and self.trial.failure:
             found.append(
                 f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
             )
-        elif not self.unseen and self.trial is None:
+        # A linear model has too few parameters to flatter its own data, and its posterior says what they leave open.
+        elif not self.unseen and self.trial is None and getattr(self.model.operator, "features", None) != 0:
             found.append("The model has been scored only on the data that it was fitted to.")
         return found
 
     @cached_property
     def uses(self) -> list[Use]:
-        """Three uses, each with a plain answer."""
-        looped = self.scores.fit_u is not None
-        found = [self._predicting(), self._tuning()] if looped else []
-        found.append(self._open_loop())
-        if not looped:
-            answer = min(found[0].answer, WITH_CARE, key=ANSWERS.index)
-            found.append(
-                Use("Tuning a controller", answer, "The model has not been tested with a controller in the loop.")
-            )
+        """Retuning first. Predicting needs episodes, and in closed loop their controller."""
+        found = [Use(RETUNING, *self._retuning)]
+        if self.episodes:
+            found += [self._predicting()] if self.scores.fit_u is not None else []
+            found.append(self._open_loop())
         return [
             use._replace(answer=WITH_CARE, reason=f"{use.reason} See the doubts.")
             if use.answer == YES and self.doubts
@@ -99,48 +138,104 @@ class Evidence:
             for use in found
         ]
 
-    def _fit(self, name: str, signal: str, marks: tuple[int, int]) -> tuple[str, str]:
+    @cached_property
+    def _retuning(self) -> tuple[str, str]:
+        proposal, test = self.proposal, self.test
+        if self._refuted:
+            return NO, self._refuted
+        if proposal is not None and proposal.proposed is None:
+            return NO, proposal.advice
+        if test is not None and not test.passes:
+            band, _ = np.unravel_index((test.share * test.clear * test.matters[:, None]).argmax(), test.share.shape)
+            period = 2 * np.pi / test.edges[band].prod() ** 0.5 * self.model.dt
+            miss = f"The residual test finds the model {test.share[band].max():.0%} off at periods near {period:.3g} s."
+            if proposal is None:
+                return NO if test.share[band].max() > 0.5 else WITH_CARE, miss
+            if self._implied_peak > BROKEN * proposal.request.max_sensitivity:
+                return NO, f"{miss} Such an error would break the margin of the proposed gains."
+            return WITH_CARE, f"{miss} With that error the proposed gains would have Ms {self._implied_peak:.2f}."
+        if proposal is None or not self.model.has_posterior:
+            if self.episodes and not np.fmin.reduce(self.scores.fit_with_load) > FITS[0]:
+                return NO, "The model does not predict y even over the time in which a loop acts."
+            lack = "No gains were tried on this model" if self.model.has_posterior else "This model has no posterior"
+            return WITH_CARE, f"{lack}, so no margin has been checked against its uncertainty."
+        peak = proposal.performance["proposed"].ms_posterior
+        kept = f"The proposed gains keep Ms {peak:.2f} on 95% of the models that the data allow."
+        if test is None:
+            return WITH_CARE, f"{kept} But the model's errors could not be tested against a log."
+        if self._implied_peak > BROKEN * proposal.request.max_sensitivity:
+            return (
+                NO,
+                "The data show fast dynamics that the model lacks, and that would break the proposed gains' margin.",
+            )
+        return YES, f"{kept} The residual test finds no error in the model."
+
+    @cached_property
+    def _implied_peak(self) -> float:
+        """Ms of the proposed gains, on the model with the errors that the residual test found."""
+        assert self.proposal and self.test and self.dynamics
+        uncertainty = self.proposal.tuner.uncertainty
+        own = uncertainty.plants[0].take(slice(1))
+        error = self.test.correction(self.dynamics.plant, own.angles)[..., : own.gains.shape[-1]]
+        # Each share of the error is tried, since a loop that it takes through -1 may end far from there.
+        gains = own.gains + np.linspace(0.2, 1, 5)[:, None, None, None] * error
+        loop = LinearLoop(
+            own._replace(gains=gains, blurred=own.blurred.repeat(5, 0)), self.proposal.proposed, uncertainty.u_scale
+        )
+        return 1 / max(float(loop.distance.min()), 1e-9)
+
+    @cached_property
+    def _refuted(self) -> str:
+        """Why the model cannot be right, if it is unstable where the log plainly is not."""
+        if not self.episodes or self.dynamics is None:
+            return ""
+        if self.dynamics.unstable:
+            growth = self.dynamics.modes[0].time_constant
+            free = max(_longest_without_feedback(episode) for episode in self.episodes) * self.model.dt
+            # A nonlinear plant, such as a pendulum, may be unstable at one point and yet stay bounded.
+            if (
+                free > 7 * growth + self.model.dt * self.dynamics.plant.dead_times.max()
+                and getattr(self.model.operator, "features", 1) == 0
+            ):
+                return f"The model is unstable, yet y stayed in range for {free:.3g} s without feedback."
+        if any(self.model.profile.escaped(run.y[None])[0] for run in self.scores.runs if run.episode.controller):
+            return "Under the log's own controller the model runs away, and the log does not."
+        return ""
+
+    def _fit(self, name: str, signal: str) -> tuple[str, str]:
         """The answer that the worst channel earns, on the scored data or the held-back ones, and why."""
         fits = {"on unseen data" if self.unseen else "on its own data": getattr(self.scores, name)}
-        if self.trial is not None and not self.trial.failure and (name != "fit_u" or self.trial.fit_u is not None):
+        if self.trial is not None and not self.trial.failure:
             fits["on held-back data"] = getattr(self.trial, name)
         worst = {place: -np.inf if fit is None else np.fmin.reduce(fit) for place, fit in fits.items()}
         said = [f"{'diverges' if fit < -1000 else f'has a FIT of {fit:.0f}%'} {place}" for place, fit in worst.items()]
-        least = np.min(list(worst.values()))
-        return ANSWERS[int(least >= marks[0]) + int(least >= marks[1])], f"{signal} {', and '.join(said)}."
+        least, noise = np.min(list(worst.values())), self.model.weights.noise_model
+        loads = " A load that nobody measures moves y too." * bool(least < FITS[1] and noise and noise.channels.loads)
+        return ANSWERS[int(least >= FITS[0]) + int(least >= FITS[1])], f"{signal} {', and '.join(said)}.{loads}"
 
     def _predicting(self) -> Use:
-        answer, reason = self._fit("fit_y", "In closed loop, y", Y_FITS)
-        if answer != YES and all(test and test.passes and test.white for test in self.tests):
-            reason += " What is left looks like noise."
-        return Use("Predicting this loop", answer, reason)
-
-    def _tuning(self) -> Use:
-        # Feedback holds y near its setpoint whatever the plant is, so only u shows whether the plant is right.
-        answer, reason = self._fit("fit_u", "In closed loop, u", U_FITS)
-        cap = self._predicting().answer
-        if ANSWERS.index(cap) < ANSWERS.index(answer):
-            answer, reason = cap, f"{reason} But y is predicted less well."
-        if answer == YES and "local" not in self.certificate.proved:
-            answer, reason = WITH_CARE, f"{reason} But the model's loop is not proved stable."
-        if answer == YES:
-            reason += " Retune in moderate steps, as the data show little beyond this loop's own speed."
-        return Use("Retuning the controller", answer, reason)
+        return Use("Predicting this loop", *self._fit("fit_y", "In closed loop, the model's y"))
 
     def _open_loop(self) -> Use:
-        name = "Simulating the plant alone"
-        answer, reason = self._fit("fit_open_loop", "In open loop, y", Y_FITS)
-        if answer != YES and self.dynamics and self.dynamics.unstable and self.scores.fit_u is not None:
+        answer, reason = self._fit("fit_open_loop", "In open loop, the model's y")
+        if self._refuted:
+            answer = NO
+        elif answer != YES and self.dynamics and self.dynamics.unstable and self.scores.fit_u is not None:
             doubling = np.log(2) * self.dynamics.modes[0].time_constant
             reason = (
                 f"The model is unstable, and an error doubles every {doubling:.3g} s. For an unstable plant even a "
                 "perfect model drifts from a log, so use it over short horizons or under feedback."
             )
-            answer = min(self._tuning().answer, WITH_CARE, key=ANSWERS.index)
-        return Use(name, answer, reason)
+            answer = min(self._predicting().answer, WITH_CARE, key=ANSWERS.index)
+        return Use("Simulating the plant alone", answer, reason)
 
 
-def _linearised(model: Model) -> Dynamics | None:
-    with suppress(ValueError):
-        return Dynamics.of(model)
-    return None
+def _longest_without_feedback(episode: Episode) -> int:
+    """In rows: all those in manual, and else the longest stretch over which u stays as it is."""
+    if episode.manual:
+        return len(episode)
+    moves = np.flatnonzero(np.diff(episode.u[:, : episode.nu - episode.disturbances], axis=0).any(axis=1))
+    # A log without noise may rest at an unstable point, so y must move.
+    edges = np.concatenate([[0], moves + 1, [len(episode)]])
+    start, stop = edges[np.diff(edges).argmax() :][:2]
+    return int(stop - start) * bool(np.ptp(episode.y_filled[start:stop], axis=0).any())

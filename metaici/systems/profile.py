@@ -1,6 +1,6 @@
 """What a model remembers of its data: where they lay, and how noisy they were."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from metaici.data.checks import stack
 from metaici.data.episode import Episode, same_controller
 from metaici.systems.kalman import KalmanFilter
 from metaici.systems.loops import split_delay
+
+# The edges of the bands of `move_energy`, in radians per sample.
+OCTAVES = np.pi * 2.0 ** np.arange(-16, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class Profile:
     sensor_variance: np.ndarray
     process_variance: np.ndarray
     start_covariance: np.ndarray
+    excitation: np.ndarray = field(default_factory=lambda: np.zeros(()))  # the `move_energy`; 0 in older files
 
     def extend(self, episodes: list[Episode], controller: Controller | None) -> "Profile":
         """With the ranges widened to further data, and the operating point of their last controller.
@@ -39,6 +43,7 @@ class Profile:
         """
         y, u = np.vstack([self.y_range, stack(episodes, "y_filled")]), np.vstack([self.u_range, stack(episodes, "u")])
         wider = replace(self, y_range=data_range(y), u_range=data_range(u))
+        wider = replace(wider, excitation=self.excitation + move_energy(episodes))
         last = leading(episodes)
         if last.controller is None:
             return wider
@@ -48,7 +53,8 @@ class Profile:
 
     def within(self, other: "Profile") -> "Profile":
         """With the ranges and the operating point of `other`, whose states may differ."""
-        return replace(self, **{field.name: getattr(other, field.name) for field in fields(self)[:9]})
+        shared = {each.name: getattr(other, each.name) for each in fields(self)[:9]}
+        return replace(self, **shared, excitation=other.excitation)
 
     def filter(self, plant: System, gain: np.ndarray | None = None) -> KalmanFilter:
         """The state estimator for this plant, with any loads that it has. `gain` is that of its noise model."""
@@ -68,6 +74,17 @@ class Profile:
 def data_range(rows: np.ndarray) -> np.ndarray:
     """The lowest and the highest of each column."""
     return np.stack([rows.min(axis=0), rows.max(axis=0)])
+
+
+def move_energy(episodes: list[Episode]) -> np.ndarray:
+    """(bands, nu): the mean of |DFT of u[k] - u[k-1]|^2 between the `OCTAVES`. A step of size s adds s^2 to each."""
+    energy = np.zeros((len(OCTAVES) - 1, episodes[0].nu))
+    for episode in episodes:
+        size = 2 ** (len(episode).bit_length() + 1)
+        total = np.cumsum(np.abs(np.fft.rfft(np.diff(episode.u, axis=0, prepend=episode.u[:1]), size, axis=0)) ** 2, 0)
+        edges = OCTAVES * size / (2 * np.pi)
+        energy += np.transpose([np.diff(np.interp(edges, np.arange(len(c)), c)) / np.diff(edges) for c in total.T])
+    return energy
 
 
 def leading(episodes: list[Episode]) -> Episode:

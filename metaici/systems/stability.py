@@ -116,9 +116,9 @@ class Loop:
         if not np.allclose(high - low, 2 * nudge, rtol=1e-3, atol=0):
             return Claim("local", "not proved", "An actuator limit is active at the equilibrium.", constants)
         if not self.spectral_radius < 1 - MARGIN:
-            return Claim("local", "not proved", "The closed loop's equilibrium is unstable or marginal.", constants)
+            return Claim("local", "not proved", "The model's closed loop is unstable or marginal.", constants)
         statement = (
-            "The closed loop's equilibrium is locally exponentially stable: the Jacobian of its step, controller "
+            "The model's closed loop is locally exponentially stable at rest: the Jacobian of its step, controller "
             "states included, has a spectral radius below 1. The size of the region of attraction is not proved."
         )
         return Claim("local", "proved", statement, constants)
@@ -131,7 +131,7 @@ class Loop:
             still = np.ptp(y[:, -steps // 10 :], axis=1) < 0.01 * np.ptp(self.profile.y_range, axis=0)
         share = float(np.mean(still.all(axis=1) & ~self.profile.escaped(y)))
         statement = (
-            f"In simulation the closed loop came to rest from {share:.0%} of {len(y)} states of the data. "
+            f"The model's closed loop came to rest from {share:.0%} of {len(y)} states of the data. "
             "This proves nothing about other states, setpoints or excitation."
         )
         return Claim("settles", "tested", statement, {"share": share, "steps": steps})

@@ -65,12 +65,38 @@ def test_one_command_gives_the_controller_a_model_and_a_report(run):
     result = run("evaluate", "oven.model", "tuesday.csv")
     assert (result["logs"][0]["law"], result["fit_u"][0] > 90) == ("model", True)
     result = run("evaluate", "oven.model", "monday.csv", "--min-fit", 99.9, "--report", "oven.report.html", code=1)
-    assert "only on the data that it was fitted to" in result["doubts"][0]
+    assert "on its own data" in result["verdict"][1]["reason"]
     run("simulate", "oven.model", "--u", 40, "--steps", 1, "--out", "step.csv")
     run("simulate", "oven.model", "--u", 51, "--steps", 200, "--y0", 300, "--out", "step.csv")
     step = pd.read_csv("step.csv")
     assert list(step) == ["time", f"'{NAME}", "pwm"]
     assert step.iloc[-1, 1] == pytest.approx(302, abs=0.05)
+
+
+def test_tune_goes_from_a_log_or_a_model_to_gains(run):
+    result = run(
+        "tune", "monday.csv", *COLUMNS, "--linear", "--delay", 0, "--out", "m", "--minutes", "--spans", 200, 100
+    )
+    present, proposed = (result["controllers"][name] for name in ("present", "proposed"))
+    assert [present["gains"][name] for name in ("ki", "ti", "band")] == pytest.approx([12, 5 / 60, 50], rel=1e-3)
+    assert proposed["performance"]["load_error"] < present["performance"]["load_error"]
+    assert (result["verdict"][0]["answer"], result["process_models"][0]["gain"]) == ("Yes", pytest.approx(2, rel=0.02))
+    assert "Proposed gains" in Path("monday.tuning.html").read_text(encoding="utf-8")
+
+    slower = run("tune", "m", "--speed", "slowest", "--kp", 3, "--ki", 0.1)
+    assert slower["controllers"]["present"]["gains"]["kp"] == 3
+    assert slower["controllers"]["proposed"]["performance"]["ms"] <= 1.2 < proposed["performance"]["ms"]
+    # The log of another plant refutes the model, and then no gains are shown.
+    save("other.csv", oven_episode(1, Lag(0.9, 0.5, 300.0, 50.0)))
+    assert list(run("tune", "m", "other.csv", code=5)["controllers"]) == ["present"]
+
+
+def test_diagnose_lists_the_worst_loop_first_and_goes_past_a_bad_log(run):
+    log = oven_episode()
+    save("frozen.csv", log, **{NAME: np.where(np.arange(400) < 300, log.y[:-1, 0], 301.0)})
+    rows = run("diagnose", "missing.csv", "monday.csv", "frozen.csv", *COLUMNS, code=2)["loops"]
+    assert [row["path"] for row in rows] == ["frozen.csv", "monday.csv", "missing.csv"]
+    assert rows[0]["findings"][0]["kind"] == "frozen sensor"
 
 
 def test_without_a_law_the_fit_is_direct_and_says_so(run):
@@ -197,6 +223,9 @@ def test_simulate_takes_a_disturbance_of_zero_as_zero(run):
         (["simulate", "oven.safetensors", "--u", 1, "--steps", 5, "--out", "monday.csv"], "not an earlier simulation"),
         (["fit", "monday.csv", *COLUMNS, "--out", "nowhere/m"], "folder that exists"),
         (["fit", "sunday.csv", *COLUMNS, "--out", "m"], "sunday.csv: No such file"),
+        (["tune", "monday.csv", *COLUMNS, "--report", "tuesday.csv"], "not an earlier report"),
+        (["tune", "monday.csv", *COLUMNS, "--delay", -1], "--delay must"),
+        (["tune", "oven.safetensors", "--linear"], "has its form already"),
         (["fit", "monday.csv", "--out", "m"], "Name the columns"),
         (["inspect", "monday.csv", *COLUMNS, "--dt", 2], "--time-unit, or give --resample 2 "),
         (["inspect", "monday.csv", *COLUMNS, "--kp", 1, "--kp", 2], "--kp once"),

@@ -1,52 +1,72 @@
+import base64
 import re
 from dataclasses import replace
+from xml.etree import ElementTree
 
-import control
 import numpy as np
 import pytest
-from plants import Lag, oven_episode, record, white
+from plants import OVEN, PI, Lag, oven_episode, record, white
 
 import metaici
-from metaici.report.dynamics import Dynamics
+from metaici.models.linearization import LinearPlant
+from metaici.report.dynamics import Dynamics, step_response
 from metaici.report.holdout import holdout
 from metaici.report.page import write_report
 from metaici.report.verdict import Evidence
 
 
 def answers(model, episode, unseen=True):
-    return [use.answer for use in Evidence(model, model.evaluate(episode), unseen).uses]
+    return [use.answer for use in Evidence.of(model, episode, unseen).uses]
 
 
-def test_gain_time_constant_and_dead_time_are_the_textbook_ones():
-    pole = np.exp(-0.5 / 20)
-    system = control.ss(control.tf([3 * (1 - pole)], [1, -pole, 0, 0, 0, 0], 0.5))
-    found = Dynamics(system.A, system.B, system.C, 0.5, 200.0)
-    assert (found.gain.item(), found.dead_time.item()) == pytest.approx((3, 2))
-    assert [mode[:2] for mode in found.modes] == [("lag", pytest.approx(20))]
-    assert found.time_to(0.632).item() == pytest.approx(22, abs=0.5)
-    assert found.response(np.array([0.3])).item() == pytest.approx(system(np.exp(0.15j)))
+def lag(pole, gain=1.0, delay=0):
+    return LinearPlant(np.array([[pole]]), np.array([[gain]]), np.eye(1), np.array([delay]), None, None)
+
+
+def test_the_time_constant_and_the_step_response_are_the_textbook_ones():
+    plant = lag(pole := np.exp(-0.5 / 20), 3 * (1 - pole), 4)
+    assert [mode[:2] for mode in Dynamics(plant, 0.5, 200.0).modes] == [("lag", pytest.approx(20))]
+    assert step_response(plant, np.arange(0, 48, 4))[[1, -1]].ravel() == pytest.approx([0, 3 * (1 - np.exp(-1))])
 
 
 @pytest.mark.parametrize(("pole", "kind"), [(1.0, "slow"), (1.0001, "slow"), (1.1, "unstable")])
-def test_a_plant_that_never_settles_has_no_gain(pole, kind):
-    found = Dynamics(np.array([[pole]]), np.eye(1), np.eye(1), 1.0, 100.0)
-    assert (found.modes[0].kind, np.isnan(found.gain.item())) == (kind, True)
+def test_a_plant_that_never_settles_is_named(pole, kind):
+    found = Dynamics(lag(pole), 1.0, 100.0)
+    assert (found.modes[0].kind, found.settles) == (kind, False)
 
 
 def test_the_verdict_follows_the_evidence(oven):
     assert answers(oven, oven_episode(1)) == ["Yes"] * 3
-    assert answers(oven, oven_episode(), unseen=False) == ["With care"] * 3
     assert answers(replace(oven, notes=("A doubt.",)), oven_episode(1)) == ["With care"] * 3
-    # Feedback makes another plant's y look much the same; its u and its open loop do not.
-    assert answers(oven, oven_episode(1, Lag(0.9, 0.2, 300.0, 30.0)))[1:] == ["No", "No"]
 
 
-def test_the_residual_test_passes_noise_and_catches_a_wrong_plant(oven):
-    def passes(plant):
-        return Evidence(oven, oven.evaluate(oven_episode(3, plant, noise=0.5)), True).tests[0].passes
+@pytest.mark.parametrize(("gain", "answer"), [(0.2, "Yes"), (0.15, "With care"), (0.4, "No")])
+def test_a_failed_residual_test_is_judged_by_what_it_does_to_the_margin(oven, gain, answer):
+    evidence = Evidence.of(oven, oven_episode(3, Lag(0.9, gain, 300.0, 50.0), noise=0.1), True)
+    assert (evidence.test.passes, evidence.uses[0].answer) == (answer == "Yes", answer)
 
-    assert passes(Lag(0.9, 0.2, 300.0, 50.0))
-    assert not passes(Lag(0.8, 0.4, 300.0, 50.0))
+
+def test_a_model_that_is_unstable_where_the_plant_is_not_gets_a_no():
+    unstable = metaici.fit(record(Lag(1.2, 1.0), metaici.Gain(0.7), r=white(200), noise=0.02, seed=9), order=1)
+    rest = metaici.Episode(0.02 * white(200), np.zeros(200), dt=1.0)
+    use = Evidence.of(unstable, rest).uses[0]
+    assert use.answer == "No" and "without feedback" in use.reason
+
+
+def test_one_clean_step_is_enough():
+    log = record(OVEN, PI, setpoint=np.repeat([300.0, 310.0], 150), y0=300.0, u0=50.0, noise=0.02)
+    model = metaici.fit(log)
+    assert Evidence(model, [log], False, holdout(metaici.fit, [log])).uses[0].answer == "Yes"
+    assert holdout(pytest.fail, [log[:165]]) is None
+
+
+def test_the_page_copes_with_missing_samples_and_any_name(oven, tmp_path):
+    log, name = oven_episode(1), "\u6e29\u5ea6 $^$ <\x01>"
+    y = np.where(np.arange(len(log.y))[:, None] % 37 == 5, np.nan, log.y)
+    write_report(replace(oven, names={"y": [name]}), log.with_signals(y=y), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    images = [ElementTree.fromstring(base64.b64decode(each)) for each in re.findall(r'base64,([^"]+)', page)]
+    assert name[:6] in "".join(images[0].itertext()) and "Passed." in page
 
 
 def test_the_trial_fit_never_sees_what_it_is_scored_on(oven):

@@ -72,7 +72,6 @@ def test_few_sources_give_a_wider_prior(lienard_prior):
     ("episode", "message"),
     [
         (record(Lag(), Gain(0.5), r=np.sin(np.arange(300) / 7), noise=0.01), "single sine"),
-        (record(OVEN, PI, setpoint=np.linspace(300, 340, 200), y0=300, u0=50, noise=0.05), "one direction"),
         (record(Lag(), Gain(2.0, limits=(-0.1, 0.1)), r=np.repeat(white(60), 5), noise=0.001), "saturated in [89]"),
         (record(OVEN, PI, setpoint=np.full(100, 300), y0=280, u0=20, noise=0.01), "Neither r nor the setpoint"),
     ],
@@ -157,3 +156,17 @@ def test_a_designed_excitation_keeps_its_limits_and_teaches_more(pendulum_prior)
     assert np.abs(run(gentle).y[:, 0]).max() < 0.14 < np.abs(run(r).y[:, 0]).max()
     with pytest.raises(ValueError, match="Even with r = 0"):
         pendulum_prior.design_excitation(controller, 40, 2.0, y0=1.0, y_limits=(-0.1, 0.1))
+
+
+def test_an_excitation_is_designed_from_one_model_with_a_measured_disturbance():
+    def log(r, seed):
+        draught = 3 + white(len(r), seed=seed)
+        run = record(Lag(), Gain(0.5), r=np.ravel(r) + draught, noise=0.3, seed=seed + 1)
+        return Episode(run.y, run.u[:, 0] - draught, r=r, disturbance=draught, dt=1, controller=Gain(0.5))
+
+    with warnings.catch_warnings(action="ignore"):
+        model = metaici.fit(log(0.3 * white(150), 1), operator=metaici.StateSpace(1, 0, 0))
+        r = model.design_excitation(Gain(0.5), 60, 1.0, y_limits=(-50, 50))
+        designed, random = (model.update(log(each, 3)) for each in (r, np.sign(white(60, seed=7))))
+    assert r.shape == (60, 1) and np.abs(r).max() <= 1
+    assert np.ptp(designed.process_model().intervals["gain"]) < np.ptp(random.process_model().intervals["gain"])

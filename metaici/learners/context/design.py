@@ -1,22 +1,32 @@
-"""The excitation that teaches most about a new member of a family.
+"""The excitation that teaches most about a new member of a family, or about a plant that has been fitted.
 
-    maximise over r:  the mean over source plants of log det(I + S' S / noise),  S = dy/dz along the loop's run,
+    maximise over r:  the mean over likely plants of log det(I + S' S / noise),  S = dy/dz along the loop's run,
 
-with the unknown first state eliminated, |r| <= limit, and y within its limits for every one of those plants.
+where z has unit variance under the prior or the posterior, with the unknown first state eliminated, |r| <= limit,
+and y within its limits for every one of those plants.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from closedloop_envs.checks import channel_limits, count
 from closedloop_envs.system import Controller, System
+from metaici.data.checks import Signature
+from metaici.data.disturbances import feedforward, widened
+from metaici.data.episode import check_controller
 from metaici.learners.context.adaptation import far_apart
 from metaici.operators.weights import Weights
 from metaici.systems.equilibria import engaged
 from metaici.systems.loops import Drive, run
+from metaici.systems.profile import Profile
 
 PLANTS, CANDIDATES, ROUNDS = 8, 64, 40
 NUDGE = 1e-4
+# Of a posterior, only this many of the widest directions count.
+DIRECTIONS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +38,11 @@ class Scenario:
     xc0: np.ndarray
     controller: Controller
     setpoint: np.ndarray
+    rest: np.ndarray  # what r is without the excitation, with any measured disturbances last
 
     def outputs(self, plant: System, x0: np.ndarray, r: np.ndarray) -> np.ndarray:
         x, xc, setpoint = (np.tile(a, (len(r), 1)) for a in (x0, self.xc0, self.setpoint))
+        r = self.rest + np.pad(r, ((0, 0), (0, 0), (0, len(self.rest) - r.shape[2])))
         drive = Drive.under(self.controller, xc, r, np.repeat(setpoint[:, None], r.shape[1], axis=1))
         return run(plant, x, drive).y
 
@@ -48,24 +60,83 @@ class Scenario:
         return np.nan_to_num(information, nan=0.0, posinf=0.0), np.nan_to_num(excess, nan=np.inf, posinf=np.inf)
 
 
-def scenarios(prior: Weights, controller: Controller, setpoint: np.ndarray, y0: np.ndarray | None) -> list[Scenario]:
-    """Sources from the middle and the edges of the family, each from y0 or else from one of the sources' starts."""
-    learned, nu, found = prior.learned, len(prior.learned["u_mean"]), []
-    directions = learned["basis"] * learned["scale"]
-    points = far_apart(learned["sources"], PLANTS)
-    starts = learned["first_outputs"] if y0 is None else y0[None]
-    for i in range(PLANTS):
-        theta, start = prior.theta + learned["basis"] @ points[i % len(points)], starts[i % len(starts)]
-        plants = [prior.at(theta + NUDGE * direction).system for direction in [0.0, *directions.T]]
-        x0 = plants[0].init(start)
-        free = len(x0) - int(prior.operator.dead_times(nu).max()) * nu
-        size = np.append(np.ptp(learned["y_range"], axis=0), np.ones(len(x0)))[: len(x0)]
-        xc0 = engaged(controller, start, setpoint, learned["u_mean"])
-        found.append(Scenario(plants, np.vstack([x0, x0 + NUDGE * np.diag(size)[:free]]), xc0, controller, setpoint))
-    return found
+@dataclass(frozen=True, eq=False)
+class Knowledge:
+    """What is known before the experiment: likely plants, the directions in which they are uncertain, and the data."""
+
+    plants: list[tuple[Weights, np.ndarray]]  # each with its (directions, parameters) of one standard deviation
+    first_outputs: np.ndarray
+    y_range: np.ndarray
+    u_mean: np.ndarray
+    bias: np.ndarray  # of r
+    deviation: np.ndarray  # of the noise in y
+
+    @classmethod
+    def of_family(cls, prior: Weights) -> "Knowledge":
+        """Sources from the middle and the edges of the family."""
+        learned, ny = prior.learned, prior.learned["y_range"].shape[1]
+        directions, points = (learned["basis"] * learned["scale"]).T, far_apart(learned["sources"], PLANTS)
+        plants = [(prior.at(prior.theta + learned["basis"] @ point), directions) for point in points]
+        data = learned["first_outputs"], learned["y_range"], learned["u_mean"], 0 * learned["u_mean"]
+        return cls(plants, *data, learned["noise"][:ny] ** 0.5)
+
+    @classmethod
+    def of_plant(cls, draws: list[Weights], profile: Profile, setpoint: np.ndarray) -> "Knowledge":
+        """Draws from a posterior, each from rest at the setpoint."""
+        plants = []
+        for draw in draws:
+            axes, sizes, _ = np.linalg.svd(draw.learned["posterior"], full_matrices=False)
+            plants.append((draw, (axes * sizes).T[:DIRECTIONS]))
+        data = setpoint[None], profile.y_range, profile.u_mean, profile.r_rest
+        return cls(plants, *data, draws[0].learned["noise"][: len(setpoint)] ** 0.5)
+
+    def scenarios(self, controller: Any, nu: int, setpoint: np.ndarray, y0: np.ndarray | None) -> list[Scenario]:
+        """For a controller of the first `nu` inputs. The others are measured disturbances, and stay at their mean."""
+        starts, measured, found = self.first_outputs if y0 is None else y0[None], self.u_mean[nu:], []
+        whole = widened(controller, len(setpoint), nu, len(measured)) if len(measured) else controller
+        holding = np.ravel(self.u_mean[:nu] - self.bias[:nu] - feedforward(controller, measured[None], nu))
+        for i in range(PLANTS):
+            (weights, directions), start = self.plants[i % len(self.plants)], starts[i % len(starts)]
+            plants = [weights.at(weights.theta + NUDGE * direction).system for direction in [0.0, *directions]]
+            x0 = plants[0].init(start)
+            free = len(x0) - int(weights.operator.dead_times(len(self.u_mean)).max()) * len(self.u_mean)
+            size = np.append(np.ptp(self.y_range, axis=0), np.ones(len(x0)))[: len(x0)]
+            x0, xc0 = np.vstack([x0, x0 + NUDGE * np.diag(size)[:free]]), engaged(controller, start, setpoint, holding)
+            found.append(Scenario(plants, x0, xc0, whole, setpoint, np.append(self.bias[:nu], measured)))
+        return found
 
 
-def design(
+def design_excitation(
+    known: Knowledge,
+    signature: Signature,
+    controller: Controller,
+    steps: int,
+    limit: ArrayLike,
+    y_limits: ArrayLike | None,
+    setpoint: ArrayLike,
+    y0: ArrayLike | None,
+    seed: int,
+) -> np.ndarray:
+    """See `Prior.design_excitation`. The signature counts only the inputs that the controller drives."""
+    ny, nu, dt = signature
+    check_controller(controller, ny, nu, dt)
+    allowed = channel_limits("y_limits", known.y_range if y_limits is None else y_limits, ny)
+    amplitude = each("limit", limit, nu)
+    if not np.all((amplitude > 0) & np.isfinite(amplitude)):
+        raise ValueError(f"limit must be positive and finite; got {limit!r}.")
+    cases = known.scenarios(controller, nu, each("setpoint", setpoint, ny), None if y0 is None else each("y0", y0, ny))
+    return _search(cases, count("steps", steps), amplitude, known.deviation, allowed, seed)
+
+
+def each(name: str, value: Any, channels: int) -> np.ndarray:
+    """A number, or one for each channel, as a (channels,) array."""
+    array = np.asarray(value, dtype=float)
+    if array.shape not in ((), (channels,)) or np.isnan(array).any():
+        raise ValueError(f"{name} must be a number, or one for each of {channels} channels; got {value!r}.")
+    return array * np.ones(channels)
+
+
+def _search(
     cases: list[Scenario], steps: int, limit: np.ndarray, deviation: np.ndarray, y_limits: np.ndarray, seed: int
 ) -> np.ndarray:
     """A (steps, nu) signal, by an evolutionary search from square waves. The optimum has jumps, and many rivals."""
@@ -82,7 +153,7 @@ def design(
     (value,), (excess,) = judge(best[None])
     if excess > 0:
         raise ValueError(
-            "Even with r = 0, y leaves its limits for some plant of the family. Check the controller, the setpoint "
+            "Even with r = 0, y leaves its limits for some likely plant. Check the controller, the setpoint "
             "and y0, or widen y_limits."
         )
     time = np.arange(steps)[:, None]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import control
 import gymnasium as gym
 import numpy as np
@@ -5,8 +7,15 @@ import pytest
 from plants import OVEN, Proportional, record
 
 import metaici
+from benchmarks import loops, retuning
 from metaici import PID, Gain, tune
-from metaici.control.sensitivity import respond
+from metaici.control.performance import Performance
+from metaici.control.proposal import Proposal, Request
+from metaici.control.rules import lambda_rule, simc
+from metaici.control.sensitivity import LinearLoop, Responses
+from metaici.control.tuning import Tuner
+from metaici.models.linearization import LinearPlant, linear_plant
+from metaici.models.process import ProcessModel
 
 SLOW = PID(0.05, 0.005, dt=1.0, limits=(0, 100), anti_windup="conditional")
 
@@ -51,12 +60,87 @@ def test_the_models_own_controller_is_the_default_without_its_measured_disturban
     assert draughty.simulate_loop(setpoint=305, steps=40, controller=tuned).y[-1] == pytest.approx(305, abs=0.05)
 
 
+def single(a, b, controller, delay=0):
+    plant = LinearPlant(np.atleast_2d(a), np.reshape(b, (-1, 1)), np.eye(1, np.size(b)), np.array([delay]), None, None)
+    return LinearLoop(Responses.of([plant], 1), controller, np.ones(1))
+
+
 def test_the_noise_response_is_that_of_the_lyapunov_equation():
-    a, b, c, gain = np.array([[0.9]]), np.array([[0.2]]), np.eye(1), 2.0
-    y = 0.4**2 / (1 - 0.5**2)
-    found = respond((a, b, c), Gain(gain).linear(1), np.ones(1))
-    assert found.noise[:, 0] == pytest.approx([y, gain**2 * (y + 1)], rel=0.01)
-    assert (found.spectral_radius, found.peak) == pytest.approx((0.5, 1.9 / 1.5))
+    loop = single(0.9, 0.2, Gain(2.0))
+    assert loop.noise(np.ones(1)) ** 2 == pytest.approx(4 * (0.4**2 / (1 - 0.5**2) + 1), rel=0.01)
+    assert loop.peak == pytest.approx(1.9 / 1.5)
+
+
+def test_nyquists_criterion_agrees_with_the_poles():
+    rng, verdicts = np.random.default_rng(0), []
+    for _ in range(150):
+        pole, delay = rng.choice([0.5, 0.95, 1.0, 1.03]), rng.choice([0, 3, 40])
+        kp, ki = rng.choice([1, 1, 1, -1]) * np.exp(rng.uniform([-3, -8], [2, -1]))
+        poles = np.roots(np.polyadd(np.append(np.poly([1, pole]), np.zeros(delay)), [0.1 * (kp + ki), -0.1 * kp]))
+        verdicts.append(abs(poles).max() < 1)
+        assert np.isfinite(single(pole, 0.1, PID(kp, ki, dt=1), delay).peak[0]) == verdicts[-1]
+    assert 30 < sum(verdicts) < 120
+
+
+def test_the_figures_are_those_of_python_control(oven):
+    pid = PID(1.5, 0.8, dt=1.0)
+    found, gain = Performance.of(Tuner.of(oven, pid), pid), pid.to_control() * oven.linearize()
+    time, y = control.step_response(control.feedback(gain), 200)
+    phase = 180 + np.angle(gain(np.exp(1j * (w := np.linspace(0.01, 3, 9000)))), deg=True)
+    assert found.phase_margin == pytest.approx(phase[np.argmax(abs(gain(np.exp(1j * w))) < 1)], abs=0.2)
+    assert found.gain_margin == pytest.approx(-1 / gain(-1).real, rel=0.01)
+    assert found.overshoot == pytest.approx(100 * (y.max() - 1), abs=0.1)
+    assert found.settling_time == time[abs(y - 1) > 0.05].max() + 1
+
+
+def test_the_margin_holds_over_a_wide_posterior_and_the_experiment_is_named(oven):
+    learned = oven.weights.learned | {"posterior": 400 * oven.weights.learned["posterior"]}
+    vague = replace(oven, weights=replace(oven.weights, learned=learned, alternatives=()), other_profiles=())
+    with pytest.warns(metaici.FitWarning, match="held back.*abrupt steps"):
+        tuned = tune(vague, SLOW)
+    draws = Responses.of([linear_plant(draw) for draw in vague.sample(100, seed=5)], 1)
+    peaks = [LinearLoop(draws, each, np.ones(1)).peak for each in (tuned, tune(oven, SLOW))]
+    assert np.mean(peaks[0] < 1.6) > 0.8 > np.mean(peaks[1] < 1.6)
+
+
+@pytest.mark.filterwarnings("ignore::metaici.FitWarning")
+def test_a_resonance_that_smooth_setpoints_hide_stays_stable():
+    swing = 2.5 * np.exp(1j * np.arccos(0.1))
+    plant, pi = loops.Plant("", [[loops.Path(2.0, (60, swing, swing.conjugate()))]], np.zeros(1)), PID(0.3, 0.005, dt=1)
+    setpoint = 6 * np.sin(np.arange(2000) / 90)[:, None] * np.sin(np.arange(2000) / 230)[:, None]
+    noise = np.random.default_rng(0).normal(0, 0.3, (2000, 1))
+    y, u = loops._run(plant, pi.kp, pi.ki, (-99, 99), setpoint, 0 * noise, noise)
+    model = metaici.fit(metaici.Episode(y, u, setpoint=setpoint, dt=1, controller=pi), order=1)
+    tuned = tune(model)
+    assert tuned.ki > 1.5 * pi.ki and retuning.true_peak(plant, tuned) < 2.5
+
+
+def test_a_model_without_a_posterior_gets_a_limited_move(oven):
+    learned = {name: value for name, value in oven.weights.learned.items() if name != "posterior"}
+    weights = replace(oven.weights, learned=learned, alternatives=())
+    with pytest.warns(metaici.FitWarning, match="held back"):
+        tuned = tune(replace(oven, weights=weights, other_profiles=(), controller=SLOW))
+    assert 1.5 * SLOW.kp < tuned.kp < 4 * SLOW.kp < tune(oven, SLOW).kp
+
+
+def test_the_focus_and_the_terms_change_the_gains(oven):
+    load, setpoint, p = (Proposal.of(oven, r) for r in (Request("PID"), Request(focus="setpoint"), Request("P")))
+    assert load.proposed.kd > 0 and load.proposed.derivative_on == "measurement" and p.proposed.ki == 0
+    of_load, of_setpoint = load.performance["proposed"], setpoint.performance["proposed"]
+    assert of_load.load_error < of_setpoint.load_error and of_load.overshoot > of_setpoint.overshoot
+
+
+def test_every_other_setting_is_kept_and_counts_in_the_margin(oven):
+    pid = PID(1, 0.2, dt=1, measurement_filter=4, setpoint_weight=0.5, rate_limit=5, dead_band=0.01, limits=(0, 100))
+    tuned = tune(oven, pid)
+    assert tuned.replace(kp=1, ki=0.2) == pid and 1.5 < peak(oven.linearize(), tuned) <= 1.6
+
+
+def test_the_rules_are_the_textbooks():
+    process = ProcessModel(2.0, np.array([100.0, 10.0]), 4.5, False, 0.0, 1.0, 0.0)
+    assert simc(process, 1.0) == pytest.approx((105 / 40, 105 / 40 / 80, 0))
+    assert simc(process, 1.0, derivative=True) == pytest.approx((5 * 1.25, 5 / 40, 50))
+    assert lambda_rule(process, 1.0) == pytest.approx((105 / 230, 1 / 230, 0))
 
 
 @pytest.mark.parametrize(

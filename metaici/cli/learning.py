@@ -1,0 +1,99 @@
+"""What the commands that learn or judge a model share."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import metaici
+from metaici._util.errors import FitWarning
+from metaici._util.writing import require_replaceable
+from metaici.cli.output import Output
+from metaici.cli.sources import Source
+from metaici.data.episode import Episode
+
+if TYPE_CHECKING:
+    from metaici.report.verdict import Evidence
+
+Learn = Callable[[list[Episode]], Any]
+
+
+def operator_of(options: Namespace, dt: float) -> Any:
+    """That of --order, --delay and --linear."""
+    if options.delay and not all(0 <= seconds < float("inf") for seconds in options.delay):
+        raise ValueError(f"--delay must be a time of 0 or more, in seconds; got {options.delay}.")
+    delay = tuple(round(seconds / dt) for seconds in options.delay) if options.delay else None
+    return metaici.StateSpace(options.order, 0 if options.linear else None, delay)
+
+
+def learner(options: Namespace, prior: Any = None) -> Learn:
+    """`adapt` from the prior, or else `fit`."""
+    if prior is not None:
+        return partial(prior.adapt, progress=not options.quiet)
+    return lambda task: metaici.fit(
+        task, operator=operator_of(options, task[0].dt), seed=options.seed, progress=not options.quiet
+    )
+
+
+def model_of(learn: Learn, sources: list[Source]) -> Any:
+    """The model of these logs. Its notes are printed with the verdict, so they give no warning here."""
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        model = learn(episodes_of(sources))
+    if any(source.law == "unknown" for source in sources):
+        doubt = "No controller is known, so the model was fitted directly from u to y. Under feedback that may bias it."
+        model = replace(model, notes=(*model.notes, doubt))
+    return model
+
+
+def say_process_models(out: Output, model: Any, proposal: Any) -> None:
+    from metaici.report.tables import process_models
+
+    out.data["process_models"] = []
+    for y, u, process in process_models(model, proposal):
+        out.data["process_models"].append({"y": y, "u": u, **asdict(process)})
+        out.say(f"\n{process!r}".replace(":", f" from {u} to {y}:", 1))
+
+
+def report(
+    evidence: "Evidence", path: Path | None, out: Output, sources: list[Source], units: Any = None, uses: int = 3
+) -> None:
+    """Say the first `uses` of the verdict, with the findings and the doubts, and write any page."""
+    out.data |= {"verdict": [use._asdict() for use in evidence.uses], "doubts": evidence.doubts}
+    out.data["findings"] = [finding._asdict() for finding in evidence.findings]
+    out.data["held_out"] = evidence.trial and evidence.trial._asdict()
+    out.data["warnings"] += [note for note in evidence.model.notes if note not in out.data["warnings"]]
+    lines = [f"{use.name}: {use.answer}. {use.reason}" for use in evidence.uses[:uses]]
+    lines += [f"Found: {finding}" for finding in evidence.findings] + [f"Doubt: {doubt}" for doubt in evidence.doubts]
+    out.say("\n".join(["", *lines]))
+    if path is not None:
+        from metaici.report.page import write_page
+
+        write_page(evidence, path, {str(source.path): source.notes for source in sources}, units)
+        out.data["report"] = str(path)
+        out.say(f"Wrote the report to {path}.")
+
+
+def episodes_of(sources: Iterable[Source]) -> list[Episode]:
+    return [episode for source in sources for episode in source.episodes]
+
+
+def load(path: Path, kind: type) -> Any:
+    saved = metaici.load(path)
+    if not isinstance(saved, kind):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, and this command needs a {kind.__name__}.")
+    return saved
+
+
+def require_writable(logs: list[Path], **outputs: Path | None) -> None:
+    """Before any long work: no output, given by its kind, replaces a log, another output or another kind of file."""
+    taken = [path.resolve() for path in logs]
+    for kind, path in outputs.items():
+        if path is None:
+            continue
+        if path.resolve() in taken:
+            raise ValueError(f"Writing {path} would replace a file that this command needs. Choose another name.")
+        require_replaceable(path, kind)
+        taken.append(path.resolve())

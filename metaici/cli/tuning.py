@@ -1,0 +1,123 @@
+"""`metaici tune` and `metaici diagnose`."""
+
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import metaici
+from closedloop_envs.checks import positive
+from metaici.cli.controller_flags import FLAGS
+from metaici.cli.controllers import stated
+from metaici.cli.learning import episodes_of, learner, load, model_of, report, require_writable, say_process_models
+from metaici.cli.options import SPEEDS
+from metaici.cli.output import BAD_INPUT, NO_GAINS, Output
+from metaici.cli.sources import read_all
+from metaici.control.diagnosis import KINDS
+from metaici.control.proposal import Request
+from metaici.report.tables import Units, aligned, comparison, forms, step_sizes
+from metaici.report.verdict import NO, Evidence
+
+
+def tune(options: Namespace, out: Output) -> int | None:
+    ms = SPEEDS[options.speed] if options.max_sensitivity is None else options.max_sensitivity
+    if not ms > 1:
+        raise ValueError(f"--max-sensitivity must be above 1, and is usually 1.2 to 2; got {ms}.")
+    if options.spans:
+        options.spans = tuple(positive("--spans", span) for span in options.spans)
+    request, units = Request(options.terms, options.focus, ms, options.seed), Units(options.minutes, options.spans)
+    first, logs = options.logs[0], options.logs
+    model = load(first, metaici.Model) if _is_saved(first) else None
+    if (model or options.prior) and (options.order or options.linear or options.delay or (model and options.prior)):
+        raise ValueError("A saved model or a prior has its form already. Leave out --order, --delay and --linear.")
+    prior = load(options.prior, metaici.Prior) if options.prior else None
+    path = None if options.no_report else options.report or first.with_name(f"{first.stem}.tuning.html")
+    require_writable([*logs, *filter(None, [options.prior])], model=options.out, report=path)
+
+    sources, present = read_all(options, logs[bool(model) :], out, model or prior) if logs[bool(model) :] else [], None
+    if model is None:
+        model = model_of(learner(options, prior), sources)
+    elif sources:
+        present = next((e.own_controller for e in episodes_of(sources)[::-1] if e.controller is not None), None)
+    elif (given := stated(options, [first])[0]) is not None:
+        present = given(model.dt)
+    if options.out:
+        model.save(options.out)
+        out.data["model"] = str(options.out)
+
+    evidence = Evidence(model, episodes_of(sources), False, request=request, present=present)
+    proposal, verdict = evidence.proposal, evidence.uses[0]
+    assert proposal is not None
+    say_process_models(out, model, proposal)
+    # Gains that must not be typed in are not shown.
+    shown = [name for name in proposal.controllers if name == "present" or verdict.answer != NO]
+    out.data["advice"], out.data["controllers"] = proposal.advice, {}
+    for name in shown:
+        controller = proposal.controllers[name]
+        out.data["controllers"][name] = {
+            "settings": {"type": type(controller).__name__, **controller.settings()},
+            "gains": forms(controller, units),
+            "performance": proposal.performance[name]._asdict(),
+        }
+    out.data |= {"request": request._asdict(), "time_unit": "min" if units.minutes else "s"}
+    if shown:
+        table = np.array(comparison(proposal, units))
+        out.say(f"\n{aligned(table[:, np.isin(table[0], ['', *shown])].tolist())}\n{step_sizes(proposal)}")
+    if proposal.advice and verdict.answer != NO:
+        out.say(proposal.advice)
+    report(evidence, path, out, sources, units, uses=1)
+    return NO_GAINS if verdict.answer == NO else None
+
+
+def diagnose(options: Namespace, out: Output) -> int | None:
+    stated(options, options.logs)  # Refuses flags that do not match the logs.
+    rows: list[dict[str, Any]] = []
+    for i, path in enumerate(options.logs):
+        # One log that cannot be read must not end the survey of a whole plant.
+        quiet = Output(as_json=out.as_json or len(options.logs) > 1)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                (source,) = read_all(_for_log(options, i), [path], quiet)
+                found = metaici.diagnose(source.episodes)
+        except (ValueError, OSError) as error:
+            if len(options.logs) == 1:
+                raise
+            rows.append({"path": str(path), "error": str(error), "findings": []})
+        else:
+            rows.append({"path": str(path), "findings": [each._asdict() for each in found], "log": source.summary()})
+    rows.sort(key=lambda row: ("error" in row, [*(KINDS.index(each["kind"]) for each in row["findings"]), len(KINDS)]))
+    out.data["loops"] = rows
+    if len(rows) > 1:
+        out.say(aligned([["Log", "Found"], *([row["path"], _brief(row)] for row in rows)], numbers=False))
+        out.say("Give one log alone for its findings in full.")
+    else:
+        out.say("\n".join(each["sentence"] for each in rows[0]["findings"]) or "No fault was found.")
+        if rows[0]["log"]["controller"] is None:
+            out.say("The controller is not known, so its tuning was not judged.")
+    return BAD_INPUT if any("error" in row for row in rows) else None
+
+
+def _for_log(options: Namespace, i: int) -> Namespace:
+    """With the controller's flags of log i alone."""
+    return Namespace(**vars(options) | {name: [own[i % len(own)]] for name in FLAGS if (own := getattr(options, name))})
+
+
+def _brief(row: dict[str, Any]) -> str:
+    if "error" in row:
+        return f"not read: {' '.join(row['error'].split())}"
+    sizes = {
+        "oscillation": "period {:.3g} s",
+        "saturation": "{:.0%}",
+        "frozen sensor": "{:.3g} s",
+        "aggressive": "Ms {:.2g}",
+        "sluggish": "{:.2g} times",
+    }
+    found = [f"{each['kind']} ({sizes.get(each['kind'], '{:.2g}').format(each['size'])})" for each in row["findings"]]
+    return ", ".join(found) or "nothing"
+
+
+def _is_saved(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(40)[8:].startswith(b'{"__metadata__"')

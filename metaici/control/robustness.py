@@ -1,0 +1,122 @@
+"""The plants that a log leaves possible, and the margin of a controller against all of them.
+
+They are of two kinds. The posterior holds those of the model's own form. Beside it, a resonance or a lag could hide
+at any frequency that u hardly excited. An error D of the response over a fifth of the frequency w would have added
+
+    |D|^2 |U(w)|^2 (w / 5 pi) / noise spectrum(w)
+
+to the fit's chi-square. So the log rules out only those that would have added more than `NOTICED`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from closedloop_envs.controllers import BuiltinController
+from metaici.control.measured import narrowed
+from metaici.control.sensitivity import LinearLoop, Responses
+from metaici.models.linearization import LinearPlant, linear_plant
+from metaici.models.model import Model
+from metaici.models.operating import Point
+from metaici.systems.equilibria import linear_part
+from metaici.systems.loops import split_delay
+from metaici.systems.profile import OCTAVES
+
+# The margin holds for all but the share `SPARED` of this many draws.
+DRAWS, SPARED = 60, 0.05
+NOTICED = 20.0
+# No hidden error is larger than a resonance with a damping ratio of 0.1, which is this many times the response.
+RESONANCE = 5.0
+# Nor does one take more than this share of the logged loop's margin, since that loop would have rung.
+RINGING = 0.25
+# On those draws, and against a hidden error, a loop keeps this share of the margin that was asked for.
+KEPT = 0.5
+
+
+class Margin(NamedTuple):
+    """Three figures to hold above 1 / Ms. Each is negative if its loop is unstable."""
+
+    model: float
+    posterior: float
+    hidden: float
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """At each operating point, the responses of the model and then of its draws, and the radius of a hidden error."""
+
+    plants: list[Responses]
+    radii: list[np.ndarray]  # (angles, ny, nu)
+    u_scale: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, points: list[Point], fallback: BuiltinController, seed: int) -> "Uncertainty":
+        """`fallback` stands for the logged controller, if the model has neither that nor a posterior."""
+        nu, logged = model.nu - model.disturbances, narrowed(model.controller, model)
+        draws = model.sample(DRAWS, seed=seed) if model.has_posterior else []
+        u_scale, plants, radii = np.ptp(model.profile.u_range, axis=0)[:nu], [], []
+        states = len(model.profile.state_scale) - split_delay(model.plant)[1].max(initial=0) * model.nu
+        if not isinstance(logged, BuiltinController):
+            logged = None if draws else fallback
+        for point in points[:1] if getattr(model.operator, "features", None) == 0 else points:
+            u = np.append(point.u, model.profile.u_mean[nu:])
+            own = linear_plant(model, near=linear_plant(model)._replace(x=point.x[:states], u=u))
+            y = model.plant.output(point.x)
+            responses = Responses.of([own, *(linear_plant(draw, y, own) for draw in draws)], nu)
+            radius = _hidden_error(model, own, responses)
+            if logged is not None and (before := LinearLoop(responses, logged, u_scale)).margin[0] > 0:
+                radius = radius / np.maximum(before.loss(radius) / RINGING, 1)[:, None, None]
+                # The log itself refutes a plant that its controller would not have held.
+                responses = responses.take(before.margin > 0)
+            plants.append(responses)
+            radii.append(radius)
+        return cls(plants, radii, u_scale)
+
+    def loops(self, controller: BuiltinController) -> list[LinearLoop]:
+        """One for each operating point."""
+        return [LinearLoop(plants, controller, self.u_scale) for plants in self.plants]
+
+    def margin(self, loops: list[LinearLoop]) -> Margin:
+        """At the worst of the operating points."""
+        own, ranked = min(loop.margin[0] for loop in loops), [np.sort(loop.margin) for loop in loops]
+        posterior = min(min(margins[int(SPARED * len(margins))], margins[0] / KEPT) for margins in ranked)
+        hidden = min(left.min() for left in self._left(loops)) / KEPT
+        return Margin(float(own), float(posterior), float(hidden if own > 0 else own))
+
+    def weakest(self, loops: list[LinearLoop]) -> float:
+        """The angle at which the uncertainty leaves the least margin."""
+        margin = self.margin(loops)
+        left = self._left(loops) if margin.hidden < margin.posterior else [loop.distance.min(axis=0) for loop in loops]
+        return float(
+            min((each.min(), plants.angles[each.argmin()]) for each, plants in zip(left, self.plants, strict=True))[1]
+        )
+
+    def _left(self, loops: list[LinearLoop]) -> list[np.ndarray]:
+        return [loop.distance[0] * (1 - loop.loss(radius)) for loop, radius in zip(loops, self.radii, strict=True)]
+
+
+def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.ndarray:
+    """(angles, ny, nu): the largest error of the response that the fit would not have noticed."""
+    angles, size, excitation = responses.angles, abs(responses.gains[0]), model.profile.excitation
+    if not model.has_posterior or not excitation.ndim:
+        return RESONANCE * size
+    centres = np.log(OCTAVES[1:] / 2**0.5)
+    moves = np.transpose([np.interp(np.log(angles), centres, band) for band in excitation.T[: size.shape[2]]])
+    energy = moves / (2 * np.sin(angles / 2)[:, None]) ** 2 * angles[:, None] / (5 * np.pi)
+    error = np.sqrt(NOTICED * _noise_spectrum(model, plant, angles)[..., None] / (energy[:, None] + 1e-300))
+    # Below the angle that is best known, the plant is smooth, and the posterior says all.
+    share = np.minimum(error / (size + 1e-300), 1e100)
+    return size * np.minimum(share, RESONANCE) * (np.arange(len(angles))[:, None, None] > share.argmin(axis=0))
+
+
+def _noise_spectrum(model: Model, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
+    """(angles, ny): that of what moves y besides u. With a noise model it is y = e + c (z - a)^-1 a gain e."""
+    noise, variance = model.weights.noise_model, model.weights.learned["noise"][: model.ny]
+    if noise is None:
+        return np.tile(model.profile.sensor_variance, (len(angles), 1))
+    core: Any = split_delay(model.weights.loaded_system)[0]
+    x = np.pad(plant.x, (0, noise.channels.loads))
+    a, _, c = linear_part(core, x, plant.u, np.append(model.estimator.state_scale, np.ptp(model.profile.u_range, 0)))
+    shaping = LinearPlant(a, a @ noise.gain, c, np.zeros(model.ny), x, plant.u).response(angles) + np.eye(model.ny)
+    return abs(shaping) ** 2 @ variance

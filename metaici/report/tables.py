@@ -1,0 +1,121 @@
+"""The process models and the table of gains, as text for the terminal and the page alike."""
+
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from closedloop_envs.controllers import PID
+from metaici.control.proposal import Proposal
+from metaici.control.tuning import gains_of
+from metaici.models.model import Model
+from metaici.models.process import ProcessModel
+from metaici.report.labels import labels
+
+# At most this many pairs of an output and an input are shown.
+PAIRS = 9
+
+
+class Units(NamedTuple):
+    """How a controller takes its gains. With the (y, u) `spans`, the proportional band is given too."""
+
+    minutes: bool = False
+    spans: tuple[float, float] | None = None
+
+
+def number(value: Any) -> str:
+    """With three digits, and a dash for none."""
+    if np.ndim(value) and np.size(value) > 1:
+        return f"[{', '.join(map(number, value))}]"
+    if value is None or np.isnan(value := np.asarray(value).item()):
+        return "-"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0:.3g}"
+
+
+def shown_pairs(model: Model) -> list[tuple[int, int]]:
+    """(output, input), of those nearest the diagonal."""
+    return sorted(sorted(product(range(model.ny), range(model.nu)), key=lambda pair: abs(pair[0] - pair[1]))[:PAIRS])
+
+
+def process_models(model: Model, proposal: Proposal | None = None) -> list[tuple[str, str, ProcessModel]]:
+    """The output's name, the input's and their process model, for the `shown_pairs` that have one."""
+    (outputs, inputs), found = labels(model), []
+    for i, j in shown_pairs(model):
+        with suppress(ValueError):
+            known = proposal.process if proposal and (i, j) == (0, 0) else None
+            found.append((outputs[i], inputs[j], known or model.process_model(output=i, input=j)))
+    return found
+
+
+def forms(controller: Any, units: Units) -> dict[str, Any]:
+    """The gains in parallel form and, for one loop, in standard form: Kc (e + integral(e) / Ti + Td de/dt)."""
+    scale, found = 60.0 if units.minutes else 1.0, {}
+    for name, gain in gains_of(controller).items():
+        found[name] = gain * scale ** {"ki": 1, "kd": -1}.get(name[-2:], 0)
+    if isinstance(controller, PID) and all(gain.size == 1 for gain in found.values()):
+        found = {name: gain.item() for name, gain in found.items()}
+        kp, ki, kd = found.values()
+        if kp:
+            found |= {"kc": kp, "ti": kp / ki if ki else np.inf, "td": kd / kp}
+            found |= {"band": 100 * units.spans[1] / units.spans[0] / abs(kp)} if units.spans else {}
+        found["derivative_filter"] = controller.derivative_filter / scale * bool(kd)
+    return found
+
+
+def comparison(proposal: Proposal, units: Units) -> list[list[str]]:
+    """A row of headings, and then one for each gain and each figure, with a column for each controller."""
+    time = "min" if units.minutes else "s"
+    words = {"ki": f"ki, per {time}", "kd": f"kd, {time}", "kc": "Kc", "ti": f"Ti, {time}", "td": f"Td, {time}"}
+    words |= {"band": "Proportional band, %", "derivative_filter": f"Derivative filter, {time}"}
+    gains, rows = [forms(each, units) for each in proposal.controllers.values()], []
+    for name in dict.fromkeys(name for own in gains for name in own):
+        values: list[Any] = [own.get(name) for own in gains]
+        if any(value is not None and np.any(value) and np.isfinite(value).all() for value in values):
+            loop, _, own = name.rpartition(".")
+            rows.append([f"{loop} {words.get(own, own)}".strip(), *(_cell(value, "none") for value in values)])
+    scale = 60.0 if units.minutes else 1.0
+    figures = {
+        "ms": ("Ms", 1, "unstable"),
+        "ms_posterior": ("Ms, 95% of the posterior", 1, "unstable"),
+        "gain_margin": ("Gain margin", 1, "no limit"),
+        "phase_margin": ("Phase margin, degrees", 1, "no limit"),
+        "overshoot": ("Setpoint: overshoot, %", 1, ""),
+        "settling_time": (f"Setpoint: settling to 5%, {time}", scale, "longer"),
+        "travel": ("Setpoint: valve travel", 1, ""),
+        "load_peak": ("Load: largest error", 1, ""),
+        "load_error": (f"Load: summed error, times {time}", scale, ""),
+        "noise": ("Noise in u, rms", 1, ""),
+    }
+    for name, (label, unit, infinite) in figures.items():
+        values = [getattr(each, name) / unit for each in proposal.performance.values()]
+        if not np.isnan(values).all():
+            rows.append(
+                [label, *(_cell(np.round(value) if name == "overshoot" else value, infinite) for value in values)]
+            )
+    return [["", *proposal.controllers], *rows]
+
+
+def _cell(value: Any, infinite: str) -> str:
+    return infinite if value is not None and np.isinf(value).all() else number(value)
+
+
+def step_sizes(proposal: Proposal) -> str:
+    """A sentence on what the figures of `comparison` are of."""
+    scenarios = proposal.tuner.scenarios
+    (outputs, inputs), i = labels(scenarios.model), scenarios.tracked[0]
+    step, load = scenarios.setpoint[0, -1, i] - scenarios.setpoint[-1, -1, i], scenarios.loads[scenarios.changes, 0]
+    return (
+        f"These figures are of the model, for a step of {step:.3g} in the setpoint of {outputs[i]} and a load of "
+        f"{load:.3g} on {inputs[0]}. Gains are in units of u per unit of y."
+    )
+
+
+def aligned(rows: list[list[str]], numbers: bool = True) -> str:
+    """A table for a terminal. All but the first column hold `numbers`, or else words."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = ["<", *["<>"[numbers]] * (len(widths) - 1)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)) for row in rows
+    ]
+    return "\n".join(line.rstrip() for line in lines)
