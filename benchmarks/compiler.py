@@ -29,8 +29,11 @@ from metaici.protocols import lienard_fit
 
 DT, TRUTH, GUESS = 0.05, (4.0, 0.4), (1.0, 1.0)
 FIRST_FIT = """
-import gymnasium as gym, metaici
-metaici.fit(metaici.collect(gym.make("closedloop_envs:Lienard-ClosedLoop-v0"), 10), progress=False)
+import sys, time, gymnasium as gym, metaici
+episodes = metaici.collect(gym.make("closedloop_envs:Lienard-ClosedLoop-v0"), 10)
+start = time.process_time()
+metaici.fit(episodes, progress=False)
+print(f"  {sys.argv[1]}: fit {time.process_time() - start:.1f} s, the whole program {time.process_time():.1f} s")
 """
 
 
@@ -142,9 +145,7 @@ def first(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"METAICI_CACHE": folder, "NUMBA_CACHE_DIR": folder, "OMP_NUM_THREADS": "1"}
         for label in ("empty caches", "again"):
-            before = os.times()
-            subprocess.run([sys.executable, "-c", FIRST_FIT], check=True, env=environment)
-            print(f"  {label}: {sum(os.times()[2:4]) - sum(before[2:4]):.1f} s")
+            subprocess.run([sys.executable, "-c", FIRST_FIT, label], check=True, env=environment)
 
 
 def ren(repeats: int) -> None:
@@ -162,5 +163,5 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help="the default is all")
     args = parser.parse_args()
     for name in args.sections or sections:
-        print(name)
+        print(name, flush=True)
         sections[name](args.seeds)

@@ -146,6 +146,21 @@ def test_validation_chooses_the_checkpoint_and_the_step_count():
     assert prior.weights.learned["steps"] == 2
 
 
+def test_queries_come_from_other_episodes_than_the_support_and_never_from_held_out_sources():
+    origin = {y.tobytes(): (i, j) for i, task in enumerate(TASKS) for j, episode in enumerate(task) for y in episode.y}
+    trained = set()
+
+    class Watched(HybridMAML):
+        def meta_loss(self, loss, both, *batches):
+            support, query = ({origin[y.tobytes()] for y in batch.y[:, :, 0].reshape(-1, 2)} for batch in batches)
+            assert not support & query
+            trained.update(task for task, _ in support | query)
+            return super().meta_loss(loss, both, *batches)
+
+    short_run("HybridMAML", learner=Watched(**vars(METHODS["HybridMAML"][1])))
+    assert len(trained) == 3  # Two of the five are held out.
+
+
 @pytest.mark.parametrize("meta_sgd", [False, True])
 def test_rates_are_learned_only_with_meta_sgd(meta_sgd):
     prior = short_run("HybridMAML", learner=replace(METHODS["HybridMAML"][1], meta_sgd=meta_sgd))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,6 +10,9 @@ from benchmarks import flows
 from benchmarks.reduced import TEST, TRAINING, diverged, error, floor, recovery
 from metaici import FitWarning
 from metaici.reduced import fit_reduced
+from metaici.reduced.runs import Run
+from metaici.reduced.selection import split_runs
+from metaici.reduced.shooting import _normal
 
 pytestmark = pytest.mark.filterwarnings("error")
 XYZ = ["x", "y", "z"]
@@ -118,6 +123,28 @@ def test_the_weak_form_and_shooting_beat_differences_on_noisy_data(lorenz):
     differences = miss(window=1, regularisation=0)
     assert miss() < differences / 2
     assert miss(window=1, regularisation=0, shooting=50) < differences / 2
+
+
+def test_the_normal_equations_of_shooting_predict_the_error():
+    x = swirl(0.5)[:100]
+    dynamics = replace(fit_reduced([x], dt=0.02, stability="none", regularisation=1e-6).dynamics, substeps=4)
+    piece = Run(noisy(x, 0.05)[None], np.zeros((1, 99, 0)), np.zeros(0))
+    normal = _normal(dynamics, x[:1], piece, np.ones(2))
+
+    def cost(move):
+        moved = replace(dynamics, theta=dynamics.theta + move.reshape(2, -1))
+        return np.sum((moved.rollout(x[:1] + normal.own_step(move), piece.u, piece.mu) - piece.x) ** 2)
+
+    for move in noisy(np.zeros((3, dynamics.theta.size)), 3e-3):
+        assert cost(move) + cost(-move) - 2 * cost(0 * move) == pytest.approx(2 * move @ normal.matrix @ move, rel=0.2)
+        assert cost(move) - cost(-move) == pytest.approx(4 * move @ normal.gradient, rel=0.03)
+
+
+@pytest.mark.parametrize(("count", "chosen", "share"), [(8, None, 0.25), (4, [0, 3], 0.5), (2, None, 0.25)])
+def test_every_step_is_either_trained_on_or_held_out(count, chosen, share):
+    runs = [Run(np.zeros((33, 1)), 32 * i + np.arange(32)[:, None], np.zeros(0)) for i in range(count)]
+    training, held = ([k for run in part for k in run.u[:, 0]] for part in split_runs(runs, chosen))
+    assert sorted(training + held) == list(range(32 * count)) and len(held) == share * 32 * count
 
 
 def test_a_lossless_system_keeps_exactly_its_terms_and_its_energy():
