@@ -15,6 +15,7 @@ from metaici.estimation.diagnostics import controllers_are_exact, hidden_feedbac
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
+from metaici.estimation.profiling import runs_away
 from metaici.estimation.search import Choice, Search, choose
 from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import best_predictor, follow, start_simulation, train
@@ -41,7 +42,8 @@ class Selection(NamedTuple):
         fit, linear = self.choice
         linears = self.search.linears if self.search and fit is linear else []
         others = {other.problems[0].order: other for other in linears if advantage(other, fit) > -PLAUSIBLE}
-        return [fit, *(other for order, other in others.items() if order != fit.problems[0].order)]
+        others.pop(fit.problems[0].order, None)
+        return [fit, *(other for other in others.values() if not runs_away(other))]
 
 
 def select(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:
@@ -123,7 +125,7 @@ def can_simulate(predicted: Fit) -> bool:
 
 def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
     """Whether the plant that was fitted to the simulation error lowers it by more than fitting to noise would."""
-    return predicted.diverged or advantage(simulated, _simulation_of(predicted), old_is_free=True) > 0
+    return predicted.diverged or advantage(simulated, _simulation_of(predicted), old_is_free=True) > PLAUSIBLE
 
 
 def is_better(new: Fit, old: Fit) -> bool:

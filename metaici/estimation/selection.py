@@ -55,6 +55,9 @@ def _price(fit: Fit, samples: float, freedom: float) -> float:
     # A layer that sees u extrapolates worse, so its weights on u are paid for whether the data determine them or not.
     operator, nu = fit.form.operator, len(fit.problems[0].dead_times)
     unknowns += getattr(operator, "features", 0) * nu * bool(getattr(operator, "input_features", False))
+    # A few features can follow a slow load at little cost in weights, so none of a layer's features comes free.
+    if freedom and (features := getattr(operator, "features", 0)):
+        freedom = max(freedom, features + 2 * fit.problems[0].order)
     each, each_start = 2 * np.log(np.log(np.maximum([samples, samples / windows], np.e**np.e)))
     return (freedom + unknowns + delays) * each + max(starts * each_start, exact)
 
