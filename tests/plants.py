@@ -85,6 +85,20 @@ def oven_episode(seed=0, plant=OVEN, noise=0.1):
     return record(plant, PI, setpoint=setpoint, y0=300.0, u0=50.0, noise=noise, seed=seed)
 
 
+def process_log(gain=1.5, lag=30.0, delay=8, load=0.0, rows=1200, noise=0.05, seed=0, valve=None, rest=50.0):
+    """A lag with dead time under a PI, with four changes of setpoint. The load walks by `load` at each step."""
+    rng, law = np.random.default_rng(seed), metaici.PID(0.5, 0.015, dt=1.0)
+    setpoint = rest + np.repeat([0, 6, -5, 4, -3], -(-rows // 5))[:rows]
+    loads, y, u, x, integral = np.cumsum(rng.normal(0, load, rows)), [], [rest] * delay, 0.0, rest
+    for k in range(rows):
+        y.append(rest + x + rng.normal(0, noise))
+        integral += 0.015 * (setpoint[k] - y[k])
+        u.append(0.5 * (setpoint[k] - y[k]) + integral)
+        flow = u[k] - rest if valve is None else valve(u[k] - rest, x)
+        x += (1 - np.exp(-1 / lag)) * (gain * (flow + loads[k]) - x)
+    return metaici.Episode(y, u[delay:], setpoint=setpoint, dt=1.0, controller=law)
+
+
 def family(name, tasks, episodes, seed=0):
     """The closed-loop data of some members of a built-in family."""
     env_id = f"{name}-ClosedLoop-v0"

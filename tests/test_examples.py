@@ -34,4 +34,4 @@ def test_qube_pendulum(example):
 
 def test_feedback_bias(example):
     last = example("feedback_bias").splitlines()[-1]
-    assert figure(r"loop ([\d.]+)", last) < 5 < 30 < figure(r"direct ([\d.]+)", last)
+    assert figure(r"metaici ([\d.]+)", last) < 5 < 30 < figure(r"output error ([\d.]+)", last)

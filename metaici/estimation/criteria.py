@@ -1,8 +1,8 @@
 """Choosing between the two criteria, and so the whole estimator for one plant.
 
 The prediction error is efficient if its model is adequate. The simulation error needs the exact controller and suffers
-under slow loads, but stays right if the model class is too poor. So the first is used unless a test finds fault with it,
-and the second then simulates the data better than chance allows: a specification test after Hausman.
+under slow loads, but stays right if the model class is too poor. So the first is used unless a test finds fault with
+it, and the second then simulates the data better than chance allows: a specification test after Hausman.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from metaici._util.progress import Progress
 from metaici.estimation.diagnostics import controllers_are_exact, hidden_feedback, residual_tests
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
-from metaici.estimation.priors import Single
+from metaici.estimation.priors import GaussianPrior, Single
 from metaici.estimation.profiling import runs_away
 from metaici.estimation.search import Choice, Search, choose
 from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
@@ -81,17 +81,17 @@ def select(first: Weights, table: Table, seed: int, device: str, progress: Progr
 
 
 def _select_criterion(first: Weights, table: Table, device: str, progress: Progress) -> Selection:
-    """For an operator whose structure is given."""
-    fit, starts = None, [first]
-    if can_predict(table):
-        fit = Fit(first, Single.at(first), [best_predictor(first, table, True, device)])
-        fit = with_best_decay(train(fit, 50, progress.part(0, 0.4)))
-        starts = starts if fit.diverged else [fit.weights[0], first]
-    if fit is None or can_simulate(fit):
-        simulated = train(start_simulation(starts[0], table, device), 50, progress.part(0.4, 1))
-        if len(starts) > 1 and not is_white(simulated) and fit and min(residual_tests(fit)) < LEVEL:
-            simulated = best_of([simulated, train(start_simulation(first, table, device), 50)])
-        fit = simulated if fit is None or simulation_wins(simulated, fit) else fit
+    """For an operator whose structure is given. White simulation errors leave nothing for a noise model to do."""
+    fit, exact = None, controllers_are_exact(table)
+    if exact or not can_predict(table):
+        fit = train(start_simulation(first, table, device), 50, progress.part(0, 0.5))
+    if can_predict(table) and not (fit and is_white(fit)):
+        start = first if fit is None or fit.diverged else fit.weights[0]
+        point = Single(GaussianPrior.of(first), start.theta)
+        predicted = Fit(start, point, [best_predictor(start, table, True, device)])
+        predicted = with_best_decay(train(predicted, 50, progress.part(0.5, 1)))
+        fit = fit if fit and can_simulate(predicted) and simulation_wins(fit, predicted) else predicted
+    assert fit is not None
     return Selection(Choice(fit, fit), None)
 
 

@@ -57,9 +57,10 @@ def profile_of(plant: System, fit: Fit, tuned: bool = True) -> Profile:
         start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
         excitation=move_energy(episodes),
     )
-    if predicted:  # The fitted gain already does the work of the process noise.
-        return replace(profile, process_variance=moves * PROCESS_NOISE.min())
-    share = _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned else PROCESS_NOISE[0]
+    # A fitted gain already does the work of the process noise, except against a plant that has changed.
+    share = (
+        _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned and not predicted else PROCESS_NOISE[0]
+    )
     return replace(profile, process_variance=moves * share)
 
 

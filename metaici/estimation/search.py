@@ -120,7 +120,8 @@ class Search:
             best = _best(found := found + new)
             misses = 0 if any(choice is best for choice in new) else misses + 1
             # An output may need a state that shows its worth only once the others have theirs. White innovations
-            # say little of the plant, but a white simulation error leaves nothing to explain, unless tanh stood in for it.
+            # say little of the plant, but a white simulation error leaves nothing to explain, unless tanh stood in
+            # for a state.
             white = is_white(best.fit)
             patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else max(ny, 2 - white)
             if misses >= patience or (white and not self.predicted and (misses or best.fit is best.linear)):

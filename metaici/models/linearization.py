@@ -59,7 +59,7 @@ def linear_plant(model: LearnedPlant, y: ArrayLike | None = None, near: LinearPl
 
 
 def mean_linear_plant(model: LearnedPlant) -> LinearPlant:
-    """With its Jacobians averaged over states from all the data. Under friction, that says more than a point of rest."""
+    """With its Jacobians averaged over states of the data. Under friction, that says more than a point of rest."""
     (core, dead_times), profile = split_delay(model.plant), model.profile
     n = len(profile.state_scale) - dead_times.max(initial=0) * model.nu
     x, u, scale = profile.states[::4, :n], profile.inputs[::4], np.ptp(profile.u_range, axis=0)

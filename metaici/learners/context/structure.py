@@ -51,7 +51,8 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     if differ and (own := _apparent_dead_times(search, search.table.episodes)) is not None:
         apparent = spread(lambda task: _apparent_dead_times(search, task), tasks)
         shifts = np.array([0 * own if each is None else each - own for each in apparent])
-    highest, found = orders[(len(probes) - 1) // 2] + (not _most(probes, "features")), []
+    highest = orders[(len(probes) - 1) // 2] + (not _most(probes, "features"))
+    found: list[Fit[Family]] = []
     for order in (
         order for order in search.orders() if min(orders[0], 2 * ny) <= order <= highest or search.wanted.order
     ):

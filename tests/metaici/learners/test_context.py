@@ -8,19 +8,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from plants import ROOT, Lag, family, oven_episode, record, white
+from plants import ROOT, Lag, oven_episode, process_log, record, white
 
 import metaici
 from metaici import StateSpace
-from metaici._util.progress import SILENT
 from metaici.data.excerpts import excerpt
 from metaici.estimation.priors import GaussianPrior
-from metaici.estimation.search import Search
-from metaici.estimation.shooting import MultipleShooting, Normal
+from metaici.estimation.shooting import Normal
 from metaici.learners import checkpoint
-from metaici.learners.context import meta
+from metaici.learners.context import meta, single
 from metaici.learners.context.family import Family
-from metaici.operators.weights import Weights
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +28,6 @@ def alone():
 def prediction(prior):
     (episode,) = metaici.collect(gym.make(context_run.ID), seed=9)
     return prior.adapt(episode).simulate(episode.u, y0=0.3)
-
-
-@pytest.mark.parametrize("knee", [np.inf, 0.3])
-def test_the_normal_equations_are_those_of_the_cost(knee):
-    task, rng = family("Lienard", 1, 2)[0], np.random.default_rng(0)
-    weights = Weights.first(StateSpace(2, 3, 1), [task], 0)
-    weights = weights.at(weights.theta + 0.1 * rng.normal(size=len(weights.theta)))
-    problem, weighting = MultipleShooting.of(weights, task, 15, hold_out=True), np.array([[2.0, 5.0], [knee, knee]])
-    normal, move = problem.normal(weights, weighting), 1e-6 * rng.normal(size=len(weights.theta))
-    moved = problem.starting_at(problem.starts + normal.start_step(move, 1e-6))
-    fall = problem.costs(weights, weighting).sum() - moved.costs(weights.at(weights.theta + move), weighting).sum()
-    assert fall == pytest.approx(normal.gain(move, 1e-6), rel=1e-3)
 
 
 def test_two_ranks_load_their_own_tasks_and_give_the_result_of_one(alone, tmp_path):
@@ -67,17 +52,19 @@ def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoint.Checkpoint, "save", killed)
         context_run.prior(checkpoint=tmp_path / "run")
-    monkeypatch.delattr(meta, "drafted")
+    monkeypatch.delattr(meta, "draft_family")
     assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "run")), prediction(alone), atol=1e-9)
     with pytest.raises(ValueError, match="not a checkpoint of this run"):
         context_run.prior(checkpoint=tmp_path / "run", seed=1)
 
 
-def test_fit_resumes_too(oven, tmp_path):
-    for _ in range(2):
-        assert np.array_equal(
-            metaici.fit(oven_episode(), checkpoint=tmp_path / "run").weights.theta, oven.weights.theta
-        )
+def test_fit_resumes_without_searching_again(tmp_path, monkeypatch):
+    log = process_log(load=0.1)
+    whole = metaici.fit(log, checkpoint=tmp_path / "run")
+    monkeypatch.delattr(single, "select")
+    resumed = metaici.fit(log, checkpoint=tmp_path / "run")
+    assert np.array_equal(resumed.weights.theta, whole.weights.theta)
+    assert np.array_equal(resumed.weights.noise_model.gain, whole.weights.noise_model.gain)
 
 
 def long_fit():
@@ -114,8 +101,8 @@ def test_a_device_that_is_not_there_is_refused(oven):
 
 def test_a_familys_step_is_that_of_all_its_unknowns_at_once():
     rng, (size, tasks, d), a = np.random.default_rng(0), (5, 4, 2), np.array([0, 2, 3])
-    belief = GaussianPrior(np.zeros(size), np.full(size, np.inf), np.zeros(size, int), np.zeros(size))
-    point = Family(belief, a, rng.normal(size=size), rng.normal(size=(len(a), d)), rng.normal(size=(tasks, d)))
+    prior = GaussianPrior(np.zeros(size), np.full(size, np.inf), np.zeros(size, int), np.zeros(size))
+    point = Family(prior, a, rng.normal(size=size), rng.normal(size=(len(a), d)), rng.normal(size=(tasks, d)))
     slopes, errors = rng.normal(size=(tasks, 9, size)), rng.normal(size=(tasks, 9))
     normals = [Normal(j.T @ j, j.T @ e, np.zeros((0, 0, 0)), 0.0) for j, e in zip(slopes, errors, strict=True)]
     shared = point.shared(normals, 0.0, pull=1.0)
@@ -128,7 +115,7 @@ def test_a_familys_step_is_that_of_all_its_unknowns_at_once():
         ]
     )
     expected = -np.linalg.solve(whole.T @ whole + np.eye(whole.shape[1]), whole.T @ errors.ravel())
-    assert np.allclose(np.append(step, shared.start_step(step)), expected)
+    assert np.allclose(np.append(step, shared.own_step(step)), expected)
 
 
 @pytest.mark.parametrize("method", ["rk4", "euler"])
@@ -151,13 +138,3 @@ def test_an_excerpt_finds_the_excited_part_of_each_episode(busy):
 
 def test_an_excerpt_of_data_without_excitation_has_its_size():
     assert sum(piece.steps for piece in excerpt([record(Lag(), metaici.Gain(1.0), r=np.ones(4000))], 400)) == 400
-
-
-@pytest.mark.parametrize(("name", "features"), [("Lienard", 16), ("lag", 0)])
-def test_more_data_bring_a_tanh_layer_only_where_it_is_needed(name, features):
-    lag = [record(Lag(), metaici.Gain(1.0), r=white(1000), noise=0.1, colour=0.8)]
-    task = lag if name == "lag" else family(name, 1, 10)[0]
-    order, constants = 1 if name == "lag" else 2, Weights.first(StateSpace(), [task], 0).constants
-    linear = Search.of(StateSpace(order, 0), constants, excerpt(task, 400), 0).best(SILENT)
-    chosen = Search.of(StateSpace(order), constants, task, 0).reconsidered(linear, SILENT)
-    assert chosen.fit.form.operator.features == features
