@@ -1,6 +1,7 @@
 """The default operator: a linear plant with an optional tanh layer, trained inside the known loop."""
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -10,6 +11,8 @@ from closedloop_envs.arrays import Array, join, like, namespace
 from closedloop_envs.checks import check_fields, choice, count
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
+from metaici.codegen.graph import traced_graph
+from metaici.codegen.program import Program
 from metaici.data.episode import Episode
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
@@ -236,26 +239,45 @@ class _Plant:
 
     def _rest(self, y0: Array) -> tuple[Array, Array]:
         """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt."""
-        p, xp, y = self.params, namespace(y0), self._scaled(y0, "y")
-        (n, nu), ny = p["B"].shape, y0.shape[-1]
-        priority = like(np.where(np.arange(n) < ny, PRIORITY, 1.0), y0)
-        w = p["W"] @ like(np.eye(p["W"].shape[1], n + nu), y0)
-
-        def split(free: Array) -> tuple[Array, Array]:
-            return join(y, free[..., : n - ny]), free[..., n - ny :]
-
-        free = y @ like(np.zeros((ny, n - ny + nu)), y0)
-        damping = 1e-3 + 0 * y[..., :1]
-        error = priority * self._slope(*split(free))
+        (n, nu), ny, xp, y = self.params["B"].shape, y0.shape[-1], namespace(y0), self._scaled(y0, "y")
+        point, descend = join(y, y @ like(np.zeros((ny, n - ny + nu)), y0), 1e-3 + 0 * y[..., :1]), self._descend
+        if type(y) is np.ndarray and (program := _descent(*self.params["V"].shape, self.params["W"].shape[1], nu, ny)):
+            given = np.concatenate([*(self.params[name] for name in "ABcVWb"), program.constants], axis=None)
+            descend = partial(program, given[None])
         for _ in range(60):
-            bend = (p["V"] * (1 - self._features(*split(free)) ** 2)[..., None, :]) @ w
-            slopes = priority[:, None] * (join(p["A"], p["B"]) + bend)[..., ny:]
-            normal = slopes.mT @ slopes + (damping[..., None] + 1e-8) * like(np.eye(free.shape[-1]), y0)
-            move = -xp.linalg.solve(normal, slopes.mT @ error[..., None])[..., 0]
-            if bool(xp.all(xp.abs(move) < 1e-9)):
+            moved = descend(point)
+            if bool(xp.all(moved[..., -1] < 1e-18)):
                 break
-            trial = priority * self._slope(*split(free + move))
-            better = ((trial**2).sum(-1) <= (error**2).sum(-1))[..., None]
-            free, error = xp.where(better, free + move, free), xp.where(better, trial, error)
-            damping = xp.where(better, damping / 10, damping * 30)
-        return free[..., : n - ny], free[..., n - ny :]
+            point = moved[..., :-1]
+        return point[..., ny:n], point[..., n:-1]
+
+    def _descend(self, point: Array) -> Array:
+        """One step of `_rest` from (x, u, damping). The square of the move that it tried follows the new point."""
+        p, xp, (n, nu), ny = self.params, namespace(point), self.params["B"].shape, len(self.constants["y_scale"])
+        z, damping, priority = point[..., :-1], point[..., -1:], like(np.where(np.arange(n) < ny, PRIORITY, 1.0), point)
+        error, w = priority * self._slope(z[..., :n], z[..., n:]), p["W"] @ like(np.eye(p["W"].shape[1], n + nu), z)
+        bend = (p["V"] * (1 - self._features(z[..., :n], z[..., n:]) ** 2)[..., None, :]) @ w
+        slopes = priority[:, None] * (join(p["A"], p["B"]) + bend)[..., ny:]
+        normal = slopes.mT @ slopes + (damping[..., None] + 1e-8) * like(np.eye(n - ny + nu), z)
+        move = -xp.linalg.solve(normal, slopes.mT @ error[..., None])[..., 0]
+        trial = join(z[..., :ny], z[..., ny:] + move)
+        rise = (priority * self._slope(trial[..., :n], trial[..., n:])) ** 2 - error**2
+        kept = xp.where(rise.sum(-1)[..., None] <= 0, join(trial, damping / 10), join(z, damping * 30))
+        return join(kept, (move**2).sum(-1)[..., None])
+
+
+@cache
+def _descent(n: int, q: int, m: int, nu: int, ny: int) -> Program | None:
+    """`_Plant._descend` as machine code, since an env calls it at every reset. None if it is too large to pay."""
+
+    def descend(point: Array, weights: Array) -> Array:
+        shapes = {"A": (n, n), "B": (n, nu), "c": (n,), "V": (n, q), "W": (q, m), "b": (q,)}
+        parts = np.split(weights[0], np.cumsum([np.prod(shape) for shape in shapes.values()]))
+        params = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
+        return _Plant(params, {"y_scale": np.ones(ny)}, "")._descend(point)
+
+    size = n * (n + nu + 1 + q) + q * (m + 1)
+    if size > 300:
+        return None
+    graph, constants = traced_graph(descend, [n + nu + 1, size], 0)
+    return Program(graph._replace(weights=0, constants=size + graph.constants), constants)  # So no derivatives.
