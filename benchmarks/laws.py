@@ -160,7 +160,7 @@ def gain_error(found: metaici.PID | metaici.Cascade, loops: list[Loop]) -> float
 
 
 def population(seeds: range, slow: bool) -> None:
-    errors, seconds, accepted = [], [], 0
+    errors, seconds, fine, accepted = [], [], [], 0
     for seed in seeds:
         (episode, loops), start = draw(seed, slow), time.process_time()
         try:
@@ -170,16 +170,22 @@ def population(seeds: range, slow: bool) -> None:
         except metaici.FitError as refusal:
             error, outcome = np.nan, str(refusal)
         errors.append(error)
+        fine.append(not any(np.array_equal(signal, signal.round(1)) for signal in (episode.y, episode.u[:, 0])))
         seconds.append(time.process_time() - start)
         accepted += not np.isnan(error) and metaici.check_law(episode.under(found)).agrees
         if not error <= 0.05:
             print(f"seed {seed}: off by {error:.0%}", *loops, outcome, sep="\n  ", flush=True)
     off = np.array(errors)
-    print(
-        f"of {len(off)}: gains within 5% in {np.sum(off <= 0.05)}; off by over 20% and accepted in "
-        f"{np.sum(off > 0.2)}; refused in {np.isnan(off).sum()}; check_law agrees in {accepted}; "
-        f"median {np.median(seconds):.2f} s, longest {max(seconds):.1f} s"
-    )
+    for name, part in (
+        ("all", off),
+        ("y and u with 2 or 3 decimals", off[fine]),
+        ("either with 1", off[~np.array(fine)]),
+    ):
+        print(
+            f"{name}, {len(part)}: gains within 5% in {np.sum(part <= 0.05)}; off by over 20% and accepted in "
+            f"{np.sum(part > 0.2)}; refused in {np.isnan(part).sum()}"
+        )
+    print(f"check_law agrees in {accepted}; CPU time: median {np.median(seconds):.2f} s, longest {max(seconds):.1f} s")
 
 
 def main() -> None:

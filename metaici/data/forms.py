@@ -111,6 +111,15 @@ class Regression:
         self.stretch = np.cumsum(breaks | (self.age % trial.anchor_rows == 0)[:, None], axis=0)
         self._ramp = cache(self._ramp)  # type: ignore[method-assign]
         self._rows = cache(self._rows)  # type: ignore[method-assign]
+        if self.usable and (self.measured.size or r.any()):
+            # What is added to C can hold u inside a limit while the integrator is clamped at it.
+            forward = self._fit(Form(derivative_on="either"))[0]
+            added = r + self.scale * (self.measured @ forward[:, forward.shape[1] - self.measured.shape[1] :].T)
+            sides = [(side * (u - 1.3 * added) >= np.max(side * u, axis=0), side * u) for side in (1, -1)]
+            clamped = np.any([past & (np.mean(v == v.max(axis=0), axis=0) > 0.02) for past, v in sides], axis=0)
+            if np.mean(self.free & ~clamped) > self.free.mean() / 3:
+                self.free, self.stretch = self.free & ~clamped, self.stretch + np.cumsum(clamped, axis=0)
+                self._rows.cache_clear()  # type: ignore[attr-defined]
 
     @property
     def usable(self) -> bool:

@@ -85,8 +85,8 @@ def recover(episodes: list[Episode]) -> Trial:
     found = best_pid(telling(usable, activity), scale, dt)
     if found is None:
         raise FitError(
-            "No PID can be recovered: u does not follow the error, or too few of its rows are free of any limit. "
-            + suspicion(records[0].u, np.ones_like(records[0].u), dt)
+            "No PID can be recovered: u does not follow the error, too few of its rows are free of any limit, or laws "
+            "of different structure fit alike. " + suspicion(records[0].u, np.ones_like(records[0].u), dt)
         )
     whole = found.but(records=records)
     if not whole.explained and (place := _retuning(whole, dt)):
@@ -129,7 +129,9 @@ def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | Non
     # u is never tried early: a plant's inverse is a PD of the next y, and would pass for its controller.
     shifts = (found for shift in (0, 1, 2) for found in _regressions(base.but(shift=shift), dt)[:1])
     plain = {one.trial.shift: one.residual(Form(derivative_on="either")) for one in shifts}
-    likely = [shift for shift in plain if not shift or plain[shift] < min(plain.values()) + EXACT]
+    likely = [
+        shift for shift in plain if not shift or plain[shift] < min(*plain.values(), 0.8 * plain.get(0, 1)) + EXACT
+    ]
     regressions = [one for shift in likely for one in _regressions(base.but(shift=shift), dt)]
     if shape == (2, 1) and regressions and min(one.residual(one.richest) for one in regressions) > EXACT:
         regressions += [one for inner in (1, 0) for one in _regressions(base.but(shift=likely[-1]), dt, inner)]
@@ -162,7 +164,9 @@ def _regressions(trial: Trial, dt: float, inner: int | None = None) -> list[Regr
         return []
     found = [Regression(trial, dt, inner)]
     if np.isfinite(found[0].stride).any():
-        found += [Regression(trial, dt, inner, hurried) for hurried in ("skip", "count")]
+        # Behind coarse digits, any smooth signal seems to have a top speed.
+        coarse = np.any(found[0].stride < 30 * found[0].digits * trial.scale)
+        found += [Regression(trial, dt, inner, hurried) for hurried in ("skip", "count")[: 1 + int(coarse)]]
     return [regression for regression in found if regression.usable]
 
 
