@@ -41,21 +41,21 @@ def collect(
     """
     episodes, rng = count("episodes", episodes), np.random.default_rng(seed)
     if isinstance(env, PlantVectorEnv):
-        return _rolled_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
+        return _roll_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
     if isinstance(env, VectorWrapper):
         raise ValueError(f"{type(env).__name__} might change the signals of the vector env. Pass env.unwrapped.")
     if isinstance(env, VectorEnv):
-        return _stepped(env, rng, episodes, excitation, steps)
+        return _step_through(env, rng, episodes, excitation, steps)
     if not any(isinstance(layer, ClosedLoop) for layer in layers(env)):
         if not isinstance(getattr(env, "unwrapped", env), PlantEnv):
             raise ValueError(_UNKNOWN.format(env))
         core, limit = plant_env(env, "env")
         if not added_layers(env):  # Under any other wrapper the env is stepped, as it may change what happens.
-            return _rolled_out(core, limit, rng, episodes, excitation, steps)
-    return _stepped(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
+            return _roll_out(core, limit, rng, episodes, excitation, steps)
+    return _step_through(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
 
 
-def _rolled_out(
+def _roll_out(
     env: PlantEnv, limit: int | None, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
 ) -> list[Episode]:
     """All episodes at once."""
@@ -64,7 +64,9 @@ def _rolled_out(
     return [_episode(env.controller, env.dt, *signals) for signals in zip(r, *env.rollout(r, rng), strict=True)]
 
 
-def _stepped(envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None) -> list[Episode]:
+def _step_through(
+    envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
+) -> list[Episode]:
     """Episode i runs in row i % num_envs, from a seed of its own, so the data do not depend on the batch's size."""
     if not hasattr(envs, "call") or not all(envs.call("has_wrapper_attr", "controller")):
         raise ValueError(_UNKNOWN.format(envs))

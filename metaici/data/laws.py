@@ -11,7 +11,7 @@ from metaici._util.differences import variation
 from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode, same_controller, saturated
-from metaici.data.trials import BETTER, Trial, telling, wanders
+from metaici.data.trials import BETTER, Trial, busiest_stretches, wanders
 from metaici.data.wording import changes, describe, requirements, suspicion
 
 # Residuals are the rms of u minus the law's u, as a share of the standard deviation of u.
@@ -111,7 +111,9 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     from metaici.data.recovery import best_pid  # Exact logs never pay for importing its solvers.
 
     errors, dt = [(e.u - e.replayed.u)[:, : len(scale)] / scale for e in episodes], episodes[0].dt
-    given = Trial(telling(episodes, [(error**2).sum(axis=1) for error in errors]), scale, episodes[0].own_controller)
+    given = Trial(
+        busiest_stretches(episodes, [(error**2).sum(axis=1) for error in errors]), scale, episodes[0].own_controller
+    )
     # Rows are lost to a shift, so on few of them anything would fit.
     enough = sum(max(len(record.u) - 2, 0) for record in given.records) >= 20
     best = min((given.but(shift=shift) for shift in (1, 2, -1)), key=lambda trial: trial.residual) if enough else given
@@ -120,7 +122,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
         return True, ""
     if enough and given.residual > MILD:
         # The rivals grow more flexible, so each must earn its place, and more so once a simpler one will do.
-        for rival in filter(None, (_rescaled(given), best_pid(given.records, scale, dt))):
+        for rival in filter(None, (_rescale(given), best_pid(given.records, scale, dt))):
             if (10 if best.residual < MILD else 1.5) * rival.residual + 1e-5 < best.residual:
                 best = rival
     # A rival that beats its own rounding shows that the controller saw the digits that the log has.
@@ -142,7 +144,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     )
 
 
-def _rescaled(given: Trial) -> Trial:
+def _rescale(given: Trial) -> Trial:
     """The law times the factor that best matches the steps of u, between rows on which u is free."""
     controller = given.controller
     unlimited = controller.without_limits() if is_builtin(controller) else controller

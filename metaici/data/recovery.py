@@ -18,7 +18,18 @@ from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 from metaici.data.forms import FEWEST_ROWS, Estimate, Form, Regression
 from metaici.data.retuning import likeliest_retuning
-from metaici.data.trials import BETTER, EXACT, PRICE, SLIGHT, UNSEEN, Record, Trial, free_rows, misfit, telling
+from metaici.data.trials import (
+    BETTER,
+    EXACT,
+    PRICE,
+    SLIGHT,
+    UNSEEN,
+    Record,
+    Trial,
+    busiest_stretches,
+    free_rows,
+    misfit,
+)
 from metaici.data.wording import changes, describe, requirements, suspicion
 
 # A recovered law that leaves more than this, beyond rounding, is not the one that ran.
@@ -82,7 +93,7 @@ def recover(episodes: list[Episode]) -> Trial:
     records = [Record.of(episode) for episode in usable]
     scale = variation(np.concatenate([record.u for record in records]))
     activity = [(np.diff(one.u, axis=0, prepend=one.u[:1]) / scale) ** 2 @ np.ones(len(scale)) for one in records]
-    found = best_pid(telling(usable, activity), scale, dt)
+    found = best_pid(busiest_stretches(usable, activity), scale, dt)
     if found is None:
         raise FitError(
             "No PID can be recovered: u does not follow the error, too few of its rows are free of any limit, or laws "

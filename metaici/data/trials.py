@@ -39,14 +39,14 @@ class Record(NamedTuple):
         nu = episode.nu - episode.disturbances
         return cls(episode.y[: len(episode)], episode.setpoint, episode.r[:, :nu], episode.u[:, :nu], episode.u[:, nu:])
 
-    def shifted(self, rows: int) -> "Record":
+    def shift(self, rows: int) -> "Record":
         """With u[k] taken from row k + `rows`."""
         size = len(self.u) - abs(rows)
         seen, done = slice(max(-rows, 0), max(-rows, 0) + size), slice(max(rows, 0), max(rows, 0) + size)
         return Record(self.y[seen], self.setpoint[seen], self.r[seen], self.u[done], self.measured[seen])
 
 
-def telling(episodes: list[Episode], weights: list[np.ndarray]) -> list[Record]:
+def busiest_stretches(episodes: list[Episode], weights: list[np.ndarray]) -> list[Record]:
     """The stretches of the episodes in which `weights`, one number for each row, add up to the most."""
     pieces = []
     for i, weight in enumerate(weights):
@@ -85,7 +85,7 @@ class Trial:
     @cached_property
     def aligned(self) -> list[Record]:
         """The records as the controller would have met them."""
-        moved = (record.shifted(self.shift) for record in self.records if len(record.u) > abs(self.shift))
+        moved = (record.shift(self.shift) for record in self.records if len(record.u) > abs(self.shift))
         return [Record(self.gain * y, self.gain * setpoint, r + self.bias, u, d) for y, setpoint, r, u, d in moved]
 
     @property

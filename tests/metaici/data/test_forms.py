@@ -58,3 +58,17 @@ def test_a_saved_model_keeps_its_controller(tmp_path, pid):
     whole = Episode(log.y, log.u, setpoint=0.0, disturbance=d, dt=1, controller=pid).controller
     dataclasses.replace(model, controller=whole).save(tmp_path / "model.safetensors")
     assert metaici.load(tmp_path / "model.safetensors").controller == whole
+
+
+def test_a_cascade_is_fitted_simulated_and_saved(tmp_path):
+    x, xc, y, u = np.zeros(2), CASCADE.init(np.zeros(2), np.zeros(2)), [], []
+    for target, r in zip(STEPS, excitation := white(600), strict=True):
+        xc, applied = CASCADE.step(xc, x, np.array([target, 0]), np.array([r]))
+        y, u, x = [*y, x], [*u, applied], x + np.array([0.1 * (x[1] - x[0]), 0.4 * (applied[0] - x[1])])
+    noisy = y + 1e-4 * white(1200, 1).reshape(600, 2)
+    episode = Episode(noisy, u, r=excitation, setpoint=STEPS, dt=1, controller=CASCADE)
+    metaici.fit(episode, operator=metaici.StateSpace(2, 0, 0, "euler", False), progress=False).save(tmp_path / "model")
+    model = metaici.load(tmp_path / "model")
+    assert model.controller == CASCADE
+    run = model.simulate_loop(r=excitation, setpoint=episode.setpoint, y0=[0, 0])
+    assert np.allclose(run.y[100:-1], y[100:], atol=0.01)
