@@ -55,11 +55,13 @@ def diagnose(episodes: Episode | Iterable[Episode], *, model: Model | None = Non
 
 def findings(task: list[Episode], valve: Valve | None, proposal: Proposal | None) -> list[Finding]:
     """`diagnose`, with the valve and a proposal at hand."""
-    found = [*_valve(valve), *_saturation(task), *(_tuning(proposal) if proposal else ())]
+    found = [*_valve(valve), *_saturation(task)]
     for i, name in enumerate(
         task[0].names.get("y") or ["y" if task[0].ny == 1 else f"y[{i}]" for i in range(task[0].ny)]
     ):
         found += [*_oscillation(task, i, name), *_frozen(task, i, name), *_noise(task, i, name)]
+    if proposal is not None:
+        found += _tuning(proposal, any(finding.kind == "oscillation" for finding in found))
     return sorted(found, key=lambda finding: KINDS.index(finding.kind))
 
 
@@ -71,16 +73,18 @@ def _valve(valve: Valve | None) -> Iterator[Finding]:
         )
 
 
-def _tuning(proposal: Proposal) -> Iterator[Finding]:
+def _tuning(proposal: Proposal, oscillates: bool) -> Iterator[Finding]:
     present, proposed = (proposal.performance.get(name) for name in ("present", "proposed"))
-    if present is None or not proposal.tuner.scenarios.model.has_posterior:
+    if present is None or proposed is None or not proposal.tuner.scenarios.model.has_posterior:
+        return
+    if np.isinf(present.ms) and not oscillates:  # Then it is the model that is wrong.
         return
     # It is aggressive only if it is so for most of the plants that the log allows.
     peaks = proposal.tuner.uncertainty.loops(proposal.present)[0].peak
     if min(present.ms, np.quantile(peaks, 0.1, method="lower")) > AGGRESSIVE:
         margin = "is unstable" if np.isinf(present.ms) else f"has Ms {present.ms:.2g}, where 1.2 to 2 is usual"
         yield Finding("aggressive", present.ms, f"The tuning is aggressive: on the model, the loop {margin}.")
-    elif proposed and (ratio := present.load_error / proposed.load_error) > SLUGGISH:
+    elif (ratio := present.load_error / proposed.load_error) > SLUGGISH:
         sentence = (
             f"The tuning is sluggish: on the model, a load leaves {ratio:.2g} times the error that safe gains would."
         )
@@ -102,7 +106,9 @@ def _saturation(task: list[Episode]) -> Iterator[Finding]:
                 " or ".join(f"{e:.4g}" for e in ends),
             )
             yield Finding(
-                "saturation", share, f"{name} is at its limit, {at}, in {share:.0%} of the rows. No gains help there."
+                "saturation",
+                share,
+                f"{name} is at its limit, {at}, in {share:.0%} of the rows. Retuning does nothing there.",
             )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from metaici.control.tuning import Tuner
+from metaici.systems.equilibria import integrates
 
 # A response has settled once it stays within this share of the step.
 SETTLED = 0.05
@@ -41,8 +42,9 @@ class Performance(NamedTuple):
             return cls(ms, drawn)
         found, dt, output = scenarios.run(controller), scenarios.model.dt, scenarios.tracked[0]
         y, goal = found.y[0, :, output], scenarios.setpoint[0, -1, output]
-        outside = np.flatnonzero(~(abs(y - y[-1]) <= SETTLED * abs(goal - y[0])))
         # Without integral action the loop settles beside its setpoint.
+        final = goal if integrates(controller, scenarios.model.ny) else y[-1]
+        outside = np.flatnonzero(~(abs(y - final) <= SETTLED * abs(goal - y[0])))
         settling = outside.max(initial=-1) + 1
         slow = settling > 0.8 * len(y) or abs(y[-1] - y[-len(y) // 5]) > SETTLED / 2 * abs(goal - y[0])
         load = abs(found.y[scenarios.changes, 1:, output] - scenarios.setpoint[-1, :, output])

@@ -33,9 +33,15 @@ class Scenarios:
 
     @classmethod
     def of(
-        cls, model: Model, setpoint: ArrayLike | None, tracked: Sequence[int] | None, load: float, steps: int | None
+        cls,
+        model: Model,
+        limits: np.ndarray,
+        setpoint: ArrayLike | None,
+        tracked: Sequence[int] | None,
+        load: float,
+        steps: int | None,
     ) -> "Scenarios":
-        """See `tune`."""
+        """`limits` are the (2, inputs) of the actuator. The rest is as in `tune`."""
         held = driven(model)
         profile, ny, nu = held.profile, held.ny, held.nu
         chosen = outputs("tracked", range(min(ny, nu)) if tracked is None else tracked, ny)
@@ -54,8 +60,12 @@ class Scenarios:
         else:
             table = np.where(np.isin(np.arange(ny), chosen), table, level)
             goals = table[None, np.minimum(np.arange(len(table) if len(table) > 1 else length), len(table) - 1)]
-        loads = np.diag(np.ptp(profile.u_range, axis=0) * per_channel("load", load, nu, zero=True))
-        loads = np.vstack([np.zeros((len(goals), nu)), loads])
+        # A load that the actuator cannot take would leave an error that no gains change.
+        room = np.maximum(
+            np.minimum(rest.u - limits[0], limits[1] - rest.u) / 2, 0.001 * np.ptp(profile.u_range, axis=0)
+        )
+        sizes = np.minimum(np.ptp(profile.u_range, axis=0) * per_channel("load", load, nu, zero=True), room)
+        loads = np.vstack([np.zeros((len(goals), nu)), np.diag(sizes)])
         goals = np.concatenate([goals, np.broadcast_to(level, (nu, *goals.shape[1:]))])
         low, high = goals.min(axis=(0, 1)), goals.max(axis=(0, 1))
         levels = [(low + high) / 2, low, high][: 1 + 2 * (low < high).any()]

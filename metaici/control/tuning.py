@@ -67,7 +67,7 @@ def tune(
     setpoint: the setpoints to follow, one row per step, from rest at the first. The default is a step of each
         tracked output, up and down, from the middle of the data by a quarter of their range.
     tracked: the outputs that have a setpoint; by default the first nu.
-    load: the size of a step disturbance at each input, as a share of the input's range.
+    load: the size of a step disturbance at each input, as a share of the input's range; at most half way to a limit.
     steps: the length of the default steps and of the loads; by default it suits the data and the plant.
     focus: "load", "both" or "setpoint", for w = 0.9, 0.5 or 0.05. The default is "load", or "both" with a `setpoint`.
 
@@ -114,7 +114,10 @@ class Tuner:
         check_controller(start, model.ny, model.nu - model.disturbances, model.dt)
         if tracked is None and isinstance(start, Cascade):
             tracked = [int(start.inner_output % model.ny == 0)]
-        scenarios, seed = Scenarios.of(model, setpoint, tracked, load, steps), count("seed", seed, least=0)
+        scenarios, seed = (
+            Scenarios.of(model, start.bounds(model.ny), setpoint, tracked, load, steps),
+            count("seed", seed, least=0),
+        )
         return cls(scenarios, Uncertainty.of(model, scenarios.points, start, seed), seed)
 
     def cost(self, controller: BuiltinController, focus: Focus, effort: ArrayLike = 0.001) -> float:

@@ -25,6 +25,7 @@ EVIDENCE, SHARE = 11.0, 0.003
 CERTAIN = 20.0
 # Noise on u makes small jumps pass for smooth motion, so a slip must earn its place too.
 SLIP_EVIDENCE = 1.0
+BEHIND = "Retuning will not cure that. The model is of the plant behind it, from the stem's position to y."
 
 
 class Valve(NamedTuple):
@@ -79,8 +80,7 @@ def behind_valve(episodes: list[Episode], notes: list[str]) -> tuple[list[Episod
     """The episodes as the plant met them, with a further note if that is not as the log has them."""
     if (valve := valve_of_loop(episodes, CERTAIN)) is None:
         return episodes, notes
-    note = f"{valve} Retuning will not cure that. The model is of the plant behind it, from the stem's position to y."
-    return [valve.bypass(episode) for episode in episodes], [*notes, note]
+    return [valve.bypass(episode) for episode in episodes], [*notes, f"{valve} {BEHIND}"]
 
 
 def valve_of_loop(episodes: list[Episode], evidence: float = EVIDENCE) -> Valve | None:

@@ -14,7 +14,7 @@ from metaici.control.sensitivity import LinearLoop
 from metaici.control.tuning import gains_of
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.estimation.valve import Valve, valve_of_loop
+from metaici.estimation.valve import BEHIND, Valve, valve_of_loop
 from metaici.models.evaluation import Evaluation
 from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
@@ -62,12 +62,15 @@ class Evidence:
     def valve(self) -> Valve | None:
         return valve_of_loop(self.episodes) if self.episodes else None
 
+    @property
+    def _behind_valve(self) -> bool:
+        return any(note.endswith(BEHIND) for note in self.model.notes)
+
     @cached_property
     def scores(self) -> Evaluation:
-        """A faulty valve is no part of the model, so it is scored on the stem's position."""
-        return self.model.evaluate(
-            [self.valve.bypass(e) for e in self.episodes] if self.valve else self.episodes, warmup=self.warmup
-        )
+        """The model of a plant behind a faulty valve is scored on the stem's position."""
+        valve = self.valve if self._behind_valve else None
+        return self.model.evaluate([valve.bypass(e) if valve else e for e in self.episodes], warmup=self.warmup)
 
     @cached_property
     def certificate(self) -> Certificate:
@@ -113,8 +116,8 @@ class Evidence:
     def doubts(self) -> list[str]:
         """Reasons why no answer may be a plain yes."""
         found = [*self.model.notes, *filter(None, [self.scores.law if self.episodes else ""])]
-        if self.valve and not any(str(self.valve)[:13] in note for note in found):
-            found.append(f"{self.valve} The model is judged on the stem's position.")
+        if self.valve and not self._behind_valve:
+            found.append("The valve seems to be at fault, and the model does not allow for that.")
         if self.trial is not None and self.trial.failure:
             found.append(
                 f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
@@ -200,6 +203,11 @@ class Evidence:
                 return f"The model is unstable, yet y stayed in range for {free:.3g} s without feedback."
         if any(self.model.profile.escaped(run.y[None])[0] for run in self.scores.runs if run.episode.controller):
             return "Under the log's own controller the model runs away, and the log does not."
+        present = self.proposal and self.proposal.performance.get("present")
+        if present and np.isinf(present.ms) and self.episodes[-1].controller is not None:
+            kinds = {finding.kind for finding in self.findings}
+            if "oscillation" not in kinds:
+                return "Under the log's own controller the model is unstable, and the log shows no oscillation."
         return ""
 
     def _fit(self, name: str, signal: str) -> tuple[str, str]:

@@ -136,6 +136,18 @@ def test_every_other_setting_is_kept_and_counts_in_the_margin(oven):
     assert tuned.replace(kp=1, ki=0.2) == pid and 1.5 < peak(oven.linearize(), tuned) <= 1.6
 
 
+def test_the_load_is_one_that_the_actuator_can_take(oven):
+    pid = PID(1, 0.2, dt=1, limits=(oven.profile.u_mean[0] - 1.5, 100))
+    scenarios = Tuner.of(oven, pid, load=1.0).scenarios
+    assert scenarios.run(pid).y[-1, -1] == pytest.approx(scenarios.setpoint[-1, -1], abs=1e-3)
+
+
+def test_a_cascade_is_tuned(pendulum):
+    cascade = metaici.Cascade(PID(2.0, dt=0.05), PID(0.3, dt=0.05, limits=(-5, 5)))
+    tuned = tune(pendulum, cascade, setpoint=np.repeat([2.6, 2.8], 50))
+    assert tuned.outer.kp != 2 and peak(pendulum.linearize(y=[2.8, 0]), tuned) <= 1.6
+
+
 def test_the_rules_are_the_textbooks():
     process = ProcessModel(2.0, np.array([100.0, 10.0]), 4.5, False, 0.0, 1.0, 0.0)
     assert simc(process, 1.0) == pytest.approx((105 / 40, 105 / 40 / 80, 0))
