@@ -66,7 +66,9 @@ def bias(trial: Trial) -> Figures:
     for seed in trial.seeds:
         y, u, r = feedback_bias.record(6300, np.random.default_rng([6300, seed]))
         known = metaici.Episode(y, u, r=r, dt=1, controller=metaici.Gain(feedback_bias.FEEDBACK))
-        errors.append([feedback_bias.error(feedback_bias.default_fit(log)) for log in (known, metaici.Episode(y, u, dt=1))])
+        errors.append(
+            [feedback_bias.error(feedback_bias.default_fit(log)) for log in (known, metaici.Episode(y, u, dt=1))]
+        )
         trial.say(f"seed {seed}: with and without the controller", np.round(errors[-1], 1))
     known, unknown = np.transpose(errors)
     return {"with the controller: error, %": error(known, 1.0), "without it: error, %": error(unknown, 1.0)}

@@ -29,6 +29,8 @@ P = TypeVar("P", bound=Point)
 LEVEL = 0.01
 # Simulation errors that amount to fewer independent samples than this are mostly a slow load.
 MANY = 35
+# And those with a correlation time below this hold none.
+BRIEF = 2.0
 
 
 class Selection(NamedTuple):
@@ -67,7 +69,7 @@ def select(first: Weights, table: Table, seed: int, device: str, progress: Progr
             return simulated
         if (
             simulated
-            and _independent(simulated.choice.fit) > 4 * MANY
+            and independent_samples(simulated.choice.fit) > 4 * MANY
             and simulation_wins(simulated.choice.fit, predicted.fit)
         ):
             return simulated
@@ -95,7 +97,8 @@ def _select_criterion(first: Weights, table: Table, device: str, progress: Progr
     return Selection(Choice(fit, fit), None)
 
 
-def _independent(fit: Fit) -> float:
+def independent_samples(fit: Fit) -> float:
+    """How many a fit's errors amount to."""
     return fit.residuals.counts.max() / fit.residuals.correlation_time
 
 
@@ -109,7 +112,9 @@ def _may_simulate_better(predicted: Fit) -> bool:
     if predicted.diverged or min(residual_tests(predicted)) < LEVEL or (rival := _simulation_of(predicted)).diverged:
         return True
     better = rival.minimise(4, 1e-2)
-    return advantage(better, rival, old_is_free=True) > 0 or (_independent(better) > MANY and not is_white(better))
+    return advantage(better, rival, old_is_free=True) > 0 or (
+        independent_samples(better) > MANY and not is_white(better)
+    )
 
 
 def _simulation_of(predicted: Fit) -> Fit[Single]:
@@ -124,8 +129,15 @@ def can_simulate(predicted: Fit) -> bool:
 
 
 def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
-    """Whether the plant that was fitted to the simulation error lowers it by more than fitting to noise would."""
-    return predicted.diverged or advantage(simulated, _simulation_of(predicted), old_is_free=True) > PLAUSIBLE
+    """Whether the plant that was fitted to the simulation error lowers it by more than fitting to noise would.
+
+    It need only match the other if its errors show no load, for the predictor's may then stand in for a slow state.
+    """
+    if predicted.diverged or simulated.diverged:
+        return predicted.diverged
+    rival, errors = _simulation_of(predicted), simulated.residuals
+    unloaded = errors.correlation_time < BRIEF and errors.size < rival.residuals.size + 0.02
+    return unloaded or advantage(simulated, rival, old_is_free=True) > PLAUSIBLE
 
 
 def is_better(new: Fit, old: Fit) -> bool:

@@ -51,7 +51,7 @@ def _price(fit: Fit, samples: float, freedom: float) -> float:
     pairs = zip(fit.problems, fit.weights, strict=True)
     own = sum(np.array([p.own_freedom, p.starts.size, len(p.starts), p.start_cost(w)]) for p, w in pairs)
     unknowns, starts, windows, exact = fit.ranks.sum(own)
-    delays = np.count_nonzero(fit.ranks.gather([fit.problems[0].dead_times])[0])
+    delays = 2 * np.count_nonzero(fit.ranks.gather([fit.problems[0].dead_times])[0])  # Whether, and how long.
     # A layer that sees u extrapolates worse, so its weights on u are paid for whether the data determine them or not.
     operator, nu = fit.form.operator, len(fit.problems[0].dead_times)
     unknowns += getattr(operator, "features", 0) * nu * bool(getattr(operator, "input_features", False))

@@ -10,7 +10,7 @@ from metaici._util.progress import SILENT, Progress
 from metaici._util.threads import spread
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
-from metaici.estimation.criteria import Selection, can_simulate, select, with_best_loads
+from metaici.estimation.criteria import MANY, Selection, can_simulate, independent_samples, select, with_best_loads
 from metaici.estimation.diagnostics import controllers_are_exact
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
@@ -30,51 +30,56 @@ PROBE_ROWS, FAMILY_ROWS = 2000, 12_000
 
 def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, job: Job) -> Fit[Family]:
     """The best family on excerpts of this rank's tasks. `size` is the context's, or None to choose it."""
-    as_loop, progress, nu = first.operator.kind == "loop", job.progress.part(0.2, 0.65), tasks[0][0].nu
+    as_loop = first.operator.kind == "loop"
     probes = [] if as_loop else _probes(first, tasks, job)
-    # A load makes a source say little in few rows, and leaves its loop at rest for long.
-    predicted = bool(probes) and _needs_prediction(probes, tasks, job)
-    rows = max(PROBE_ROWS if predicted else 300, FAMILY_ROWS // job.ranks.tasks)
-    tables = [Table.of(excerpt(task, rows), as_loop) for task in tasks]
-    growth = Growth(tables, [first.operator.dead_times(nu)] * len(tables), predicted, size, job)
-    if not isinstance(first.operator, StateSpace):
+    tables = (Table.of(excerpt(task, PROBE_ROWS), as_loop) for task in tasks)
+    possible, exact = np.all(job.ranks.gather([(can_predict(t), controllers_are_exact(t)) for t in tables]), axis=0)
+
+    def draft(predicted: bool) -> Fit[Family]:
+        # Under a load, a few rows say little of a source.
+        rows = max(PROBE_ROWS if predicted else 300, FAMILY_ROWS // job.ranks.tasks)
+        tables, progress = [Table.of(excerpt(task, rows), as_loop) for task in tasks], job.progress.part(0.2, 0.65)
+        growth = Growth(tables, [first.operator.dead_times(tasks[0][0].nu)] * len(tasks), predicted, size, job)
+        if isinstance(first.operator, StateSpace):
+            return _best_structure(growth, probes, progress)
         return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress)
 
-    # In one source a spare state can pass by soaking up misfit. All of them together show that up, so the orders are
-    # tried upwards: from the lowest that a source chose, or that of a mechanism, to one more than the median.
-    probe, ny = probes[(len(probes) - 1) // 2], tasks[0][0].ny
-    search, orders = cast(Search, probe.search), [len(each.choice.linear.form.params["A"]) for each in probes]
-    seen = np.array([each.choice.fit.problems[0].dead_times for each in probes])
-    usual, shifts = np.quantile(seen, 0.5, axis=0, method="lower"), np.zeros((len(tasks), nu), int)
-    # Nonlinear plants that nearly agree share one dead time.
-    differ = search.wanted.delay is None and (np.ptp(seen, axis=0).max() > 2 or (predicted and seen.any()))
-    if differ and (own := _apparent_dead_times(search, search.table.episodes)) is not None:
-        apparent = spread(lambda task: _apparent_dead_times(search, task), tasks)
-        shifts = np.array([0 * own if each is None else each - own for each in apparent])
-    highest = orders[(len(probes) - 1) // 2] + (not _most(probes, "features"))
+    if possible and (not exact or _needs_prediction(probes)):
+        return draft(True)
+    fit = draft(False)
+    # Sources that were not probed may have a load too, which shows as slow errors.
+    slow = fit.diverged or (independent_samples(fit) < MANY * job.ranks.tasks and not is_white(fit))
+    linear = fit.diverged or getattr(fit.form.operator, "features", None) == 0 or not _most(probes, "features")
+    return draft(True) if possible and slow and linear else fit
+
+
+def _best_structure(growth: Growth, probes: list[Selection], progress: Progress) -> Fit[Family]:
+    """In one source a spare state can pass by soaking up misfit, and all of them together show that up.
+
+    So the orders are tried upwards, from the lowest that a source chose or that of a mechanism, to the median. Linear
+    sources together may show a state more.
+    """
+    middle, bends = (len(probes) - 1) // 2, _most(probes, "features")
+    search, chosen = cast(Search, probes[middle].search), [len(p.choice.linear.form.params["A"]) for p in probes]
+    lowest, shifts = min(chosen[0], 2 * search.table.y.shape[1]), _dead_time_shifts(search, probes, growth.tables)
+    orders = [order for order in search.orders() if lowest <= order <= chosen[middle] + (not bends)] or search.orders()
     found: list[Fit[Family]] = []
-    for order in (
-        order for order in search.orders() if min(orders[0], 2 * ny) <= order <= highest or search.wanted.order
-    ):
-        part = progress.part(1 - 0.5 ** len(found), 1 - 0.5 ** (len(found) + 1))
+    for i, order in enumerate(orders):
         linears = [fit for fit in search.linears if len(fit.form.params["A"]) == order] or search.linear(order, None)
         if not linears:
             continue
-        linear = (
-            probe.choice.linear
-            if probe.choice.linear in linears
-            else linears[0 if _most(probes, "features") and not differ else -1]
-        )
-        common = linear.problems[0].dead_times if differ else np.minimum(usual, linear.problems[0].dead_times)
-        longest = np.array([[table.steps.max() // 3] for table in tables]) * differ
-        dead_times = np.clip(common + shifts, 0, longest if differ else None)
-        grower, new = replace(growth, dead_times=list(dead_times), longest=list(longest[:, 0])), []
+        linear = linears[0] if bends and shifts is None else linears[-1]
+        linear = probes[middle].choice.linear if order == chosen[middle] else linear
+        own, new = _with_dead_times(growth, linear.problems[0].dead_times, shifts, probes), []
         # Plants far apart agree on what their hidden states mean only if those are rates.
-        for rates in (True, False)[search.wanted.rates is not None or not search.suits_rates(linear) :]:
-            new.append(_family(grower, search, linear, probes, rates, part))
-            if is_white(new[-1]) and not predicted:
+        open_choice = search.wanted.rates is None and search.suits_rates(linear)
+        for rates in (True, False) if open_choice else (bool(search.wanted.rates),):
+            new.append(
+                _family(own, search, linear, probes, rates, progress.part(i / len(orders), (i + 1) / len(orders)))
+            )
+            if is_white(new[-1]) and not growth.predicted:
                 return best_of(found + new)
-        if (best := best_of(found := found + new)) not in new or (is_white(best) and order >= max(orders)):
+        if (best := best_of(found := found + new)) not in new or (is_white(best) and order >= max(chosen)):
             break
     return best_of(found)
 
@@ -87,9 +92,7 @@ def _family(
 
     def form(features: int) -> Weights:
         method = search.methods(linear)[0]
-        return search.with_layer(
-            linear, method, features, bool(features and inputs), rates or bool(search.wanted.rates)
-        ).with_noise_model(None)
+        return search.with_layer(linear, method, features, bool(features and inputs), rates).with_noise_model(None)
 
     plain = growth.linear(form(0), progress.part(0, 0.45))
     plain = growth.with_best_dead_times(plain if bends else growth.or_in_stages(plain, form(0)))
@@ -107,7 +110,7 @@ def _family(
 
 
 def _most(probes: list[Selection], setting: str) -> bool:
-    return 2 * sum(bool(getattr(probe.choice.fit.form.operator, setting)) for probe in probes) > len(probes)
+    return 2 * sum(bool(getattr(probe.choice.fit.form.operator, setting, True)) for probe in probes) > len(probes)
 
 
 def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Selection]:
@@ -134,29 +137,39 @@ def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Select
     return sorted(found, key=lambda probe: probe.choice.linear.form.theta.size)
 
 
-def _needs_prediction(probes: list[Selection], tasks: list[list[Episode]], job: Job) -> bool:
-    """Whether to fit the family by prediction error.
-
-    One source under a load would spoil a fit by simulation error, which so needs a reason: sources that chose it for
-    their coloured errors, or else nonlinear ones without a load, for which it is cheaper.
-    """
-    tables = (Table.of(excerpt(task, PROBE_ROWS)) for task in tasks)
-    possible, exact = np.all(job.ranks.gather([(can_predict(t), controllers_are_exact(t)) for t in tables]), axis=0)
-    if not possible:
-        return False
+def _needs_prediction(probes: list[Selection]) -> bool:
+    """Whether a probe has a hidden loop, or more of them have a load than chose the simulation error for a misfit."""
     fits = [probe.choice.fit for probe in probes]
     predicted = [with_best_loads(fit) for fit in fits if isinstance(fit.problems[0], PredictionError)]
-    if not (exact and all(map(can_simulate, predicted))):
-        return True
     loaded = sum(cast(PredictionError, fit.problems[0]).noise.channels.loads > 0 for fit in predicted)
-    coloured = sum(not (isinstance(fit.problems[0], PredictionError) or is_white(fit)) for fit in fits)
-    linear = all(getattr(fit.form.operator, "features", None) == 0 for fit in fits)
-    return loaded > coloured or (linear and not coloured)
+    misfits = sum(not (isinstance(fit.problems[0], PredictionError) or is_white(fit)) for fit in fits)
+    return loaded > misfits or not all(map(can_simulate, predicted))
 
 
-def _apparent_dead_times(search: Search, task: list[Episode]) -> np.ndarray | None:
-    """Those of a source's simplest linear plant. With more states, a zero could stand in for part of them."""
-    table = Table.of(excerpt(task, PROBE_ROWS))
-    simplest = replace(search, table=table, predicted=can_predict(table), hints=(), linears=[])
-    fits = simplest.linear(table.y.shape[1], None)
-    return fits[-1].problems[0].dead_times if fits else None
+def _dead_time_shifts(search: Search, probes: list[Selection], tables: list[Table]) -> np.ndarray | None:
+    """How much longer each source's dead times are than those of the search's. None if all share theirs.
+
+    They are read off each one's simplest linear plant, since with more states a zero could stand in for part of
+    them. That says little of nonlinear plants, which so share one unless the probes differ widely.
+    """
+
+    def apparent(table: Table) -> np.ndarray | None:
+        simplest = replace(search, table=table, predicted=can_predict(table), hints=(), linears=[])
+        fits = simplest.linear(table.y.shape[1], None)
+        return fits[-1].problems[0].dead_times if fits else None
+
+    seen = np.array([probe.choice.fit.problems[0].dead_times for probe in probes])
+    differ = np.ptp(seen, axis=0).max() > 2 or (seen.any() and not _most(probes, "features"))
+    if search.wanted.delay is not None or not differ or (own := apparent(search.table)) is None:
+        return None
+    return np.array([0 * own if each is None else each - own for each in spread(apparent, tables)])
+
+
+def _with_dead_times(growth: Growth, own: np.ndarray, shifts: np.ndarray | None, probes: list[Selection]) -> Growth:
+    """From those of the probe's linear plant."""
+    if shifts is None:
+        seen = [probe.choice.fit.problems[0].dead_times for probe in probes]
+        usual = np.minimum(own, np.quantile(seen, 0.5, axis=0, method="lower"))
+        return replace(growth, dead_times=[usual] * len(growth.tables))
+    longest = np.array([table.steps.max() // 3 for table in growth.tables])
+    return replace(growth, dead_times=list(np.clip(own + shifts, 0, longest[:, None])), longest=longest.tolist())
