@@ -15,7 +15,6 @@ from metaici.estimation.diagnostics import controllers_are_exact, hidden_feedbac
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import GaussianPrior, Single
-from metaici.estimation.profiling import runs_away
 from metaici.estimation.search import Choice, Search, choose
 from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import best_predictor, follow, start_simulation, train
@@ -45,7 +44,7 @@ class Selection(NamedTuple):
         linears = self.search.linears if self.search and fit is linear else []
         others = {other.problems[0].order: other for other in linears if advantage(other, fit) > -PLAUSIBLE}
         others.pop(fit.problems[0].order, None)
-        return [fit, *(other for other in others.values() if not runs_away(other))]
+        return [fit, *others.values()]
 
 
 def select(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:
@@ -137,7 +136,9 @@ def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
         return predicted.diverged
     rival, errors = _simulation_of(predicted), simulated.residuals
     unloaded = errors.correlation_time < BRIEF and errors.size < rival.residuals.size + 0.02
-    return unloaded or advantage(simulated, rival, old_is_free=True) > PLAUSIBLE
+    # Errors that are mostly a slow load make a poor test, since a fit shortens their correlation time too.
+    margin = PLAUSIBLE * (1 if independent_samples(simulated) > MANY else 3)
+    return unloaded or advantage(simulated, rival, old_is_free=True) > margin
 
 
 def is_better(new: Fit, old: Fit) -> bool:

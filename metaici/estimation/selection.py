@@ -39,27 +39,32 @@ def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
     if layers[0] != layers[1] and isinstance(new.problems[0], PredictionError):
         # A predictor's tanh layer can learn a few steps of a load by heart, whose bursts are then most of its gain.
         gain /= 2 * max(min(a.bursts[:ny].mean(), b.bursts[:ny].mean()) / time, 1.0)
-    return float(gain - _price(new, samples, new.freedom) + _price(old, samples, 0.0 if old_is_free else old.freedom))
+    return float(gain - _price(new, samples) + _price(old, samples, old_is_free))
 
 
 def _longest_dead_time(fit: Fit) -> int:
     return max(fit.ranks.gather([max(int(problem.dead_times.max()) for problem in fit.problems)]))
 
 
-def _price(fit: Fit, samples: float, freedom: float) -> float:
+def _price(fit: Fit, samples: float, starts_only: bool = False) -> float:
     """2 k log log n, where a first state has only its window's share of n. Below Akaike's 2 k, noise would pay."""
     pairs = zip(fit.problems, fit.weights, strict=True)
     own = sum(np.array([p.own_freedom, p.starts.size, len(p.starts), p.start_cost(w)]) for p, w in pairs)
     unknowns, starts, windows, exact = fit.ranks.sum(own)
-    delays = 2 * np.count_nonzero(fit.ranks.gather([fit.problems[0].dead_times])[0])  # Whether, and how long.
-    # A layer that sees u extrapolates worse, so its weights on u are paid for whether the data determine them or not.
-    operator, nu = fit.form.operator, len(fit.problems[0].dead_times)
-    unknowns += getattr(operator, "features", 0) * nu * bool(getattr(operator, "input_features", False))
-    # A few features can follow a slow load at little cost in weights, so none of a layer's features comes free.
-    if freedom and (features := getattr(operator, "features", 0)):
-        freedom = max(freedom, features + 2 * fit.problems[0].order)
     each, each_start = 2 * np.log(np.log(np.maximum([samples, samples / windows], np.e**np.e)))
-    return (freedom + unknowns + delays) * each + max(starts * each_start, exact)
+    return max(starts * each_start, exact) + (0.0 if starts_only else (unknowns + _shared_unknowns(fit)) * each)
+
+
+def _shared_unknowns(fit: Fit) -> float:
+    """The weights that the data determine, and the choices of structure that could follow noise."""
+    operator, dead_times = fit.form.operator, fit.ranks.gather([fit.problems[0].dead_times])[0]
+    unknowns, features = fit.freedom, getattr(operator, "features", 0)
+    if features:
+        # A few features can follow a slow load at little cost in weights, so none comes free. A layer that sees u
+        # extrapolates worse, so its weights on u count whether the data determine them or not.
+        on_inputs = features * len(dead_times) * bool(getattr(operator, "input_features", False))
+        unknowns = max(unknowns, features + 2 * fit.problems[0].order) + on_inputs
+    return unknowns + 2 * np.count_nonzero(dead_times)  # Whether there is one, and how long it is.
 
 
 def best_of(fits: Iterable[F]) -> F:

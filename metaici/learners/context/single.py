@@ -13,6 +13,7 @@ from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.posterior import USUAL_MEMORY, embed, mixture, with_posterior
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import GaussianPrior, Single
+from metaici.estimation.profiling import runs_away
 from metaici.estimation.search import Search
 from metaici.estimation.selection import PLAUSIBLE, DeadTimeSearch, advantage, best_of, probabilities
 from metaici.estimation.staging import follow, require_convergence, restart
@@ -57,7 +58,9 @@ def finish(found: list[Draft], first: Weights, table: Table, job: Job) -> Weight
     if linear and isinstance(fits[0].problems[0], PredictionError):
         fits += map(_as_integrator, fits.copy())
     best, candidates = best_of(fits), []
-    for search in (DeadTimeSearch(fit, longest) for fit in fits if fit is best or advantage(fit, best) > -PLAUSIBLE):
+    fits = [fit for fit in fits if fit in (fits[0], best) or advantage(fit, best) > -PLAUSIBLE]
+    # The search has already passed over the first if its loop runs away.
+    for search in (DeadTimeSearch(fit, longest) for fit in fits if fit is fits[0] or not runs_away(fit)):
         search.climb(1 if len(table.y) <= SEARCH_ROWS else None)
         candidates += search.plausible()
     return mixture([(share, _with_posterior(fit)) for share, fit in probabilities(candidates)])
