@@ -39,12 +39,10 @@ class Selection(NamedTuple):
     search: Search | None
 
     def rivals(self) -> list[Fit[Single]]:
-        """The chosen fit and, if it is linear, the best of each other order that is plausible."""
+        """The chosen fit and, if it is linear, the other linear ones that are plausible."""
         fit, linear = self.choice
         linears = self.search.linears if self.search and fit is linear else []
-        others = {other.problems[0].order: other for other in linears if advantage(other, fit) > -PLAUSIBLE}
-        others.pop(fit.problems[0].order, None)
-        return [fit, *others.values()]
+        return [fit, *(other for other in linears if other is not fit and advantage(other, fit) > -PLAUSIBLE)]
 
 
 def select(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:

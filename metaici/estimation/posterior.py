@@ -82,7 +82,9 @@ def with_posterior(fit: Fit, root: np.ndarray, memory: float) -> Weights:
         least = memory * np.mean((variance * fit.weighting[0] ** 2)[errors.active])
         scatter = scatter + gram * max(0.0, least - _overconfidence(gram, scatter))
     # Coloured errors may be the model's own misfit, which more data do not average out.
-    identity, allowance = np.eye(len(gram)), min(errors.correlation_time, 3) ** 0.75
+    # And a noise model was chosen on the very errors that it whitens.
+    identity = np.eye(len(gram))
+    allowance = max(min(errors.correlation_time, 3) ** 0.75, 1.2 if isinstance(problem, PredictionError) else 1.0)
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
     learned = Learned(posterior=root @ factor, root=root, noise=variance * errors.active, memory=np.array(memory))
     return problem.result(replace(fit.weights[0], learned=learned))

@@ -64,7 +64,8 @@ def _shared_unknowns(fit: Fit) -> float:
         # extrapolates worse, so its weights on u count whether the data determine them or not.
         on_inputs = features * len(dead_times) * bool(getattr(operator, "input_features", False))
         unknowns = max(unknowns, features + 2 * fit.problems[0].order) + on_inputs
-    return unknowns + 2 * np.count_nonzero(dead_times)  # Whether there is one, and how long it is.
+    # In a simulation any misfit can pass for dead time, so there it is two choices: whether, and how long.
+    return unknowns + np.count_nonzero(dead_times) * (1 if isinstance(fit.problems[0], PredictionError) else 2)
 
 
 def best_of(fits: Iterable[F]) -> F:
@@ -139,9 +140,9 @@ class DeadTimeSearch:
 
 
 def probabilities(candidates: list[tuple[F, float]]) -> list[tuple[float, F]]:
-    """The posterior probability of each plausible fit, from its prior weight; the best first."""
+    """The posterior probability of each plausible fit, from its prior weight; the most probable first."""
     best = best_of(fit for fit, _ in candidates)
     odds = [(0.0 if fit is best else min(advantage(fit, best), 0.0), fit, weight) for fit, weight in candidates]
-    kept = sorted((entry for entry in odds if entry[0] > -PLAUSIBLE), key=lambda entry: entry[1] is not best)
-    shares = np.array([weight * np.exp(log / 2) for log, _, weight in kept])
-    return [(float(share), fit) for share, (_, fit, _) in zip(shares / shares.sum(), kept, strict=True)]
+    kept = [(weight * np.exp(log / 2), fit) for log, fit, weight in odds if log > -PLAUSIBLE]
+    total = sum(share for share, _ in kept)
+    return sorted(((float(share / total), fit) for share, fit in kept), key=lambda pair: -pair[0])

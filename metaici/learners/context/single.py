@@ -35,7 +35,7 @@ class Draft(NamedTuple):
 
 
 def drafts(first: Weights, table: Table, job: Job) -> list[Draft]:
-    """The best model of an excerpt, and then those of other orders that are about as good."""
+    """The best model of an excerpt, and then others that are about as good."""
     rows = SEARCH_ROWS
     if len(table.y) > 2 * rows and isinstance(first.operator, StateSpace) and can_predict(table):
         search = Search.of(first, table, job.seed, True)
@@ -57,13 +57,16 @@ def finish(found: list[Draft], first: Weights, table: Table, job: Job) -> Weight
     longest = longest_dead_time(first, table) * (linear or len(table.y) <= 2 * SEARCH_ROWS)
     if linear and isinstance(fits[0].problems[0], PredictionError):
         fits += map(_as_integrator, fits.copy())
-    best, candidates = best_of(fits), []
+    best = best_of(fits)
+    candidates: dict[tuple[int, ...], tuple[Fit, float]] = {}
     fits = [fit for fit in fits if fit in (fits[0], best) or advantage(fit, best) > -PLAUSIBLE]
     # The search has already passed over the first if its loop runs away.
     for search in (DeadTimeSearch(fit, longest) for fit in fits if fit is fits[0] or not runs_away(fit)):
         search.climb(1 if len(table.y) <= SEARCH_ROWS else None)
-        candidates += search.plausible()
-    return mixture([(share, _with_posterior(fit)) for share, fit in probabilities(candidates)])
+        for fit, weight in search.plausible():  # Two searches may meet.
+            shape = fit.form.theta.size, "integrating" in fit.form.constants, *fit.problems[0].dead_times
+            candidates.setdefault(shape, (fit, weight))
+    return mixture([(share, _with_posterior(fit)) for share, fit in probabilities(list(candidates.values()))])
 
 
 def _as_integrator(fit: Fit[Single]) -> Fit[Single]:
