@@ -52,8 +52,9 @@ def draw(seed: int, fault: str) -> tuple[loops.Plant, metaici.Episode, Valve]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 100], help="the first, and one past the last")
-    seeds = range(*parser.parse_args().seeds)
-    for fault in FAULTS:
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
+    seeds = range(*(options := parser.parse_args()).seeds)
+    for fault in options.faults:
         episodes, start = [draw(seed, fault)[1] for seed in seeds], time.process_time()
         found = Counter(getattr(find_valve([episode]), "kind", "nothing") for episode in episodes)
         print(f"{fault}: {dict(found)} of {len(seeds)}; {(time.process_time() - start) / len(seeds):.2f} s each")
