@@ -49,7 +49,7 @@ def least_load_error(plant: loops.Plant, start: metaici.PID) -> float:
 
     margin = {"type": "ineq", "fun": lambda logs: abs(1 + plant.loop_gain(*pi(logs))).min() - 1 / 1.6}
     found = scipy.optimize.minimize(cost, [-0.3, -0.6], method="SLSQP", constraints=margin, options={"ftol": 1e-3})
-    return float(np.exp(found.fun))
+    return float(np.exp(found.fun)) if found.success and found.fun < cost(np.zeros(2)) + 1 else np.nan
 
 
 def process_loops(seeds: range) -> None:

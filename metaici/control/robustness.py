@@ -63,7 +63,8 @@ class Uncertainty:
             u = np.append(point.u, model.profile.u_mean[nu:])
             own = linear_plant(model, near=linear_plant(model)._replace(x=point.x[:states], u=u))
             y = model.plant.output(point.x)
-            responses = Responses.of([own, *(linear_plant(draw, y, own) for draw in draws)], nu)
+            each, rows = [own, *(linear_plant(draw, y, own) for draw in draws)], int(model.profile.longest)
+            responses = Responses.of([_without_cycles(plant, rows) for plant in each], nu)
             radius = _hidden_error(model, own, responses)
             if logged is not None and (before := LinearLoop(responses, logged, u_scale)).margin[0] > 0:
                 radius = radius / np.maximum(before.loss(radius) / RINGING, 1)[:, None, None]
@@ -94,6 +95,24 @@ class Uncertainty:
 
     def _left(self, loops: list[LinearLoop]) -> list[np.ndarray]:
         return [loop.distance[0] * (1 - loop.loss(radius)) for loop, radius in zip(loops, self.radii, strict=True)]
+
+
+def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
+    """Without the undamped modes that u hardly moves. A model holds a periodic load in them, and no gains damp those.
+
+    Such a mode changes the response by less than half, one cycle in the record away from its own frequency.
+    """
+    poles, right = np.linalg.eig(plant.a)
+    spacing = 2 * np.pi / rows
+    undamped = (abs(np.angle(poles)) > 2 * spacing) & (abs(1 - abs(poles)) < 0.03 * abs(np.angle(poles)))
+    if not undamped.any():
+        return plant
+    left = np.linalg.pinv(right)
+    projection = (right[:, undamped] @ left[undamped]).real
+    rest = plant._replace(a=plant.a - projection @ plant.a, b=plant.b - projection @ plant.b)
+    residues = np.linalg.norm(plant.c @ right[:, undamped], axis=0) * np.linalg.norm(left[undamped] @ plant.b, axis=1)
+    others = np.linalg.norm(rest.response(abs(np.angle(poles[undamped]))), axis=(1, 2))
+    return rest if np.all(residues / spacing < 0.5 * others) else plant
 
 
 def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.ndarray:

@@ -30,9 +30,10 @@ class Fit(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """Minus the log likelihood, with a price on each event for its time and its size."""
+        """Minus the log likelihood, with a price on each state, and on each event for its time and its size."""
         rows = len(self.errors)
-        return float(rows / 2 * np.log(np.mean(self.errors**2) + 1e-300) + len(self.events) * (np.log(rows) + 2))
+        price = 3 * len(self.c) + len(self.events) * (np.log(rows) + 2)
+        return float(rows / 2 * np.log(np.mean(self.errors**2) + 1e-300) + price)
 
 
 def fit(signals: np.ndarray, move: np.ndarray, *starts: Fit) -> Fit:
@@ -58,11 +59,9 @@ def refine(signals: np.ndarray, move: np.ndarray, start: Fit) -> Fit:
 
 
 def widen(signals: np.ndarray, move: np.ndarray, start: Fit, events: tuple[int, ...] = ()) -> Fit:
-    """With what else may pass for a fault of the input: a curve x^2, more states, and a few steps of load."""
-    x = np.cumsum(move, axis=0)
-    squares = (x - x.mean()) ** 2
-    curved, starts = np.hstack([move, np.diff(squares, axis=0, prepend=squares[:1])]), [start[:2]]
-    for poles in ([0.5], [0.9], [0.95, 0.95]):
+    """With what else may pass for a fault of the input: a curve x^2, one more state, and a few steps of load."""
+    curved, starts = _with_curve(move), [start[:2]]
+    for poles in ([0.5], [0.9]):
         starts.append((c := np.convolve(start.c, np.poly(poles)), scan(signals, move, c)[1][0]))
     found = [min((_descend(signals, curved, *each, events) for each in starts), key=lambda each: each.cost)]
     while len(found[-1].events) < EVENTS:
@@ -71,6 +70,13 @@ def widen(signals: np.ndarray, move: np.ndarray, start: Fit, events: tuple[int, 
         shape, match = _whiten(np.eye(len(errors), 1), c)[:, 0], _whiten(errors[::-1, None], c)[::-1, 0]
         row = np.argmax(match**2 / np.cumsum(shape**2)[::-1])
         found.append(_descend(signals, curved, c, delay, (*events, int(row))))
+    return min(found, key=lambda each: each.cost)
+
+
+def resume(signals: np.ndarray, move: np.ndarray, wide: Fit) -> Fit:
+    """With the curve and the events of `widen`, from another fit: at its dead time, and at the one that suits its C."""
+    delays = {wide.delay, scan(signals, move, wide.c)[1][0]}
+    found = [_descend(signals, _with_curve(move), wide.c, delay, wide.events) for delay in delays]
     return min(found, key=lambda each: each.cost)
 
 
@@ -125,6 +131,12 @@ def _descend(signals: np.ndarray, move: np.ndarray, c: np.ndarray, delay: int, e
         if (before - errors @ errors) * rows <= 0.5 * before:
             break
     return Fit(c, int(delay), errors, events)
+
+
+def _with_curve(move: np.ndarray) -> np.ndarray:
+    x = np.cumsum(move, axis=0)
+    squares = (x - x.mean()) ** 2
+    return np.hstack([move, np.diff(squares, axis=0, prepend=squares[:1])])
 
 
 def _solve(regressors: np.ndarray, target: np.ndarray) -> np.ndarray:

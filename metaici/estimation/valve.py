@@ -116,17 +116,22 @@ def find_valve(episodes: list[Episode], evidence: float = EVIDENCE) -> Valve | N
     linear = armax.fit(signals, free, linear, fit)
     if linear.cost - fit.cost < least / 6:
         return None
+    # Two more states can hold a periodic load.
+    periodic = armax.resume(signals, free, linear._replace(c=np.convolve(linear.c, np.poly([0.95, 0.95]))))
     linear, wide = armax.widen(signals, free, linear), armax.widen(signals, search.moves(valves[:1]), fit)
     if linear.cost - wide.cost < 0:
         return None
     (sticking, valve), (playing, play) = search.fine(fit, valves, wide.events)
-    if linear.cost - min(sticking.cost, playing.cost) < least:
+    # The free valve gets the same start and the same steps of load, so that luck in the search is no evidence.
+    rivals = [linear, periodic, *(armax.resume(signals, free, each) for each in (sticking, playing))]
+    if min(rival.cost for rival in rivals) - min(sticking.cost, playing.cost) < least:
         return None
     found = valve if playing.cost - sticking.cost > SLIP_EVIDENCE else play
     # A stem that hardly moves cannot be told from steps of load, nor play that is never taken up from dead time.
     travel = search.moves(found)
-    shown = travel.min() < 0 < travel.max() or (found is valve and np.count_nonzero(travel) > armax.EVENTS)
-    return Valve(float(found[0, 0]), float(found[0, 1]), bool(found[0, 2])) if shown else None
+    turns = np.count_nonzero(np.diff(np.sign(travel[travel != 0])))
+    result = Valve(float(found[0, 0]), float(found[0, 1]), bool(found[0, 2]))
+    return result if turns > 1 or (result.kind == "stiction" and np.count_nonzero(travel) > armax.EVENTS) else None
 
 
 class _Search(NamedTuple):

@@ -218,7 +218,9 @@ class Evidence:
         worst = {place: -np.inf if fit is None else np.fmin.reduce(fit) for place, fit in fits.items()}
         said = [f"{'diverges' if fit < -1000 else f'has a FIT of {fit:.0f}%'} {place}" for place, fit in worst.items()]
         least, noise = np.min(list(worst.values())), self.model.weights.noise_model
-        loads = " The model puts some of that down to a load." * bool(least < FITS[1] and noise and noise.channels.loads)
+        loads = " The model puts some of that down to a load." * bool(
+            least < FITS[1] and noise and noise.channels.loads
+        )
         return ANSWERS[int(least >= FITS[0]) + int(least >= FITS[1])], f"{signal} {', and '.join(said)}.{loads}"
 
     def _predicting(self) -> Use:

@@ -4,6 +4,7 @@ import control
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.linalg
 from plants import OVEN, Proportional, record
 
 import metaici
@@ -11,6 +12,7 @@ from benchmarks import loops, retuning
 from metaici import PID, Gain, tune
 from metaici.control.performance import Performance
 from metaici.control.proposal import Proposal, Request
+from metaici.control.robustness import _without_cycles
 from metaici.control.rules import lambda_rule, simc
 from metaici.control.sensitivity import LinearLoop, Responses
 from metaici.control.tuning import Tuner
@@ -146,6 +148,13 @@ def test_a_cascade_is_tuned(pendulum):
     cascade = metaici.Cascade(PID(2.0, dt=0.05), PID(0.3, dt=0.05, limits=(-5, 5)))
     tuned = tune(pendulum, cascade, setpoint=np.repeat([2.6, 2.8], 50))
     assert tuned.outer.kp != 2 and peak(pendulum.linearize(y=[2.8, 0]), tuned) <= 1.6
+
+
+@pytest.mark.parametrize(("drive", "kept"), [(1e-6, False), (1e-2, True)])
+def test_the_mode_of_a_periodic_load_is_left_out_and_a_resonance_is_not(drive, kept):
+    a = scipy.linalg.block_diag(0.9, scipy.linalg.expm(np.array([[0, 0.1], [-0.1, 0]])))
+    plant = LinearPlant(a, np.array([[0.1], [drive], [0]]), np.ones((1, 3)), np.zeros(1), None, None)
+    assert (abs(np.linalg.eigvals(_without_cycles(plant, 1000).a)).max() > 0.99) == kept
 
 
 def test_the_rules_are_the_textbooks():
