@@ -20,7 +20,7 @@ DITHER = 4.0
 # The finest search tries this many valves times rows.
 COMBED = 2_000_000
 # A valve must raise the log likelihood by this much, and cut the variance of the one-step errors by this share.
-EVIDENCE, SHARE = 11.0, 0.003
+EVIDENCE, SHARE = 8.0, 0.002
 # It must raise it by this much before a fit takes the stem for its input.
 CERTAIN = 20.0
 # Noise on u makes small jumps pass for smooth motion, so a slip must earn its place too.
