@@ -9,7 +9,8 @@ import scipy.fft
 FLOOR = 1e-5
 # Errors beyond this many standard deviations count linearly, so that outliers cannot steer a fit.
 KNEE = 4.0
-LAGS = 1000
+# Autocorrelations are summed up to this lag, or until one is this faint.
+LAGS, FAINT = 1000, 0.05
 # The number of samples over which a burst of errors is judged.
 BLOCK = 40
 
@@ -33,13 +34,17 @@ def moments(errors: np.ndarray, scored: np.ndarray) -> np.ndarray:
         for _ in range(3):
             power = np.minimum(squares, knee**2).sum(axis=(1, 2)) / np.maximum(count, 1)
             knee = KNEE * np.sqrt(power)[:, None, None]
-        lags = min(LAGS, errors.shape[2])
-        size = scipy.fft.next_fast_len(errors.shape[2] + lags, real=True)
-        spectrum = (np.abs(scipy.fft.rfft(errors.clip(-knee, knee), size)) ** 2).sum(axis=1)
+        clipped, lags = errors.clip(-knee, knee), min(LAGS, errors.shape[2])
+        products = np.array(
+            [(clipped * clipped).sum(axis=(1, 2)), (clipped[..., 1:] * clipped[..., :-1]).sum(axis=(1, 2))]
+        )
+        if np.any(products[1] > FAINT * products[0]):  # Else no later lag would be read.
+            size = scipy.fft.next_fast_len(errors.shape[2] + lags, real=True)
+            products = scipy.fft.irfft((np.abs(scipy.fft.rfft(clipped, size)) ** 2).sum(axis=1), size)[:, :lags].T
         losses, whole = huber(errors, knee), errors.shape[2] // BLOCK * BLOCK
         blocks = losses[..., :whole].reshape(len(errors), -1, BLOCK).mean(axis=2) if whole else np.ones((len(count), 1))
         bursts = np.nan_to_num(blocks.var(axis=1) / blocks.mean(axis=1) ** 2) * BLOCK / 2
-        return np.vstack([count, count * bursts, losses.sum(axis=(1, 2)), scipy.fft.irfft(spectrum, size)[:, :lags].T])
+        return np.vstack([count, count * bursts, losses.sum(axis=(1, 2)), products])
 
 
 class Residuals(NamedTuple):
@@ -59,7 +64,7 @@ class Residuals(NamedTuple):
             loss, variance = np.where(np.isfinite(means[:2] + means[0]), means[:2] + (FLOOR * variation) ** 2, np.inf)
             correlation = means[2:] / variance
             # Summing up to the first value near zero keeps the noisy tail out.
-            times = 1 + 2 * np.where(np.logical_and.accumulate(correlation > 0.05), correlation, 0).sum(axis=0)
+            times = 1 + 2 * np.where(np.logical_and.accumulate(correlation > FAINT), correlation, 0).sum(axis=0)
         return cls(variance, loss, sums[0], times, bursts)
 
     @property

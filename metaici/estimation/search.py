@@ -149,7 +149,7 @@ class Search:
             fits += [
                 self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted or hints else 2]
             ]
-        fits = [fit for fit in (train(fit, 8 if self.predicted else 25) for fit in fits) if not fit.diverged]
+        fits = [fit for fit in (train(fit, 5 if self.predicted else 25) for fit in fits) if not fit.diverged]
         if not fits:
             return []
         best = DeadTimeSearch(best_of(fits).minimise(30, fits[0].tolerance), self.longest_dead_time).climb()
@@ -168,12 +168,15 @@ class Search:
         filters = [(0.0, False)]
         if can_predict(table):
             filters += [(pole, loaded) for pole in POLES if 1 - pole > units["h"] / 8 for loaded in (True, False)]
-        least, grid, found = self.wanted.dead_times(table.u.shape[1]), arx.dead_time_grid(self.longest_dead_time), []
-        for orders in (np.roll(even, shift) for shift in range(min(ny, 3) if order % ny else 1)):
-            for pole, loaded in filters:
-                regression = arx.Regression(table, units, orders, pole, loaded)
-                scans = self.longest_dead_time and (loaded or len(filters) == 1)
-                found += regression.scan(least, grid) if scans else [regression.estimate(least)]
+        least = self.wanted.dead_times(table.u.shape[1])
+        grid = arx.dead_time_grid(self.longest_dead_time)[: None if self.longest_dead_time else 0]
+        shares = [np.roll(even, shift) for shift in range(min(ny, 3) if order % ny else 1)]
+        regressions = [arx.Regression(table, units, orders, *each) for orders in shares for each in filters]
+        # Every filter is tried on a few dead times, and the best two on all.
+        scans = [r.scan(least, grid[::4] if r.loaded or len(filters) == 1 else grid[:0]) for r in regressions]
+        found = [estimate for scan in scans for estimate in scan]
+        for i in np.argsort([scan[0].error for scan in scans])[: 2 * (len(grid) > 1)]:
+            found += regressions[i].scan(scans[i][0].dead_times, grid)
         return sorted(found, key=lambda estimate: estimate.error)
 
     def start(self, estimate: arx.Estimate) -> Fit[Single]:

@@ -4,7 +4,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from plants import PI, FirstOrder, Lag, Proportional, oven_episode, record, white
+from plants import PI, FirstOrder, Lag, Proportional, oven_episode, process_log, record, white
 
 import metaici
 from closedloop_envs import ClosedLoop, PlantEnv, Task
@@ -100,3 +100,12 @@ def test_a_prior_and_a_model_of_format_version_2_open():
     assert prior.weights.system.step(np.array([0.5, 0.5]), np.ones(1)) == pytest.approx([0.53631623, 0.48491944])
     assert model.simulate([1, 2], y0=0.5)[:, 0] == pytest.approx([0.5, 0.50233085, 0.51339976])
     assert lienard_fit(prior.adapt(metaici.collect(gym.make("Lienard-ClosedLoop-v0"), seed=1))) > 98
+
+
+def test_a_prior_and_a_model_of_format_version_3_open():
+    prior, model = (metaici.load(KEPT / f"v3-context-{kind}.safetensors") for kind in ("prior", "model"))
+    u, loaded = np.full(30, 52.0), process_log(load=0.05, seed=1)[:200]
+    assert model.simulate(u, y0=50)[[21, 30], 0] == pytest.approx([50.02948279, 50.2739037])
+    assert model.simulate(u, history=loaded)[[0, 30], 0] == pytest.approx([49.72801338, 50.11917223])
+    assert [s.probability for s in model.structures()] == pytest.approx([0.558, 0.215, 0.195, 0.032], abs=1e-3)
+    assert list(prior.learned["dead_times"]) == [4, 9, 16, 22]
