@@ -138,8 +138,11 @@ def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | Non
     """The simplest law that replays the records best, however well that is. None if they cannot show one."""
     base, shape = Trial(records, scale, None), (records[0].y.shape[1], len(scale))
     # u is never tried early: a plant's inverse is a PD of the next y, and would pass for its controller.
-    shifts = (found for shift in (0, 1, 2) for found in _regressions(base.but(shift=shift), dt)[:1])
-    plain = {one.trial.shift: one.residual(Form(derivative_on="either")) for one in shifts}
+    shifts = {shift: found for shift in (0, 1, 2) for found in _regressions(base.but(shift=shift), dt)[:1]}
+    plain = {shift: one.residual(Form(derivative_on="either")) for shift, one in shifts.items()}
+    # A late u passes for a derivative of the wrong sign, which a law may not have.
+    if {0, 1} <= plain.keys() and 0.8 * plain[0] < plain[1] < 1.05 * plain[0]:
+        plain[0] = max(plain[0], shifts[0].estimate().residual)
     likely = [
         shift for shift in plain if not shift or plain[shift] < min(*plain.values(), 0.8 * plain.get(0, 1)) + EXACT
     ]

@@ -12,6 +12,7 @@ estimates under different filters and dead times can be ranked by it.
 from typing import NamedTuple
 
 import numpy as np
+import scipy.fft
 
 from metaici._util.filters import low_pass
 from metaici.estimation.windows import Table
@@ -54,11 +55,24 @@ class Regression:
     def _change(self, signals: np.ndarray) -> np.ndarray:
         return np.diff(signals, axis=0, prepend=0.0) * (self.table.age > 0)[:, None]
 
+    def _late(self, dead_times: np.ndarray) -> list[np.ndarray]:
+        return [own[np.maximum(self.rows - d, self.earliest)] for own, d in zip(self.inputs, dead_times, strict=True)]
+
+    def _echo(self, dead_times: np.ndarray, channel: int, longest: int) -> int:
+        """The lag at which an input best matches what the others leave of y. A grid steps over a peak this sharp."""
+        past, targets = np.split(self.outputs, [-len(self.orders)], axis=1)
+        others = np.hstack([past, *np.delete(self._late(dead_times), channel, axis=0), np.ones((len(past), 1))])
+        u, left = self.inputs[channel, :, :1], np.zeros((len(self.table.y), len(self.orders)))
+        left[self.rows] = targets - others @ np.linalg.lstsq(others.T @ others, others.T @ targets)[0]
+        size = scipy.fft.next_fast_len(len(u) + longest, real=True)
+        spectra = scipy.fft.rfft(np.hstack([u - u.mean(), left / (left.std(axis=0) + 1e-150)]), size, axis=0)
+        matches = scipy.fft.irfft(spectra[:, 1:] * spectra[:, :1].conj(), size, axis=0)[: longest + 1]
+        return int(np.sum(matches**2, axis=1).argmax())
+
     def estimate(self, dead_times: np.ndarray) -> Estimate:
         """The least-squares plant under these dead times."""
         ny, (nu, _, top), n = len(self.orders), self.inputs.shape, int(self.orders.sum())
-        late = [own[np.maximum(self.rows - d, self.earliest)] for own, d in zip(self.inputs, dead_times, strict=True)]
-        data = np.hstack([self.outputs, *late, np.full((len(self.rows), 1), float(not self.loaded))])
+        data = np.hstack([self.outputs, *self._late(dead_times), np.full((len(self.rows), 1), float(not self.loaded))])
         gram = data.T @ data
         size = np.sqrt(np.diag(gram)) + 1e-150
         gram = gram / np.outer(size, size) + 1e-12 * np.eye(len(gram))
@@ -77,12 +91,13 @@ class Regression:
             linear[chain[-1], -1] = -blocks[0] @ self.means if self.loaded else coefficients[-1]
         return Estimate(float(np.mean(errors)), linear, dead_times, self.pole, self.loaded)
 
-    def scan(self, first: np.ndarray, grid: np.ndarray) -> list[Estimate]:
+    def scan(self, first: np.ndarray, grid: np.ndarray, echo: bool = False) -> list[Estimate]:
         """Estimates with each input's dead time in turn on the grid, the others being the best so far; best first."""
         found = {tuple(first): self.estimate(first)}
         for channel in [*range(len(first))] * min(len(first), 2):
             best = min(found.values(), key=lambda estimate: estimate.error).dead_times
-            for dead_times in np.where(np.arange(len(first)) == channel, grid[:, None], best):
+            tried = np.append(grid, self._echo(best, channel, grid[-1])) if echo else grid
+            for dead_times in np.where(np.arange(len(first)) == channel, tried[:, None], best):
                 if tuple(dead_times) not in found:
                     found[tuple(dead_times)] = self.estimate(dead_times)
         return sorted(found.values(), key=lambda estimate: estimate.error)

@@ -85,10 +85,10 @@ def _select_criterion(first: Weights, table: Table, device: str, progress: Progr
     if exact or not can_predict(table):
         fit = train(start_simulation(first, table, device), 50, progress.part(0, 0.5))
     if can_predict(table) and not (fit and is_white(fit)):
-        start = first if fit is None or fit.diverged else fit.weights[0]
-        point = Single(GaussianPrior.of(first), start.theta)
-        predicted = Fit(start, point, [best_predictor(start, table, True, device)])
-        predicted = with_best_decay(train(predicted, 50, progress.part(0.5, 1)))
+        # A load may have led the simulation astray, so its weights are only a second start.
+        starts, prior = [first, *([] if fit is None or fit.diverged else fit.weights)], GaussianPrior.of(first)
+        fits = (Fit(w, Single(prior, w.theta), [best_predictor(w, table, True, device)]) for w in starts)
+        predicted = with_best_decay(best_of(train(each, 50, progress.part(0.5, 1)) for each in fits))
         fit = fit if fit and can_simulate(predicted) and simulation_wins(fit, predicted) else predicted
     assert fit is not None
     return Selection(Choice(fit, fit), None)

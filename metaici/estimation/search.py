@@ -176,7 +176,7 @@ class Search:
         scans = [r.scan(least, grid[::4] if r.loaded or len(filters) == 1 else grid[:0]) for r in regressions]
         found = [estimate for scan in scans for estimate in scan]
         for i in np.argsort([scan[0].error for scan in scans])[: 2 * (len(grid) > 1)]:
-            found += regressions[i].scan(scans[i][0].dead_times, grid)
+            found += regressions[i].scan(scans[i][0].dead_times, grid, echo=True)
         return sorted(found, key=lambda estimate: estimate.error)
 
     def start(self, estimate: arx.Estimate) -> Fit[Single]:

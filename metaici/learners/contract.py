@@ -5,6 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import SILENT, Progress
+from metaici.data.checks import in_fixed_order
 from metaici.data.episode import Episode
 from metaici.learners.checkpoint import Checkpoint
 from metaici.operators.weights import Weights
@@ -43,3 +44,8 @@ class Learner(Protocol):
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """The weights of one more plant. A posterior N(theta, L L') goes in `learned["posterior"]` as L."""
         ...
+
+
+def in_order(learner: Learner, task: list[Episode]) -> list[Episode]:
+    """Sorted for a learner that asks for it by `sorts`. Others split a task by position, which that would bias."""
+    return in_fixed_order(task) if getattr(learner, "sorts", False) else task

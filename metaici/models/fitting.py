@@ -13,13 +13,13 @@ from metaici._util.devices import require_device
 from metaici._util.errors import FitWarning
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import progress_bar
-from metaici.data.checks import Signature, as_task, in_fixed_order
+from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.data.excitation import require_excitation, shortcomings
 from metaici.estimation.valve import behind_valve
 from metaici.learners.checkpoint import Checkpoint, stable_name
-from metaici.learners.contract import Job, Learner
+from metaici.learners.contract import Job, Learner, in_order
 from metaici.learners.registry import built_in, is_built_in
 from metaici.models.acceptance import accept
 from metaici.models.model import Model
@@ -60,7 +60,7 @@ def fit(
     operator, learner = _method(operator, learner, order)
     given, notes = prepare(operator, task)
     given, notes = behind_valve(given, notes) if isinstance(operator, StateSpace) else (given, notes)
-    require_excitation(task := in_fixed_order(given))
+    require_excitation(task := in_order(learner, given))
     first = Weights.first(operator, [task], seed)
     require_measured_state(first, [task])
     kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], ProcessGroup())
@@ -94,7 +94,7 @@ def meta_fit(
     own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
     for place, i in enumerate(ranks.share):
         task, notes = prepare(operator, own[place], f"tasks[{i}]")
-        own[place] = in_fixed_order(task)
+        own[place] = in_order(learner, task)
         for note in notes:
             warnings.warn(f"tasks[{i}]: {note}", FitWarning, stacklevel=2)
     overview = ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in own])

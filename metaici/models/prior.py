@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from closedloop_envs.controllers import is_builtin
 from closedloop_envs.system import Controller
 from metaici._util.progress import progress_bar
-from metaici.data.checks import Signature, as_task, in_fixed_order
+from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
 from metaici.data.excitation import require_excitation, shortcomings
 from metaici.estimation.valve import behind_valve
 from metaici.learners.context.design import Knowledge, design_excitation
-from metaici.learners.contract import Job, Learner
+from metaici.learners.contract import Job, Learner, in_order
 from metaici.models.acceptance import accept
 from metaici.models.model import Model
 from metaici.models.saving import save_prior
@@ -52,7 +52,7 @@ class Prior:
             require_excitation(task)
         require_measured_state(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
-            weights = self.learner.adapt(self.weights, in_fixed_order(task), job := Job(progress=bar))
+            weights = self.learner.adapt(self.weights, in_order(self.learner, task), job := Job(progress=bar))
         return accept(Model, weights, task, notes + shortcomings(task) + job.warnings)
 
     def design_excitation(

@@ -117,7 +117,7 @@ def test_names_must_match_the_channels():
 def test_a_controllers_class_is_no_controller(oven):
     with pytest.raises(ValueError, match="the class itself"):
         oven.simulate_loop(steps=2, controller=Proportional)
-    with pytest.raises(ValueError, match="must be an object"):
+    with pytest.raises(ValueError, match="must be an instance"):
         gym.make("Lienard-ClosedLoop-v0", controller=Proportional)
 
 

@@ -108,4 +108,4 @@ def test_a_prior_and_a_model_of_format_version_3_open():
     assert model.simulate(u, y0=50)[[21, 30], 0] == pytest.approx([50.02948279, 50.2739037])
     assert model.simulate(u, history=loaded)[[0, 30], 0] == pytest.approx([49.72801338, 50.11917223])
     assert [share for share, _ in model.structures()] == pytest.approx([0.558, 0.215, 0.195, 0.032], abs=1e-3)
-    assert list(prior.learned["dead_times"]) == [4, 9, 16, 22]
+    assert list(prior.weights.learned["dead_times"]) == [4, 9, 16, 22]

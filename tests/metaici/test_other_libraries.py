@@ -72,10 +72,11 @@ def test_from_control_names_its_remedy_and_takes_a_rounded_dt():
 
 
 def test_the_users_matplotlib_settings_do_not_reach_the_report():
-    test = ResidualTest(np.eye(41)[0], 0.1, np.zeros(41), 0.1, "r")
+    test = ResidualTest(np.array([[0.1, 0.2]]), np.zeros((1, 1, 1)), np.ones((1, 1)), np.ones((1, 1)), np.ones(1, bool))
 
     def drawing():
-        svg = base64.b64decode(figures.correlations(test).partition(",")[2]).decode()
+        with figures.style():
+            svg = base64.b64decode(figures.errors(test, 0, 1.0).partition(",")[2]).decode()
         return re.sub(r"[mp][0-9a-f]{10}", "", svg)  # The names of its parts are random.
 
     usual = drawing()

@@ -48,7 +48,7 @@ def test_adaptation_lowers_the_held_out_error(operator, learner, tmp_path):
     metaici.meta_fit(map(clipped, family("Pendulum", 4, 8)), **method).save(tmp_path / "prior")
     prior = metaici.load(tmp_path / "prior")
     assert (prior.operator.kind, prior.learner) == (operator.kind, learner)
-    unadapted = error(plant_of(prior.weights, data[0].controller, np.zeros(2)), held)
+    unadapted = error(plant_of(prior.weights, prior.weights.system, data[0].controller, np.zeros(2)), held)
     assert error(prior.adapt(shots).plant, held) < 0.8 * unadapted
 
     fitted = metaici.fit(shots, **method)

@@ -35,6 +35,7 @@ class Context:
     size: int | None = None
 
     needs: ClassVar[str] = "it fits by least squares, which has no place for that operator's penalty"
+    sorts: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.size is not None:

@@ -101,6 +101,7 @@ def test_the_margin_holds_over_a_wide_posterior_and_the_experiment_is_named(oven
     with pytest.warns(metaici.FitWarning, match="held back.*abrupt steps"):
         tuned = tune(vague, SLOW)
     draws = Responses.of([linear_plant(draw) for draw in vague.sample(100, seed=5)], 1)
+    draws = draws.take(LinearLoop(draws, oven.controller, np.ones(1)).margin > 0)  # The log refutes the others.
     peaks = [LinearLoop(draws, each, np.ones(1)).peak for each in (tuned, tune(oven, SLOW))]
     assert np.mean(peaks[0] < 1.6) > 0.8 > np.mean(peaks[1] < 1.6)
 
