@@ -12,7 +12,8 @@ import numpy as np
 import metaici
 from benchmarks.common import prior, sources, target
 from benchmarks.paper import cell, kept, options, rebuilt, true_equations, write_table
-from metaici import HybridMAML, SchurKoopman, archive
+from metaici import HybridMAML, SchurKoopman
+from metaici._util import archive
 from metaici.learners.contract import Job
 from metaici.operators.weights import Weights
 from metaici.protocols import Rollouts, pendulum_cases, pendulum_rollouts
@@ -69,9 +70,13 @@ class TargetValidated(HybridMAML):
 
 @dataclass(frozen=True)
 class Recorded(HybridMAML):
-    """Keeps every validated checkpoint, so that one run serves both ways of choosing among them."""
+    """Keeps every validated checkpoint, so that one run serves every way of choosing among them."""
 
+    torch_start: bool = False
     folder: Path = field(default=Path(), repr=False)
+
+    def meta_fit(self, first: Weights, tasks: list[list[metaici.Episode]], job: Job) -> Weights:
+        return super().meta_fit(as_torch_starts(first) if self.torch_start else first, tasks, job)
 
     def select(self, weights: Weights, updates: int, errors: np.ndarray) -> np.ndarray:
         groups = {"params": weights.params, "constants": weights.constants, "learned": weights.learned}
@@ -136,12 +141,17 @@ def converged(start: Weights, seeds: range) -> list[Any]:
     return [rebuilt(HybridMAML().adapt(start, transitions(seed), Job()), transitions(seed)) for seed in seeds]
 
 
+def as_torch_starts(first: Weights) -> Weights:
+    """With the layers and B uniform within 1 / sqrt(fan-in), as in `torch.nn.Linear`. A stays near I."""
+    rng, layers = np.random.default_rng(0), [name for name in first.params if "coder" in name or name == "B"]
+    drawn = {name: rng.uniform(-1, 1, first.params[name].shape) for name in layers}
+    return replace(first, params=first.params | {name: p / p.shape[1] ** 0.5 for name, p in drawn.items()})
+
+
 def scratch() -> Weights:
-    """Random weights, scaled by fan-in, with the inner rate of the recipe."""
-    first, rng = Weights.first(SchurKoopman(), [transitions(0)], 0), np.random.default_rng(0)
-    layers = {name: p for name, p in first.params.items() if "coder" in name or name == "B"}
-    params = first.params | {name: rng.uniform(-1, 1, p.shape) / p.shape[1] ** 0.5 for name, p in layers.items()}
-    return replace(first, params=params, learned={"rates": np.array(HybridMAML().inner_rate)})
+    """Random weights, with the inner rate of the recipe."""
+    first = as_torch_starts(Weights.first(SchurKoopman(), [transitions(0)], 0))
+    return replace(first, learned={"rates": np.array(HybridMAML().inner_rate)})
 
 
 def full_data(seed: int, folder: Path) -> metaici.Model:
