@@ -6,12 +6,13 @@ from plants import FirstOrder, Lag, family
 
 import metaici
 from metaici import REN, StateSpace
+from metaici.learners.checkpoint import stable_name
 
 
 @pytest.mark.parametrize(
     "operator",
     [StateSpace(), StateSpace(order=3, delay=2, input_features=True), StateSpace(features=0), REN(4, 3), FirstOrder()],
-    ids=str,
+    ids=stable_name,
 )
 def test_operators_keep_the_contract(operator):
     assert metaici.check_operator(operator, family("Lienard", 1, 2)[0]) is None
