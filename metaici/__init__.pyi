@@ -20,6 +20,7 @@ from .data.recovery import split_by_controller as split_by_controller
 from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
 from .learners.gradient.maml import MAML as MAML
+from .learners.network.learner import Minibatch as Minibatch
 from .loading import load as load
 from .logs.minari import read_minari as read_minari
 from .logs.reading import LogWarning as LogWarning
@@ -32,6 +33,7 @@ from .models.prior import Prior as Prior
 from .operators.conformance import check_operator as check_operator
 from .operators.contract import Operator as Operator
 from .operators.koopman import SchurKoopman as SchurKoopman
+from .operators.network import Network as Network
 from .operators.ren import REN as REN
 from .operators.state_space import StateSpace as StateSpace
 from .reduced.operator import Quadratic as Quadratic

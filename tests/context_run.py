@@ -24,7 +24,14 @@ def prior(**settings):
     return metaici.meta_fit(tasks, operator=metaici.StateSpace(2, 4, 0, "rk4", False), progress=False, **settings)
 
 
+def network():
+    """After a few updates, before rounding can part runs on different numbers of ranks."""
+    tasks = [metaici.collect(gym.make(ID, **member), 2) for member in closedloop_envs.sample_tasks(ID, 3, seed=0)]
+    return metaici.meta_fit(tasks, operator=metaici.Network(4, 2), learner=metaici.Minibatch(20, rate=0.1))
+
+
 if __name__ == "__main__":
     stem = Path(sys.argv[1]) / os.environ["RANK"]
     prior(checkpoint=stem.parent / "checkpoint").save(stem)
     stem.with_suffix(".txt").write_text(str(loaded))
+    network().save(stem.with_suffix(".network"))

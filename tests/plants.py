@@ -125,3 +125,22 @@ def joint(centre, friction, load, speed=0.4, steps=1200, seed=0):
     travel = np.cumsum(np.linspace(speed, 1.5 * speed, steps)) * 0.01 / 0.3
     setpoint, law = centre + 0.3 * (np.abs(travel % 4 - 2) - 1), metaici.PID(20, 0, 1.5, dt=0.01)
     return record(plant, law, setpoint=setpoint, y0=setpoint[0], noise=5e-4, seed=seed, dt=0.01)
+
+
+SWING_GAIN = metaici.Gain([0.0, 0.5, 0.02])
+
+
+def gym_pendulum(mass=1.0, length=1.0):
+    """Gymnasium's own, whose y is (cos, sin, rate)."""
+    env = gym.make("Pendulum-v1")
+    env.unwrapped.m, env.unwrapped.l = mass, length
+    return env
+
+
+def swings(env, episodes=1, seed=0, steps=100):
+    return metaici.collect(env, episodes, controller=SWING_GAIN, seed=seed, steps=steps)
+
+
+def upright(y, u, after):
+    """The reward of Pendulum-v1."""
+    return -(np.arctan2(y[..., 1], y[..., 0]) ** 2 + 0.1 * y[..., 2] ** 2 + 0.001 * u[..., 0] ** 2)

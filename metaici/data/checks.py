@@ -64,12 +64,12 @@ def require_disturbances(episode: Episode, disturbances: int, name: str, source:
         )
 
 
-def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:
-    """`as_episodes`, for data to learn from: every channel must move."""
+def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes", every_y: bool = True) -> list[Episode]:
+    """`as_episodes`, for data to learn from: every channel must move. Without `every_y`, one output will do."""
     task = as_episodes(episodes, name)
     for symbol, rows in (("y", stack(task, "y_filled")), ("u", stack(task, "u"))):
         frozen = np.flatnonzero(np.ptp(rows, axis=0) <= 1e-12 * np.abs(rows).max(axis=0))
-        if len(frozen):
+        if len(frozen) and (every_y or symbol == "u" or len(frozen) == task[0].ny):
             raise ValueError(
                 f"{symbol}[:, {frozen[0]}] is constant ({rows[0, frozen[0]]:g}) over all of {name}, so it shows "
                 "nothing of the dynamics. Drop that channel, or record with excitation or setpoint changes."

@@ -6,8 +6,8 @@ import metaici
 
 NAMES = {
     "controller": ("Gain", "PID", "LinearController", "Cascade"),
-    "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic"),
-    "learner": ("Context", "MAML", "HybridMAML"),
+    "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic", "Network"),
+    "learner": ("Context", "MAML", "HybridMAML", "Minibatch"),
 }
 
 

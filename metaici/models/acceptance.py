@@ -17,8 +17,10 @@ from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.profiling import is_fragile, profile_of
 from metaici.estimation.staging import follow
 from metaici.estimation.windows import Table
+from metaici.learners.network.profile import network_profile
 from metaici.models.base import LearnedPlant, plant_of
 from metaici.models.uncertainty import unsettled
+from metaici.operators.network import Network
 from metaici.operators.weights import Weights
 from metaici.systems.profile import Profile, leading
 from metaici.systems.stability import Loop
@@ -41,6 +43,8 @@ def accept(
     """
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
+    if isinstance(weights.operator, Network):
+        return _announce(*_network(kind, weights, task, list(known), earlier), task, earlier)
     table, last = Table.of(task, weights.operator.kind == "loop"), leading(task)
     fit = follow(weights, table, noise=weights.learned.get("noise"))
     spread = fit.variation[: last.ny] if earlier is None else np.ptp(earlier.profile.y_range, axis=0) / 4
@@ -81,8 +85,36 @@ def accept(
         )
     if controller is not None:
         found += _check_loop(Loop(model.plant, controller, model.profile.setpoint, model.profile), last.referenced)
+    return _announce(model, found, task, earlier)
+
+
+def _network(
+    kind: type[M], weights: Weights, task: list[Episode], found: list[str], earlier: M | None
+) -> tuple[M, list[str]]:
+    """Contacts make long runs part from the data whatever the model, so a network is judged by short forecasts."""
+    (profile, error), last = network_profile(weights, task), leading(task)
+    if not error.max() < 10:
+        raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
+    profile = profile if earlier is None else earlier.profile.extend(task, earlier.controller)
+    model = kind(weights, Signature.of(last), last.controller, profile, (), last.names, last.disturbances)
+    if (typical := 100 * (1 - np.median(error))) < 2 * POOR_FIT:
+        found.append(
+            f"The model explains little of y: FIT {typical:.0f} over a few steps of its own data. A Network needs "
+            "the whole state in y, rates included, and no dead time. Otherwise use StateSpace."
+        )
+    if last.controller is not None:
+        y = Loop(model.plant, last.controller, profile.setpoint, profile).outputs(200, slice(4, None, 8))
+        # An angle may turn on, and one record may show little of where the family goes.
+        distance = np.abs(y - profile.y_mean) * (weights.constants["period"] == 0)
+        width = np.maximum(np.ptp(profile.y_range, axis=0), 4 * profile.state_scale)
+        if np.mean(~(distance < 10 * width).all(axis=(1, 2))) > 0.5:
+            found.append("The model's closed loop drifts far from the data when it runs on. Trust only short runs.")
+    return model, found
+
+
+def _announce(model: M, found: list[str], task: list[Episode], earlier: M | None) -> M:
     for warning in found:
-        warnings.warn(warning, FitWarning, stacklevel=3)
+        warnings.warn(warning, FitWarning, stacklevel=4)
     # Further data may settle an earlier doubt, but cannot undo an assumption.
     assumed = any(e.u_assumed for e in task) or (earlier is not None and ASSUMED in earlier.notes)
     return replace(model, notes=(*[ASSUMED] * assumed, *found))

@@ -9,9 +9,11 @@ import numpy as np
 from closedloop_envs.checks import count
 from closedloop_envs.system import Controller, System
 from metaici.data.checks import Signature
+from metaici.learners.network.adaptation import draws
 from metaici.operators.contract import Operator
+from metaici.operators.network import Network
 from metaici.operators.weights import Weights
-from metaici.systems.kalman import KalmanFilter
+from metaici.systems.kalman import Estimate, KalmanFilter
 from metaici.systems.loops import open_loop
 from metaici.systems.profile import Profile
 
@@ -65,12 +67,14 @@ class LearnedPlant:
     def estimator(self) -> KalmanFilter:
         """The filter behind `history`, `evaluate` and MPC. Its plant has any loads as further states."""
         noise = self.weights.noise_model
+        if isinstance(self.operator, Network) and (wrap := self.weights.constants["wrap"]).any():
+            return _WrappingFilter(**vars(self.profile.filter(self.plant)), wrap=wrap)
         return self.profile.filter(self.weights.loaded_system, noise.gain) if noise else self.profile.filter(self.plant)
 
     @property
     def has_posterior(self) -> bool:
-        """Whether `sample`, `band` and `update` work. Of the built-in learners, only `Context` gives one."""
-        return "posterior" in self.weights.learned
+        """Whether `sample`, `band` and `update` work. Of the built-in learners, `Context` and `Minibatch` give one."""
+        return "posterior" in self.weights.learned or "head_precision" in self.weights.learned
 
     def structures(self) -> list[tuple[float, Self]]:
         """The model itself, and then those of other orders or dead times that the data allow; with probabilities."""
@@ -83,13 +87,26 @@ class LearnedPlant:
     def sample(self, n: int, *, seed: int = 0) -> list[Self]:
         """n models from the posterior: a structure by its probability, and then theta ~ N(its estimate, L L')."""
         if not self.has_posterior:
-            raise ValueError("This model has no posterior. Of the built-in learners, only Context gives one.")
+            raise ValueError("This model has no posterior. Of the built-in learners, Context and Minibatch give one.")
         rng, (shares, models), found = np.random.default_rng(seed), zip(*self.structures(), strict=True), []
+        if "posterior" not in self.weights.learned:
+            return [replace(self, weights=weights) for weights in draws(self.weights, count("n", n), rng)]
         for i in rng.choice(len(models), count("n", n), p=shares) if len(models) > 1 else [0] * count("n", n):
             weights, root = models[i].weights, models[i].weights.learned["posterior"]
             drawn = weights.at(weights.theta + root @ rng.normal(size=root.shape[1]))
             found.append(replace(models[i], weights=drawn, other_profiles=()))
         return found
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _WrappingFilter(KalmanFilter):
+    """Takes a y that wraps at the turn nearest to its prediction. `wrap` is each output's period, or 0."""
+
+    wrap: np.ndarray
+
+    def correct(self, estimate: Estimate, y: np.ndarray) -> Estimate:
+        turns = np.round((y - self.plant.output(estimate.x)) / np.where(self.wrap > 0, self.wrap, np.inf))
+        return super().correct(estimate, y - turns * self.wrap)
 
 
 def plant_of(weights: Weights, system: System, controller: Controller | None, setpoint: np.ndarray) -> System:

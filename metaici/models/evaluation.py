@@ -74,7 +74,7 @@ class Evaluation:
         A load that changes spoils the free run of even a perfect model, and has far less effect on this figure.
         """
         assert self.model is not None
-        pairs = [pair for r in self.runs for pair in _forecasts(self.model, r.episode, r.warmup, self.horizon)]
+        pairs = [pair for r in self.runs for pair in forecasts(self.model, r.episode, r.warmup, self.horizon)]
         return _pooled(pairs) if pairs else self.fit_y
 
     @property
@@ -186,7 +186,7 @@ def free_runs(model: LearnedPlant, episodes: list[Episode], warmup: int | None) 
     return [Run(e, start, closed.y[i], closed.u[i], free[i], bool(diverged[i])) for i, e in enumerate(episodes)]
 
 
-def _forecasts(model: LearnedPlant, episode: Episode, warmup: int, horizon: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def forecasts(model: LearnedPlant, episode: Episode, warmup: int, horizon: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The logged y and its forecast over each `horizon` after the warm-up, from all that was logged before."""
     length = min(episode.steps, warmup + horizon * max(1, STRETCH // horizon))
     if length <= warmup:

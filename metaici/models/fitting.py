@@ -8,23 +8,36 @@ from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from closedloop_envs.checks import count
 from metaici._util.devices import require_device
 from metaici._util.errors import FitWarning
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import progress_bar
-from metaici.data.checks import Signature, as_task
+from metaici.data.checks import Signature, as_episodes, as_task
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.data.excitation import require_excitation, shortcomings
 from metaici.estimation.valve import behind_valve
 from metaici.learners.checkpoint import Checkpoint, stable_name
 from metaici.learners.contract import Job, Learner, in_order
+from metaici.learners.network.learner import Minibatch
 from metaici.learners.registry import built_in, is_built_in
 from metaici.models.acceptance import accept
+from metaici.models.choice import (
+    CLEARLY,
+    JUDGES,
+    LARGE_ERROR,
+    forecast_error,
+    held_out,
+    may_need_network,
+    needs_network,
+)
 from metaici.models.model import Model
 from metaici.models.prior import Prior
 from metaici.operators.contract import Operator
+from metaici.operators.network import Network
 from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import prepare, require_measured_state
 from metaici.operators.weights import Weights
@@ -48,7 +61,7 @@ def fit(
 ) -> Model:
     """The model of one plant from its episodes, with no prior.
 
-    operator: `StateSpace()` by default.
+    operator: by default `StateSpace()`; or `Network()` for a nonlinear plant of 8 outputs or more, or one with angles.
     learner: by default the operator's usual one.
     order: the number of states. None leaves it to the operator; `StateSpace` chooses it from the data.
     device: where torch does the training, such as "cuda".
@@ -56,12 +69,14 @@ def fit(
 
     Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
     """
-    task, seed = as_task(episodes), count("seed", seed, least=0)
+    task, seed = as_episodes(episodes), count("seed", seed, least=0)
+    if operator is None and learner is None and order is None and needs_network([task]):
+        operator = Network()
     operator, learner = _method(operator, learner, order)
-    given, notes = prepare(operator, task)
+    given, notes = prepare(operator, as_task(task, every_y=not isinstance(operator, Network)))
     given, notes = behind_valve(given, notes) if isinstance(operator, StateSpace) else (given, notes)
     require_excitation(task := in_order(learner, given))
-    first = Weights.first(operator, [task], seed)
+    first = _first(operator, [task], seed)
     require_measured_state(first, [task])
     kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], ProcessGroup())
     with progress_bar("fit", progress) as bar:
@@ -85,28 +100,58 @@ def meta_fit(
 
     Under `torchrun` the ranks share out the tasks, and each returns the same prior. A task may be a function
     that returns its episodes; only the rank that holds it calls it.
+
+    By default a `Network` is also tried where `StateSpace` leaves a large error on a nonlinear family.
     """
     listed, seed = _listed(tasks), count("seed", seed, least=0)
+    is_open = operator is None and learner is None and order is None
     operator, learner = _method(operator, learner, order)
-    settings = _settings("meta_fit", operator, learner, seed)
-    alike = re.sub(r" at 0x\w+", "", settings)  # A function's address is its process's own.
+    alike = re.sub(r" at 0x\w+", "", _settings("meta_fit", operator, learner, seed))  # An address is its process's own.
     ranks = ProcessGroup.joined(len(listed), lambda: {"settings": alike, "data": _checksum(listed)})
-    own = [as_task(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
-    for place, i in enumerate(ranks.share):
-        task, notes = prepare(operator, own[place], f"tasks[{i}]")
-        own[place] = in_order(learner, task)
-        for note in notes:
-            warnings.warn(f"tasks[{i}]: {note}", FitWarning, stacklevel=2)
-    overview = ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in own])
+    own = [as_episodes(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
+    overview = _overview(own, ranks)
     signature = Signature.of(overview[0][0])
     for i, task in enumerate(overview):
         signature.require(task[0], f"tasks[{i}]", "tasks[0]")
-    first = Weights.first(operator, overview, seed)
-    require_measured_state(first, own)
-    kept = Checkpoint.of(checkpoint, settings, own, ranks)
-    with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
-        weights = learner.meta_fit(first, own, Job(seed, bar, require_device(device), ranks, kept))
-    return Prior(weights, signature, learner)
+
+    def learn(operator: Operator, learner: Learner, given: list[list[Episode]], path: Any) -> Prior:
+        tasks = []
+        for i, task in zip(ranks.share, given, strict=True):
+            task = as_task(task, f"tasks[{i}]", every_y=not isinstance(operator, Network))
+            task, notes = prepare(operator, task, f"tasks[{i}]")
+            tasks.append(in_order(learner, task))
+            for note in notes:
+                warnings.warn(f"tasks[{i}]: {note}", FitWarning, stacklevel=3)
+        first = _first(operator, _overview(tasks, ranks), seed)
+        require_measured_state(first, tasks)
+        kept = Checkpoint.of(path, _settings("meta_fit", operator, learner, seed), tasks, ranks)
+        with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
+            weights = learner.meta_fit(first, tasks, Job(seed, bar, require_device(device), ranks, kept))
+        return Prior(weights, signature, learner)
+
+    if is_open and needs_network(overview):
+        return learn(Network(), Minibatch(), own, checkpoint)
+    prior = learn(operator, learner, own, checkpoint)
+    if not (is_open and may_need_network(overview)):
+        return prior
+    parts = [held_out(task) for task in own]
+    judges = [part for i, part in zip(ranks.share, parts, strict=True) if i < JUDGES]
+
+    def error(prior: Prior) -> float:
+        return float(np.median(ranks.gather([forecast_error(prior, *part) for part in judges])))
+
+    if (small := error(prior)) < LARGE_ERROR:
+        return prior
+    network = learn(Network(), Minibatch(), [part[0] for part in parts], None)
+    return network if error(network) < CLEARLY * small else prior
+
+
+def _overview(tasks: list[list[Episode]], ranks: ProcessGroup) -> list[list[Episode]]:
+    return ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in tasks])
+
+
+def _first(operator: Operator, tasks: list[list[Episode]], seed: int) -> Weights:
+    return Weights.first(operator.chosen(tasks) if isinstance(operator, Network) else operator, tasks, seed)
 
 
 def _listed(tasks: Any) -> list[Any]:
@@ -136,7 +181,8 @@ def _settings(call: str, operator: Operator, learner: Learner, seed: int) -> str
 
 def _method(operator: Any, learner: Any, order: int | None) -> tuple[Operator, Learner]:
     """The operator and the learner, checked against each other."""
-    operator = StateSpace() if operator is None else operator
+    if operator is None:
+        operator = Network() if isinstance(learner, Minibatch) else StateSpace()
     if not isinstance(operator, Operator):
         raise ValueError(f"operator must be an Operator, such as StateSpace() or REN(); got {operator!r}.")
     name = type(operator).__name__

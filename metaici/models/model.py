@@ -13,11 +13,11 @@ from closedloop_envs.system import Controller
 from metaici._util.devices import require_device
 from metaici.data.arrays import held
 from metaici.data.checks import as_episodes, require_disturbances
-from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
 from metaici.estimation.windows import Table
 from metaici.learners.context.design import PLANTS, Knowledge, design_excitation, each
 from metaici.learners.context.updating import update
+from metaici.learners.network.adaptation import condition
 from metaici.models import simulation
 from metaici.models.acceptance import accept
 from metaici.models.base import LearnedPlant
@@ -27,7 +27,8 @@ from metaici.models.linearization import linear_plant
 from metaici.models.process import ProcessModel, process_model
 from metaici.models.saving import save_model
 from metaici.models.simulation import History, LoopResponse
-from metaici.operators.suitability import prepare, require_measured_state
+from metaici.operators.network import Network
+from metaici.operators.suitability import cleaned, prepare, require_measured_state
 from metaici.systems.certificate import Certificate, Claim
 from metaici.systems.stability import Loop
 
@@ -89,7 +90,7 @@ class Model(LearnedPlant):
         records = as_episodes(episodes)
         self.signature.require(records[0], "episodes[0]", "the model")
         skipped = None if warmup is None else count("warmup", warmup, least=0)
-        return evaluate(self, drop_failed_reads(records)[0], skipped)
+        return evaluate(self, cleaned(self.operator, records)[0], skipped)
 
     def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
         """What stability is proved for this model, under its own or another controller, and what is not."""
@@ -140,7 +141,10 @@ class Model(LearnedPlant):
                 f"setpoint {self.profile.setpoint}."
             )
         require_measured_state(self.weights, [task])
-        weights = update(self.weights, Table.of(task, self.operator.kind == "loop"), forgetting)
+        if isinstance(self.operator, Network):
+            weights = condition(self.weights, task, forgetting)
+        else:
+            weights = update(self.weights, Table.of(task, self.operator.kind == "loop"), forgetting)
         model = accept(Model, weights, task, notes, earlier=self)
         return replace(model, controller=model.controller or self.controller, names=model.names or self.names)
 
@@ -161,8 +165,8 @@ class Model(LearnedPlant):
         at their mean. The rest is as in `Prior.design_excitation`, with plants drawn from the posterior; the setpoint
         is by default the middle of the data, and the loop starts at rest there.
         """
-        if self.operator.kind != "plant":
-            raise ValueError("Designing an excitation needs a plant operator, such as the default one.")
+        if self.operator.kind != "plant" or isinstance(self.operator, Network):
+            raise ValueError("Designing an excitation needs a plant operator that Context fitted, such as StateSpace.")
         level = each("setpoint", self.profile.y_range.mean(axis=0) if setpoint is None else setpoint, self.ny)
         known = Knowledge.of_plant([draw.weights for draw in self.sample(PLANTS, seed=seed)], self.profile, level)
         signature = self.signature._replace(nu=self.nu - self.disturbances)

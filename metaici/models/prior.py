@@ -20,6 +20,7 @@ from metaici.models.acceptance import accept
 from metaici.models.model import Model
 from metaici.models.saving import save_prior
 from metaici.operators.contract import Operator
+from metaici.operators.network import Network
 from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import prepare, require_measured_state
 from metaici.operators.weights import Weights
@@ -44,7 +45,7 @@ class Prior:
         Raises `FitError` if that model diverges. Gives a `FitWarning` if the plant lies outside the family, or
         the data show too little of it.
         """
-        task = as_task(episodes)
+        task = as_task(episodes, every_y=not isinstance(self.operator, Network))
         self.signature.require(task[0], "episodes[0]", "the prior")
         task, notes = prepare(self.operator, task)
         task, notes = behind_valve(task, notes) if isinstance(self.operator, StateSpace) else (task, notes)

@@ -7,6 +7,7 @@ from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
 from metaici.data.laws import require_law
 from metaici.operators.contract import Operator
+from metaici.operators.network import Network
 from metaici.operators.weights import Weights
 from metaici.systems.equilibria import integrates
 
@@ -16,12 +17,17 @@ def prepare(operator: Operator, task: list[Episode], name: str = "episodes") -> 
 
     Its controllers must be the true ones, and must suit the operator.
     """
-    task, notes = drop_failed_reads(task)
+    task, notes = cleaned(operator, task)
     require_law(task, name)
     if operator.kind == "plant":
         return task, notes
     _require_one_stable_loop(type(operator).__name__, task)
     return [episode if episode.controller is not None else _as_loop(episode) for episode in task], notes
+
+
+def cleaned(operator: Operator, task: list[Episode]) -> tuple[list[Episode], list[str]]:
+    """`drop_failed_reads`, unless the operator is for plants whose contacts and wraps would pass for those."""
+    return (task, []) if isinstance(operator, Network) else drop_failed_reads(task)
 
 
 def _as_loop(episode: Episode) -> Episode:

@@ -47,6 +47,11 @@ class Learned(TypedDict, total=False):
     # Of `HybridMAML`.
     rates: np.ndarray  # (P,): each parameter's step size in the inner loop
     steps: np.ndarray
+    # Of a model or a prior of `Minibatch`.
+    doubt: np.ndarray  # (ny, ny): I less the gain of its filter, in scaled units
+    variance: np.ndarray  # (horizon, ny): of the error of each step of a forecast, on the data of training
+    context_precision: np.ndarray
+    head_precision: np.ndarray  # of each row of the last matrix, in units of its output's variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +83,8 @@ class Weights:
     @cached_property
     def core(self) -> System:
         """The system without its dead time, on NumPy arrays."""
+        if not getattr(self.operator, "traced", True):
+            return on_numpy(self.operator, self.params, self.constants)
         system = Compiled(self._equations(None), self.theta)
         return system.source if self.operator.kind == "loop" and isinstance(system.source, OwnKernel) else system
 

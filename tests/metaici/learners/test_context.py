@@ -39,6 +39,11 @@ def test_two_ranks_load_their_own_tasks_and_give_the_result_of_one(alone, tmp_pa
     assert [(tmp_path / f"{rank}.txt").read_text() for rank in "01"] == ["[0, 1]", "[2, 3, 4]"]
     assert np.array_equal(first.weights.theta, second.weights.theta)
     assert np.allclose(prediction(first), prediction(alone), atol=1e-6)
+    assert (tmp_path / "0.network").read_bytes() == (tmp_path / "1.network").read_bytes()
+    shared, single = (
+        p.weights.learned["variance"] for p in (metaici.load(tmp_path / "0.network"), context_run.network())
+    )
+    assert shared == pytest.approx(single, rel=0.05)
     # The checkpoint of two ranks serves one process too.
     assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "checkpoint")), prediction(alone), atol=1e-6)
 

@@ -1,0 +1,133 @@
+"""The posterior of one plant: Gaussian in its context z, and in the network's last matrix H. It needs no torch."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from metaici.data.episode import Episode
+from metaici.data.excerpts import excerpt
+from metaici.learners.network.forecasts import KNEE, Rows, corrected, forecast, least_variance, mean_square
+from metaici.operators.network import NetworkPlant, reach
+from metaici.operators.weights import Weights
+
+# A few numbers need no more steps than this, nor more forecasts.
+CONTEXT_STEPS, FORECASTS = 2000, 200
+# The filter runs through stretches of this many rows side by side, each after a run-in.
+STRETCH, RUN_IN = 25, 25
+ITERATIONS, FOLDS = 8, 5
+# What may be left of the prior precision of H, if these data are predicted better for it.
+LOOSENINGS = 10.0 ** -np.arange(0, 3.1, 0.5)
+
+
+def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) -> Weights:
+    """The posterior after these episodes, from a prior or an earlier posterior whose precision is scaled first."""
+    learned: Any = dict(weights.learned)
+    for name in ("context_precision", "head_precision"):
+        learned[name] = forgetting * learned[name]
+    params, rows = dict(weights.params), Rows.of(task, weights.constants)
+    if params["context"].size:
+        part = excerpt(task, CONTEXT_STEPS)
+        own = rows if part is task else Rows.of(part, weights.constants)
+        params["context"], learned["context_precision"] = _context(replace(weights, learned=learned), own)
+    signals = np.hstack([rows.y, rows.u])
+    known, seen = weights.constants["reach"], reach(signals.min(axis=0), signals.max(axis=0))
+    constants = weights.constants | {"reach": np.stack([np.minimum(known, seen)[0], np.maximum(known, seen)[1]])}
+    params["head"], learned["head_precision"] = _head(Weights(weights.operator, params, constants, learned), rows)
+    return Weights(weights.operator, params, constants, learned)
+
+
+def draws(weights: Weights, n: int, rng: np.random.Generator) -> list[Weights]:
+    """z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, the variance of output i / precision)."""
+
+    def deviations(precision: np.ndarray, rows: int) -> np.ndarray:
+        white = rng.normal(size=(len(precision), n * rows))
+        found = scipy.linalg.solve_triangular(np.linalg.cholesky(precision).T, white) if white.size else white
+        return found.T.reshape(n, rows, len(precision))
+
+    learned, params, step = weights.learned, weights.params, weights.constants["step_scale"]
+    size = np.sqrt(learned["variance"][0]) / np.where(step > 0, step, np.inf)
+    contexts = params["context"] + deviations(learned["context_precision"], 1)[:, 0]
+    heads = params["head"] + size[:, None] * deviations(learned["head_precision"], len(step))
+    return [replace(weights, params=params | {"context": z, "head": h}) for z, h in zip(contexts, heads, strict=True)]
+
+
+def filtered(weights: Weights, rows: Rows, contexts: np.ndarray | None = None) -> np.ndarray:
+    """The (rows, ny) states that the learned filter gives; for (C, 1, size) contexts, (C, rows, ny)."""
+    learned = weights.learned
+    plant, (total, ny) = _plant(weights, contexts), rows.y.shape
+    first = np.arange(0, total, STRETCH)
+    states = np.empty((*plant.params["context"].shape[:-2], len(first), STRETCH, ny))
+    x, fresh = np.broadcast_to(rows.y[first], states[..., 0, :].shape), np.append(True, rows.left[:-1] == 0)
+    for k in range(-RUN_IN, STRETCH):
+        at = (first + k).clip(0, total - 1)
+        predicted = np.where(
+            (fresh[at] | (k == -RUN_IN))[:, None], rows.y[at], plant.step(x, _spread(rows.u[at - 1], x))
+        )
+        x = corrected(rows, at, predicted, learned["doubt"], weights.constants)
+        states[..., max(k, 0), :] = x
+    return states.reshape(*states.shape[:-3], -1, ny)[..., :total, :]
+
+
+def errors_of(weights: Weights, rows: Rows, contexts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The errors of `forecast`, and where they count, from up to `FORECASTS` rows across the data."""
+    learned = weights.learned
+    at = np.flatnonzero(rows.left)
+    at = at[:: -(-len(at) // FORECASTS)]
+    x = filtered(weights, rows, contexts)[..., at, :]
+    return forecast(_plant(weights, contexts), rows, at, x, len(learned["variance"]))[1:]
+
+
+def _plant(weights: Weights, contexts: np.ndarray | None) -> NetworkPlant:
+    return NetworkPlant(weights.params | ({} if contexts is None else {"context": contexts}), weights.constants)
+
+
+def _spread(u: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(u, (*x.shape[:-1], u.shape[-1]))
+
+
+def _context(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """z and its precision, by Gauss-Newton on the loss of training, with the step halved where it does not help."""
+    learned = weights.learned
+    mean, prior, variance = weights.params["context"], learned["context_precision"], learned["variance"]
+    shifts = np.vstack([0 * mean, 1e-5 * np.eye(len(mean))])
+    z, best, lowest, precision = mean, mean, np.inf, prior
+    for _ in range(ITERATIONS):
+        errors, counts = errors_of(weights, rows, (z + shifts)[:, None])
+        squares = mean_square(errors[0], variance)
+        # Forecasts overlap, and the steps of one share their error.
+        gain = (1 + 1 / KNEE) / len(variance)
+        cost = gain * KNEE * counts.shape[-1] * np.log1p(squares).sum() + (z - mean) @ prior @ (z - mean)
+        if not cost < lowest:
+            z = (z + best) / 2
+            continue
+        residuals = (errors * np.sqrt(gain / (1 + squares[..., None]) / variance)).reshape(len(shifts), -1)
+        slopes = (residuals[1:] - residuals[0]) / 1e-5
+        best, lowest, precision = z, cost, prior + slopes @ slopes.T
+        move = np.linalg.solve(precision, slopes @ residuals[0] + prior @ (z - mean))
+        z = z - move
+        if move @ precision @ move < 1:
+            break
+    return best, precision
+
+
+def _head(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """H and its precision, by Bayesian regression on single steps. Stretches left out in turn set the prior's width."""
+    learned = weights.learned
+    plant, at, step = _plant(weights, None), np.flatnonzero(rows.left), weights.constants["step_scale"]
+    x = plant.on_circles(filtered(weights, rows)[at])
+    misses = (rows.y[at + 1] - plant.step(x, rows.u[at])) * rows.seen[at + 1]
+    variance = np.maximum(learned["variance"][0], np.median(misses**2, axis=0)) + least_variance(weights.constants)
+    trust = (rows.seen[at + 1].mean(axis=1) / (1 + KNEE * mean_square(misses, variance)))[:, None] ** 0.5
+    features, misses = plant.features(x, rows.u[at]) * trust, misses * trust
+    prior, gram, moment = learned["head_precision"], features.T @ features, features.T @ misses
+    costs = np.zeros(len(LOOSENINGS))
+    for fold in np.array_split(np.arange(len(at)), FOLDS):
+        own, wanted = features[fold], misses[fold]
+        for i, loosening in enumerate(LOOSENINGS):
+            change = np.linalg.solve(loosening * prior + gram - own.T @ own, moment - own.T @ wanted)
+            costs[i] += np.sum((wanted - own @ change) ** 2 / variance)
+    # The tightest prior that is about as good as any.
+    precision = LOOSENINGS[np.argmax(costs <= 1.02 * costs.min())] * prior + gram
+    return weights.params["head"] + (np.linalg.solve(precision, moment) / np.where(step > 0, step, np.inf)).T, precision

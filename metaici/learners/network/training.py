@@ -1,0 +1,173 @@
+"""Training the shared layers and every source's context together, on minibatches."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from metaici._util import archive
+from metaici._util.errors import FitError
+from metaici.data.episode import Episode
+from metaici.learners.checkpoint import State
+from metaici.learners.contract import Job
+from metaici.learners.network.forecasts import Rows, corrected, forecast, least_variance, mean_square
+from metaici.learners.network.soap import soap
+from metaici.operators.network import NetworkPlant
+from metaici.operators.weights import Weights
+
+# The share of the updates that are on single steps. They cost less, and a poor model's longer runs say little.
+SINGLE = 0.6
+# How many times as long a later update takes, for the estimate of the time left.
+LONGER = 1.8
+DECAY, CONTEXT_DECAY = 0.1, 1e-3
+# Starts are moved at random by this share of the error of a step, which keeps a fit of contacts smooth.
+JITTER = 0.3
+# The rows on which the finished network is measured.
+SURVEYED = 20_000
+
+
+class Training:
+    """Minimises the mean of log(1 + `mean_square`) over forecasts from random rows, each output by its own variance.
+
+    A forecast starts from y as a filter corrects it, since sensor noise in a start would bias the fit. The filter's
+    gain is learned, and its prediction for a row is the one that the last forecast to pass there left behind.
+    Every rank draws the same batch, and takes the rows that it holds.
+    """
+
+    def __init__(self, first: Weights, tasks: list[list[Episode]], job: Job) -> None:
+        self.first, self.job, ranks = first, job, job.ranks
+        rows = Rows.of([episode for task in tasks for episode in task], first.constants)
+        owner = np.repeat(ranks.share, [sum(len(episode.y) for episode in task) for task in tasks])
+        self.rows, self.owner = Rows(*map(self._tensor, rows)), self._tensor(owner)
+        self.starts = np.flatnonzero(rows.left)
+        counts, sizes = zip(*ranks.gather([(len(self.starts), len(owner))]), strict=True)
+        self.steps, self.steps_before, self.rows_before = (
+            sum(counts),
+            sum(counts[: ranks.rank]),
+            sum(sizes[: ranks.rank]),
+        )
+        self.constants = {name: self._tensor(value) for name, value in first.constants.items()}
+        ny, size = rows.y.shape[1], first.params["context"].size
+        own = {
+            "context": np.random.default_rng(job.seed).normal(0, 0.1, (ranks.tasks, size)),
+            "doubt": np.zeros((ny, ny)),
+        }
+        self.matrices = {name: self._tensor(value) for name, value in (first.params | own).items()}
+        self.moments: dict[str, dict[str, torch.Tensor]] = {name: {} for name in self.matrices}
+        self.scale, self.floor = self.constants["scale"][:ny], least_variance(self.constants)
+        self.predicted, self.variance, self.done = self.rows.y.clone(), self.floor[None], 0
+
+    def run(self, updates: int, batch: int, horizon: int, rate: float) -> Weights:
+        """The family's mean plant, with what adaptation needs. See `Minibatch` for the settings."""
+        if saved := self.job.checkpoint.load():
+            self._restore(saved)
+        single = int(SINGLE * updates)
+        work = np.cumsum(np.where(np.arange(updates) < single, 1.0, LONGER))
+        resumed, began = self.done, time.monotonic()
+        while (done := self.done) < updates:
+            runs, steps = (batch, 1) if done < single else (max(batch // 4, 1), horizon)
+            self._update(runs, steps, rate * min((done + 1) / 30, 1, (1 - done / updates) / 0.8))
+            self.done += 1
+            if self.done % 20 == 0 or self.done == updates:
+                self.job.checkpoint.save(self._state, now=self.done == updates)
+                left = (time.monotonic() - began) * (work[-1] - work[done]) / (work[done] - work[resumed] + 1)
+                self.job.progress.report(work[done] / work[-1], f"network, about {left:.0f} s left")
+        with torch.no_grad():
+            return self._summary(horizon)
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=self.job.device)
+
+    def _own(self, picks: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+        """Which of these steps of the family this rank holds, and their rows."""
+        own = (picks >= self.steps_before) & (picks < self.steps_before + len(self.starts))
+        return own, self._tensor(self.starts[picks[own] - self.steps_before])
+
+    def _begin(self, at: torch.Tensor) -> tuple[NetworkPlant, torch.Tensor]:
+        """The plants of these rows, and their filtered states."""
+        params = self.matrices | {"context": self.matrices["context"][self.owner[at]]}
+        x = corrected(self.rows, at, self.predicted[at], params.pop("doubt"), self.constants)
+        return NetworkPlant(params, self.constants), x
+
+    def _total(self, *parts: torch.Tensor) -> list[torch.Tensor]:
+        """Each summed over the ranks, in one exchange."""
+        if self.job.ranks.size == 1:
+            return list(parts)
+        total = self._tensor(self.job.ranks.sum(torch.cat([part.flatten() for part in parts]).cpu().numpy()))
+        return [a.reshape(b.shape) for a, b in zip(total.split([part.numel() for part in parts]), parts, strict=True)]
+
+    def _variance(self, errors: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """(horizon, ny). No run of a batch may reach some step, which then takes the variance of the one before."""
+        squares, rows = self._total(errors.detach().square().sum(0), counts.sum(0))
+        return (squares / rows.clamp(min=1)).cummax(0)[0] + self.floor
+
+    def _update(self, runs: int, horizon: int, rate: float) -> None:
+        rng = np.random.default_rng([self.job.seed, self.done])
+        own, at = self._own(rng.integers(self.steps, size=runs))
+        jitter = (
+            JITTER * (self.variance[0].sqrt() / self.scale).mean() * self.scale * (self.constants["step_scale"] > 0)
+        )
+        with torch.enable_grad():
+            matrices = [matrix.requires_grad_() for matrix in self.matrices.values()]
+            plant, x = self._begin(at)
+            x = x + jitter * self._tensor(rng.standard_normal((runs, len(jitter)))[own])
+            after, errors, counts = forecast(plant, self.rows, at, x, horizon)
+            variance = self._variance(errors, counts)
+            same = self.done and variance.shape == self.variance.shape
+            self.variance = self.variance.lerp(variance, 0.05) if same else variance
+            loss = mean_square(errors, self.variance).log1p().sum() / (runs * horizon)
+            loss = (
+                loss
+                + CONTEXT_DECAY * self.matrices["context"].square().sum() / self.job.ranks.tasks / self.job.ranks.size
+            )
+            gradients = self._total(*torch.autograd.grad(loss, matrices))
+        with torch.no_grad():
+            self.predicted[at + 1] = after
+            # Only the gradient's direction counts, so that one wild run cannot undo the rest.
+            size = torch.stack([gradient.norm() for gradient in gradients]).norm()
+            if not size.isfinite():
+                raise FitError(f"The network's loss became non-finite in update {self.done}. Lower Minibatch(rate=).")
+            for (name, matrix), gradient in zip(self.matrices.items(), gradients, strict=True):
+                if matrix.numel():
+                    direction = soap(self.moments[name], gradient / (size + 1e-30), self.done)
+                    matrix.mul_(1 - rate * DECAY).sub_(direction, alpha=rate)
+
+    def _summary(self, horizon: int) -> Weights:
+        _, at = self._own(np.arange(0, self.steps, -(-self.steps // SURVEYED)))
+        plant, x = self._begin(at)
+        variance = self._variance(*forecast(plant, self.rows, at, x, horizon)[1:])
+        features = plant.features(plant.on_circles(x), self.rows.u[at]).double()
+        ranks, params = self.job.ranks, {name: _array(matrix).astype(float) for name, matrix in self.matrices.items()}
+        gram = ranks.sum(_array(features.T @ features)) / ranks.sum(len(at))
+        sources = params["context"]
+        params["context"] = sources.mean(axis=0)
+        # A new plant lies further from the sources' mean than they do themselves.
+        spread = (sources - params["context"]).T @ (sources - params["context"]) * 2 / len(sources)
+        learned: Any = {
+            "doubt": params.pop("doubt"),
+            "variance": _array(variance).astype(float),
+            "noise": np.append(_array(variance[0]), np.zeros(self.rows.u.shape[1])),
+            "context_precision": np.linalg.inv(spread + 1e-6 * np.eye(len(spread))),
+            "head_precision": min(self.steps, SURVEYED) * (gram + 1e-3 * np.diag(gram).mean() * np.eye(len(gram))),
+        }
+        return replace(self.first, params=params, learned=learned)
+
+    def _state(self) -> State:
+        groups = {"matrices": self.matrices, **{f"moments/{name}": own for name, own in self.moments.items()}}
+        arrays = {name: _array(value) for name, value in archive.prefixed(**groups).items()}
+        predicted = np.concatenate(self.job.ranks.gather([_array(self.predicted)]))
+        return {"done": self.done}, arrays | {"variance": _array(self.variance), "predicted": predicted}
+
+    def _restore(self, state: State) -> None:
+        arrays: Any = {name: self._tensor(value) for name, value in state[1].items()}
+        self.done, self.variance = state[0]["done"], arrays["variance"]
+        self.predicted = arrays["predicted"][self.rows_before :][: len(self.predicted)]
+        for name in self.matrices:
+            self.matrices[name] = arrays[f"matrices/{name}"]
+            self.moments[name] = archive.group(arrays, f"moments/{name}")  # type: ignore[assignment]
+
+
+def _array(tensor: Any) -> np.ndarray:
+    return tensor.detach().cpu().numpy()

@@ -1,0 +1,99 @@
+"""Which operator the default takes: `StateSpace`, unless the data ask for a `Network`."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from metaici._util.differences import variation
+from metaici._util.errors import FitError, FitWarning
+from metaici.data.checks import in_fixed_order, stack
+from metaici.data.episode import Episode
+from metaici.data.excerpts import excerpt
+from metaici.models.evaluation import forecasts
+from metaici.models.prior import Prior
+from metaici.operators.angles import find_circles, find_wraps
+
+# From this many outputs on, the search for a nonlinear `StateSpace` takes minutes.
+LARGE = 8
+# With fewer steps than this, a network has too little to learn from.
+FEWEST_STEPS = 400
+# A plant is nonlinear if random features take this share off a linear model's error on held-out steps,
+NONLINEAR = 0.02
+# or if contacts leave that error with a mean size under this share of its rms. Gaussian noise has 0.8.
+SPIKY = 0.65
+FEATURES, ROWS = 200, 12_000
+# A small family gets a network if `forecast_error` on so many sources is this large, and the network's clearly less.
+JUDGES, LARGE_ERROR, CLEARLY = 3, 0.1, 0.7
+
+
+def needs_network(tasks: Sequence[list[Episode]]) -> bool:
+    """Whether the plant is large and nonlinear, or has angles beside as many other outputs, to be their rates."""
+    episodes = [episode for task in tasks for episode in task]
+    ny, steps = episodes[0].ny, sum(episode.steps for episode in episodes)
+    if ny >= LARGE and 4 * steps >= FEWEST_STEPS and is_nonlinear(tasks):
+        return True
+    if ny < 2 or steps < FEWEST_STEPS:
+        return False
+    groups = [*find_circles(episodes), *([i] for i in find_wraps(episodes))]
+    return bool(groups) and ny >= len(groups) + sum(map(len, groups))
+
+
+def may_need_network(tasks: Sequence[list[Episode]]) -> bool:
+    """Whether a small family could be one for a network: y has room for a rate, and there are data to compare on."""
+    return tasks[0][0].ny > 1 and all(max(e.steps for e in task) >= 100 for task in tasks) and is_nonlinear(tasks)
+
+
+def held_out(task: list[Episode]) -> tuple[list[Episode], Episode]:
+    """The task without the last quarter of its longest episode, and that quarter."""
+    longest = max(in_fixed_order(task), key=len)
+    cut = 3 * len(longest) // 4
+    return [episode[:cut] if episode is longest else episode for episode in task], longest[cut:]
+
+
+def forecast_error(prior: Prior, task: list[Episode], test: Episode) -> float:
+    """Of the adapted model over 10 steps in closed loop, as a share of each output's spread in the task."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)
+        try:
+            model = prior.adapt(excerpt(task, 2000), progress=False)
+        except FitError:
+            return np.inf
+    logged, predicted = map(np.concatenate, zip(*forecasts(model, test[:2000], 10, 10), strict=True))
+    error = np.sqrt(np.mean(np.where(np.isnan(logged), 0.0, predicted - logged) ** 2, axis=0))
+    return float(np.nan_to_num(np.mean(error / variation(stack(task, "y_filled"))), nan=np.inf))
+
+
+def is_nonlinear(tasks: Sequence[list[Episode]]) -> bool:
+    """Whether each task's linear model of y[k+1] leaves spikes, or errors that shared random tanh features explain.
+
+    Both are fitted by least squares, and scored on every fourth stretch of 25 steps, which they did not see.
+    """
+    tables = [
+        np.concatenate([np.hstack([e.y_filled[:-1], e.u[: e.steps], e.y_filled[1:]]) for e in task])
+        for task in tasks[:: -(-len(tasks) // 24)]
+    ]
+    everything, ny, rng = np.concatenate(tables), tasks[0][0].ny, np.random.default_rng(0)
+    n = everything.shape[1] - ny
+    # Each feature sees a few signals, as most physics does.
+    directions = rng.normal(size=(n, FEATURES)) * (rng.random((n, FEATURES)).argsort(axis=0) < 3)
+    offsets, left, held_out = rng.normal(size=FEATURES), [], []
+    for table in tables:
+        scaled = ((table - everything.mean(axis=0)) / variation(everything))[: ROWS // len(tables)]
+        linear, test = np.column_stack([scaled[:, :n], np.ones(len(scaled))]), np.arange(len(scaled)) // 25 % 4 == 3
+        rest = np.hstack([np.tanh(scaled[:, :n] @ directions / 2 + offsets), scaled[:, n:]])
+        left.append(rest - linear @ _ridge(linear[~test], rest[~test], 1e-6))
+        held_out.append(test)
+    (features, error), test = np.hsplit(np.concatenate(left), [FEATURES]), np.concatenate(held_out)
+    moving = np.abs(error[test]).sum(axis=0) > 1e-4 * test.sum()
+    if not moving.any():
+        return False
+    error = error[:, moving]
+    misses = [error[test] - features[test] @ _ridge(features[~test], error[~test], r) for r in (1e-5, 1e-3, 1e-1)]
+    ratios = np.min([np.abs(miss).mean(axis=0) for miss in misses], axis=0) / np.abs(error[test]).mean(axis=0)
+    shape = np.abs(error).mean(axis=0) / np.sqrt(np.mean(error**2, axis=0))
+    return bool(ratios.mean() < 1 - NONLINEAR or np.median(shape) < SPIKY)
+
+
+def _ridge(terms: np.ndarray, wanted: np.ndarray, penalty: float) -> np.ndarray:
+    return np.linalg.solve(terms.T @ terms + penalty * len(terms) * np.eye(terms.shape[1]), terms.T @ wanted)
