@@ -5,7 +5,7 @@ Lienard, Pendulum, CartPole, Tanks and Burgers.
 """
 
 from closedloop_envs.continuous import ContinuousPlant
-from closedloop_envs.controllers import PID, Cascade, Gain, LinearController
+from closedloop_envs.controllers import PID, Cascade, Gain, LinearController, Policy
 from closedloop_envs.delay import Delayed
 from closedloop_envs.env import PlantEnv
 from closedloop_envs.family import Family, Parameter
@@ -28,6 +28,7 @@ __all__ = [
     "Parameter",
     "PlantEnv",
     "PlantVectorEnv",
+    "Policy",
     "System",
     "Task",
     "register_family",

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from closedloop_envs.arrays import Array, clip
 from closedloop_envs.checks import actions, positive, setpoint_table
-from closedloop_envs.controllers import check_controller, is_builtin
+from closedloop_envs.controllers import as_controller, check_controller, is_builtin
 from closedloop_envs.env import PlantEnv
 from closedloop_envs.excitation import RandomSteps
 from closedloop_envs.system import Controller
@@ -22,19 +22,18 @@ class ClosedLoop(gym.Wrapper, gym.utils.RecordConstructorArgs):
     Observation: y, the env's observation, flattened. Reward and ending are the env's.
     Info: the env's, with the `u` just applied (0 after a reset) and the `setpoint` of the next step.
 
+    controller: a `Controller`; or an SB3 policy or a function of y, which becomes a `Policy`.
     dt: the sample time. The default is the env's `dt`, or else the controller's.
     setpoint: a number, one value per output, or one row per step, of which the last is held.
     The attribute `controller` is the law as it runs, with the env's bounds among its limits.
     """
 
-    def __init__(
-        self, env: gym.Env, controller: Controller, *, dt: float | None = None, setpoint: ArrayLike = 0.0
-    ) -> None:
+    def __init__(self, env: gym.Env, controller: Any, *, dt: float | None = None, setpoint: ArrayLike = 0.0) -> None:
         # A trained policy holds tensors with a graph, which cannot be copied.
         arguments = {"controller": controller, "dt": dt, "setpoint": setpoint}
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)  # type: ignore[arg-type]
         gym.Wrapper.__init__(self, env)
-        inputs, outputs = env.action_space, env.observation_space
+        inputs, outputs, controller = env.action_space, env.observation_space, as_controller(controller)
         if not (isinstance(inputs, gym.spaces.Box) and isinstance(outputs, gym.spaces.Box)):
             raise ValueError(f"The env's action and observation spaces must be Boxes; got {inputs} and {outputs}.")
         if dt is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from closedloop_envs.controllers import check_controller, count_inputs
+from closedloop_envs.controllers import as_controller, check_controller, count_inputs
 from closedloop_envs.system import Controller
 from closedloop_envs.wrappers import Limited
 from metaici._util import archive
@@ -36,7 +36,7 @@ def load(
         return rebuild(description, arrays)
     if kind not in ("model", "prior"):
         raise ValueError(f"{os.fspath(path)} holds a {kind}, and not a model or a prior.")
-    given = {"controller": controller, "operator": operator, "learner": learner}
+    given = {"controller": as_controller(controller), "operator": operator, "learner": learner}
     parts = {role: _rebuild(role, description.get(role), part) for role, part in given.items()}
     weights = _weights(parts["operator"], arrays)
     signature = Signature(**description["signature"])

@@ -10,6 +10,7 @@ from closedloop_envs.controllers.contract import check_controller, count_inputs,
 from closedloop_envs.controllers.gain import Gain
 from closedloop_envs.controllers.linear import LinearController
 from closedloop_envs.controllers.pid import PID
+from closedloop_envs.controllers.policy import Policy, as_controller
 
 __all__ = [
     "PID",
@@ -17,6 +18,8 @@ __all__ = [
     "Cascade",
     "Gain",
     "LinearController",
+    "Policy",
+    "as_controller",
     "check_controller",
     "count_inputs",
     "feedback",

@@ -1,27 +1,41 @@
 """A learned plant as a Gymnasium environment, single or batched."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
-from closedloop_envs import Controller, PlantEnv, PlantVectorEnv, Task
+from closedloop_envs import ClosedLoop, Controller, PlantEnv, PlantVectorEnv, Task
+from closedloop_envs.checks import count
 from closedloop_envs.simulator import Domain, Snapshot
-from closedloop_envs.wrappers import added_layers, gentle_steps, limited, plant_env
+from closedloop_envs.wrappers import added_layers, gentle_steps, layers, limited
 from metaici.control.checks import require_match, require_model
+from metaici.control.like import (
+    OfStep,
+    duplicate,
+    is_ours,
+    modelled_layer,
+    outside,
+    require_open_loop,
+    require_reward,
+    time_limit,
+)
 from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched
+from metaici.control.stand_in import StandIn, StandInVectorEnv
 from metaici.data.episode import same_period
 from metaici.loading import load
 from metaici.models.model import Model
 
 # A model keeps only a sample of its data's hidden states, so their range is widened by this share on each side.
 STATE_MARGIN = 0.25
+_REWIRED = "A controller would change the action that the wrappers of like act on. Wrap the learned env in its place."
 
 
 class LearnedEnv(PlantEnv):
@@ -55,24 +69,31 @@ def make_env(
     model: Model,
     *,
     like: gym.Env | None = None,
+    reward: OfStep | None = None,
+    terminated: OfStep | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
     render_mode: str | None = None,
+    through_wrappers: bool | None = None,
 ) -> gym.Env:
     """An env that steps the model. `info["out_of_range"]` says when it has left the range of its data.
 
-    like: an env from `closedloop_envs`. The result has its task, controller, noise, spaces and time limit,
-        and no reference to its plant. Without it the action is u, within the range of the data; the task is
-        to hold a random setpoint in the range of the data; and the observation is (y, setpoint).
+    like: any env with Box spaces. The result has its spaces, starts, time limit and wrappers, and never steps it.
+        One from `closedloop_envs` also gives its task, controller and noise. Without `like` the action is u, within
+        the range of the data; the task is to hold a random setpoint there; and the observation is (y, setpoint).
+    reward, terminated: functions of (y, u, next y), for any other `like`. They are fastest if they take batches.
     controller: closes the loop, in place of any that `like` has. The action is then r.
     posterior: whether each reset draws a new plant from the model's posterior.
     noise, render_mode: in place of those of `like`. Without `like`, the noise is that of the data.
+    through_wrappers: whether the model's data were recorded through the wrappers of `like`, which it then holds and
+        which are not applied again. None goes by their spaces, and takes False where those leave it open.
 
     Measured disturbances are no part of the action: they are held at their mean.
     """
-    env, steps = _learned(model, like, controller, posterior, noise, render_mode)
-    return env if steps is None else gym.wrappers.TimeLimit(env, steps)
+    return _learned(
+        model, like, reward, terminated, controller, posterior, noise, render_mode, through_wrappers
+    ).whole()
 
 
 def make_vec_env(
@@ -80,22 +101,33 @@ def make_vec_env(
     num_envs: int,
     *,
     like: gym.Env | None = None,
+    reward: OfStep | None = None,
+    terminated: OfStep | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
     render_mode: str | None = None,
+    through_wrappers: bool | None = None,
     max_episode_steps: int | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     sb3: bool = False,
 ) -> Any:
     """`num_envs` episodes of `make_env`, stepped as one batch. With `posterior`, each has its own plant.
 
+    Under wrappers of your own, or a `controller` on an env that is not ours, they are stepped one by one.
+
     max_episode_steps: in place of the env's time limit; -1 is none.
     sb3: whether to return a Stable-Baselines3 `VecEnv`, and not a Gymnasium `VectorEnv`.
     """
-    env, steps = _learned(model, like, controller, posterior, noise, render_mode)
-    steps = steps if max_episode_steps is None else max_episode_steps
-    envs = PlantVectorEnv(env, num_envs, max_episode_steps=steps, autoreset_mode=autoreset_mode)
+    parts = _learned(model, like, reward, terminated, controller, posterior, noise, render_mode, through_wrappers)
+    if not parts.is_plain:
+        makers = [lambda: duplicate(parts.whole(max_episode_steps))] * count("num_envs", num_envs)
+        if not sb3:
+            return gym.vector.SyncVectorEnv(makers, autoreset_mode=autoreset_mode)
+        from metaici.control.sb3 import DummyVecEnv
+
+        return DummyVecEnv(makers)
+    envs = _batch(parts.core, num_envs, parts.steps if max_episode_steps is None else max_episode_steps, autoreset_mode)
     if not sb3:
         return envs
     from metaici.control.sb3 import SB3VecEnv
@@ -103,10 +135,45 @@ def make_vec_env(
     return SB3VecEnv(envs)
 
 
+def _batch(core: Any, num_envs: int, steps: int | None, mode: AutoresetMode | str) -> Any:
+    kind = PlantVectorEnv if isinstance(core, PlantEnv) else StandInVectorEnv
+    return kind(core, num_envs, max_episode_steps=steps, autoreset_mode=mode)
+
+
+class _Parts(NamedTuple):
+    """A learned env and its time limit; and the layer of `like` that it stands for."""
+
+    core: gym.Env
+    steps: int | None
+    like: Any = None
+    layer: Any = None
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether `like` has wrappers around that layer, besides those of `gym.make`."""
+        return self.like is not None and len(added_layers(self.like)) > len(added_layers(self.layer))
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.is_wrapped and not isinstance(self.core, gym.Wrapper)
+
+    def whole(self, steps: int | None = None) -> gym.Env:
+        """With its wrappers and its time limit, or with another limit, of which -1 is none."""
+        own = steps if steps is not None else time_limit(layers(self.layer)) if self.is_wrapped else self.steps
+        env = self.core if own in (None, -1) else gym.wrappers.TimeLimit(self.core, count("max_episode_steps", own))
+        if not self.is_wrapped:
+            return env
+        whole = duplicate(self.like, self.layer, env)
+        for wrapper in outside(whole, env) if steps is not None else ():
+            if isinstance(wrapper, gym.wrappers.TimeLimit):
+                wrapper._max_episode_steps = sys.maxsize
+        return whole
+
+
 def register_env(id: str, path: str | os.PathLike[str], *, like: str | None = None, **keywords: Any) -> None:
     """Register the model in a file under `id`, for `gym.make` and `gym.make_vec`.
 
-    like: the id of an env from `closedloop_envs`.
+    like: the id of an env.
     keywords: those of `make_env`; any other goes to `like`, as `target` does. `gym.make` can change them all.
     The file is read whenever an env is made.
     """
@@ -117,14 +184,14 @@ def register_env(id: str, path: str | os.PathLike[str], *, like: str | None = No
         id,
         entry_point=f"{__name__}:env_from_file",
         vector_entry_point=f"{__name__}:vector_env_from_file",
-        max_episode_steps=_from_file(**keywords)[1],
+        max_episode_steps=_from_file(**keywords).steps,
         kwargs=keywords,
     )
 
 
-def env_from_file(**keywords: Any) -> LearnedEnv:
+def env_from_file(**keywords: Any) -> gym.Env:
     """The entry point of `gym.make`."""
-    return _from_file(**keywords)[0]
+    return _from_file(**keywords).whole(-1)
 
 
 env_from_file.metadata = PlantEnv.metadata  # type: ignore[attr-defined]
@@ -135,48 +202,57 @@ def vector_env_from_file(
     max_episode_steps: int | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **keywords: Any,
-) -> PlantVectorEnv:
+) -> Any:
     """The entry point of `gym.make_vec`."""
-    env = env_from_file(**keywords)
-    return PlantVectorEnv(env, num_envs, max_episode_steps=max_episode_steps, autoreset_mode=autoreset_mode)
+    parts = _from_file(**keywords)
+    if not parts.is_plain:
+        raise ValueError("This env has wrappers. Pass vectorization_mode='sync' to gym.make_vec.")
+    return _batch(parts.core, num_envs, max_episode_steps, autoreset_mode)
 
 
 def _from_file(
     path: str,
     like: str | None,
+    reward: OfStep | None = None,
+    terminated: OfStep | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
     render_mode: str | None = None,
+    through_wrappers: bool | None = None,
     **settings: Any,
-) -> tuple[LearnedEnv, int | None]:
+) -> _Parts:
     if settings and like is None:
         raise ValueError(f"The keywords {sorted(settings)} would go to `like`, but there is none.")
     template = None if like is None else gym.make(like, **settings)
-    return _learned(load(path), template, controller, posterior, noise, render_mode)
+    return _learned(
+        load(path), template, reward, terminated, controller, posterior, noise, render_mode, through_wrappers
+    )
 
 
 def _learned(
     model: Model,
     like: gym.Env | None,
+    reward: OfStep | None,
+    terminated: OfStep | None,
     controller: Controller | None,
     posterior: bool,
     noise: ArrayLike | None,
     render_mode: str | None,
-) -> tuple[LearnedEnv, int | None]:
-    """The env and its time limit."""
+    through_wrappers: bool | None,
+) -> _Parts:
     require_model(model, "An env")
     controller, model = narrowed(controller, model), driven(model)
-    steps: int | None
+    core: Any = None
     if like is None:
+        if reward is not None or terminated is not None:
+            raise ValueError("reward and terminated need `like`, the env that gives the spaces and the starts.")
         profile, dt = model.profile, getattr(controller, "dt", None) or model.dt
         dt = dt if same_period(dt, model.dt) else model.dt  # A log's clock is never exactly the controller's.
         task = Task.tracking(tuple(profile.y_range), tuple(profile.u_range), dt=dt, closed_loop=controller is not None)
         steps, usual_noise = min(max(int(profile.longest), 200), 1000), profile.sensor_variance**0.5
-    else:
-        core, steps = plant_env(like, "like")
-        if added := ", ".join(type(layer).__name__ for layer in added_layers(like)):
-            raise ValueError(f"like is wrapped in {added}, which would be lost. Wrap the learned env in its place.")
+    elif is_ours(like) and reward is None and terminated is None and not (through_wrappers and added_layers(like)):
+        core, steps = like.unwrapped, time_limit(layers(like))  # type: ignore[assignment]
         require_match(model, core.task, "like")
         task, usual_noise, render_mode = core.task, core.noise, render_mode or core.render_mode
         if controller is None:
@@ -185,5 +261,22 @@ def _learned(
             controller = limited(controller, task.action_limits, task.ny)
             r = task.action_limits - task.action_limits.mean(axis=0)
             task = replace(task, action_limits=r, excitation=gentle_steps(r))
+            if added_layers(like):
+                raise ValueError(_REWIRED)
+    else:
+        require_reward(reward)
+        if render_mode is not None:
+            raise ValueError(
+                "A model has none of the state that `like` draws, so it cannot render. Leave out render_mode."
+            )
+        layer = modelled_layer(model, like, "like", through_wrappers)
+        require_open_loop(layer, "With your own reward, like")
+        env = StandIn(model, layer, reward, terminated, posterior, 0.0 if noise is None else noise)
+        parts = _Parts(
+            env if controller is None else ClosedLoop(env, controller), time_limit(layers(like)), like, layer
+        )
+        if controller is not None and parts.is_wrapped:
+            raise ValueError(_REWIRED)
+        return parts
     settings = {"controller": controller, "noise": usual_noise if noise is None else noise, "render_mode": render_mode}
-    return LearnedEnv(model, task, posterior=posterior, **settings), steps
+    return _Parts(LearnedEnv(model, task, posterior=posterior, **settings), steps, like, core)

@@ -4,23 +4,37 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from closedloop_envs import PlantEnv, System
-from closedloop_envs.checks import channel_limits, count, finite, outputs, positive, setpoint_table
+from closedloop_envs import System
+from closedloop_envs.arrays import join
+from closedloop_envs.checks import channel_limits, choice, count, finite, outputs, positive, setpoint_table
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
 from metaici._util.differences import jacobian
 from metaici.control.checks import per_channel, require_match, require_model
 from metaici.control.disturbance import with_disturbances
+from metaici.control.like import (
+    OfStep,
+    bounds_of,
+    is_ours,
+    modelled_layer,
+    objective,
+    outside,
+    require_open_loop,
+    require_reward,
+)
 from metaici.control.measured import Held, driven, with_queue
 from metaici.control.planning import Planner
 from metaici.control.plants import batched
+from metaici.control.sampling import SamplingPlanner
+from metaici.models.choice import LARGE
 from metaici.models.model import Model
+from metaici.operators.network import Network
 from metaici.systems.disturbance import Disturbed
 from metaici.systems.equilibria import least_squares
 from metaici.systems.kalman import Estimate, KalmanFilter
@@ -38,27 +52,43 @@ class _Knowledge(NamedTuple):
     y_range: np.ndarray
     u_range: np.ndarray
     y_usual: np.ndarray
+    is_network: bool = False
 
     @classmethod
     def of_model(cls, model: Model) -> "_Knowledge":
         require_model(model, "MPC")
         own = driven(model)
         profile, estimator = own.profile, with_queue(own)
-        return cls(
-            replace(estimator, plant=batched([estimator.plant])), profile.y_range, profile.u_range, profile.y_mean
-        )
+        estimator, network = replace(estimator, plant=batched([estimator.plant])), isinstance(model.operator, Network)
+        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean, network)
 
     @classmethod
-    def of_equations(cls, plant: System, env: PlantEnv) -> "_Knowledge":
+    def of_equations(cls, plant: System, y_range: np.ndarray, u_range: np.ndarray, noise: Any) -> "_Knowledge":
         """The equations are taken as all but exact, and the plant as starting at rest."""
-        task = env.with_plant(plant).task
-        y, y_scale = task.output_range.mean(axis=0), np.ptp(task.output_range, axis=0) / 2
-        sensor = env.noise**2 + (1e-6 * y_scale) ** 2
+        y, y_scale = y_range.mean(axis=0), np.ptp(y_range, axis=0) / 2
+        sensor = noise**2 + (1e-6 * y_scale) ** 2
         rest = jacobian(plant.init, y, y_scale)
         scale = np.abs(rest) @ y_scale
         scale = np.where(scale > 0, scale, y_scale.max())
         estimator = KalmanFilter(plant, sensor, (1e-5 * scale) ** 2, (rest * sensor) @ rest.T, scale)
-        return cls(estimator, task.output_range, task.action_limits, y)
+        return cls(estimator, y_range, u_range, y)
+
+
+@dataclass(frozen=True)
+class _WithLast:
+    """The plant with its last output after its state, and after its output: a reward needs both."""
+
+    plant: System
+    ny: int
+
+    def init(self, y0: np.ndarray) -> np.ndarray:
+        return join(self.plant.init(y0), y0)
+
+    def output(self, x: np.ndarray) -> np.ndarray:
+        return join(self.plant.output(x[..., : -self.ny]), x[..., -self.ny :])
+
+    def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        return join(self.plant.step(x[..., : -self.ny], v), self.plant.output(x[..., : -self.ny]))
 
 
 @dataclass
@@ -95,15 +125,21 @@ class MPC:
     tracked: the outputs that have a setpoint; by default the first nu.
     cost: a smooth NumPy function of (..., ny), (..., nu) and (..., ny) arrays that returns (...). The default is
         |(y - setpoint) / y_half|^2 over the tracked outputs.
+    reward, terminated: in place of `cost`, functions of (y, u, next y). A plan earns nothing once it has terminated.
+    planner: "ilqr", or "sampling", which needs no derivatives. That is the default with `terminated`, and for a
+        `Network` of 8 outputs or more under a reward.
+    horizon: the steps planned; by default 100, or 60 for a `Network` under a reward, or 30 when sampling.
     limits: (low, high) of u; by default the range of the data. They and `rate_limit` are never broken.
     rate_limit: the largest change of u from one step to the next.
     reserve: the share of the limits that a plan leaves unused after its first step, for feedback to make up for
         the model's errors. The best plan without it may only just succeed.
     move_weight: by default 0.1 with the default cost, and 0 with your own.
     output_limits: (low, high) of y, with None or infinity for no limit. They are soft.
-    disturbance_steps: about how many steps it takes to learn a constant disturbance. None learns none.
-    iterations: the most refinements of the plan in one step.
-    samples: how many random plans are tried at each of the first 3 steps, and at every 20th. 0 only refines.
+    disturbance_steps: about how many steps it takes to learn a constant disturbance. None learns none, which
+        is the default for a `Network` under a reward. Otherwise it is 15.
+    iterations: the most refinements of the plan in one step; by default 6, and 2 when sampling.
+    samples: how many random plans are tried at each of the first 3 steps, and at every 20th; 0 only refines. When
+        sampling, they are tried in every iteration.
     """
 
     def __init__(
@@ -113,15 +149,18 @@ class MPC:
         setpoint: ArrayLike | None = None,
         tracked: tuple[int, ...] | None = None,
         cost: Cost | None = None,
-        horizon: int = 100,
+        reward: OfStep | None = None,
+        terminated: OfStep | None = None,
+        planner: Literal["ilqr", "sampling"] | None = None,
+        horizon: int | None = None,
         limits: Any = None,
         rate_limit: ArrayLike | None = None,
         reserve: float = 0.03,
         move_weight: ArrayLike | None = None,
         output_limits: Any = None,
         output_weight: float = 1e4,
-        disturbance_steps: float | None = 15,
-        iterations: int = 6,
+        disturbance_steps: float | Literal["auto"] | None = "auto",
+        iterations: int | None = None,
         samples: int = 128,
         seed: int = 0,
     ) -> None:
@@ -131,8 +170,19 @@ class MPC:
         self._tracked = outputs("tracked", range(min(ny, nu)) if tracked is None else tracked, ny)
         self.setpoint = setpoint
         self._cost = self._tracking if cost is None else cost
-        self.horizon, self._iterations = count("horizon", horizon), count("iterations", iterations)
-        self._samples, self._seed = count("samples", samples, least=0), count("seed", seed, least=0)
+        if (reward is not None or terminated is not None) and (cost is not None or reward is None):
+            raise ValueError("Pass cost, or else reward with any terminated.")
+        self._objective = None if reward is None else objective(reward, terminated, known.y_range, known.u_range)
+        is_robot = known.is_network and reward is not None
+        usual = "sampling" if (is_robot and ny >= LARGE) or terminated is not None else "ilqr"
+        self._sampling = (choice("planner", planner, None, "ilqr", "sampling") or usual) == "sampling"
+        if terminated is not None and not self._sampling:
+            raise ValueError('terminated has no derivative, so it needs planner="sampling".')
+        self.horizon = count(
+            "horizon", (30 if self._sampling else 60 if is_robot else 100) if horizon is None else horizon
+        )
+        self._iterations = count("iterations", (2 if self._sampling else 6) if iterations is None else iterations)
+        self._samples, self._seed = count("samples", samples, least=int(self._sampling)), count("seed", seed, least=0)
         level = channel_limits("limits", known.u_range if limits is None else limits, nu)
         if not np.isfinite(level).all():
             raise ValueError(f"limits must be finite, as every actuator's are; got {limits!r}.")
@@ -141,14 +191,17 @@ class MPC:
         if not 0 <= reserve < 1:
             raise ValueError(f"reserve must lie in [0, 1); got {reserve!r}.")
         self._reserve = reserve
-        move_weight = 0.1 * (cost is None) if move_weight is None else move_weight
+        move_weight = 0.1 * (cost is None and reward is None) if move_weight is None else move_weight
         self._move = per_channel("move_weight", move_weight, nu, zero=True) / self._u_half**2
         self._output_limits = None if output_limits is None else channel_limits("output_limits", output_limits, ny)
         self._output_weight = positive("output_weight", output_weight)
         self._scale = np.concatenate([known.estimator.state_scale, self._u_half])
         self._plant, self._dtype = known.estimator.plant, np.dtype(float)
+        self._action_shape: tuple[int, ...] = (nu,)
 
         x = self._plant.init(known.y_usual)
+        if disturbance_steps == "auto":  # What a network misses of a contact is no constant.
+            disturbance_steps = None if is_robot else 15
         steps = None if disturbance_steps is None else positive("disturbance_steps", disturbance_steps)
         u = self._holding_input(self._plant, x)
         self._estimator = with_disturbances(known.estimator, x, u, self._u_half, steps)
@@ -159,18 +212,24 @@ class MPC:
         self.reset()
 
     @classmethod
-    def for_env(cls, model: Model | System, env: gym.Env, **settings: Any) -> "MPC":
-        """The controller that maximises the reward of an open-loop env, within its action limits.
+    def for_env(
+        cls, model: Model | System, env: gym.Env, *, through_wrappers: bool | None = None, **settings: Any
+    ) -> "MPC":
+        """The controller that maximises the reward of an open-loop env with Box spaces, within its action limits.
 
-        It previews a `target` that is known beforehand. It reads the env's task, and never its plant; to plan
-        with known equations, pass them as `model`. `settings` are those of the constructor.
+        An env that is not from `closedloop_envs` needs `reward`, and any `terminated`. One that is has its own, and a
+        `target` that is known beforehand is previewed. MPC never reads the env's plant; to plan with known equations,
+        pass them as `model`. `through_wrappers` is as in `make_env`, and `settings` are those of the constructor.
         """
+        if not is_ours(env) or {"reward", "terminated"} & settings.keys():
+            return cls._for_box(model, env, through_wrappers, settings)
         core, _ = plant_env(env, "env")
         task = core.task
-        if core.controller is not None:
-            raise ValueError("MPC takes the controller's place, so env must be an open-loop one; got a closed loop.")
+        require_open_loop(core, "MPC takes the controller's place, so env")
         if isinstance(model, System):
-            known = _Knowledge.of_equations(model, core)
+            known = _Knowledge.of_equations(
+                model, core.with_plant(model).task.output_range, task.action_limits, core.noise
+            )
         else:
             known = _Knowledge.of_model(model)
             require_match(driven(model), task, "env")
@@ -181,6 +240,27 @@ class MPC:
             controller._setpoints = np.array(task.setpoints.values, dtype=float)
         elif "setpoint" not in settings and not task.observe_setpoint:
             raise ValueError("The env's setpoints are neither known beforehand nor observed. Pass setpoint.")
+        return controller
+
+    @classmethod
+    def _for_box(cls, model: Any, env: gym.Env, through_wrappers: bool | None, settings: dict[str, Any]) -> "MPC":
+        if "cost" not in settings:
+            require_reward(settings.get("reward"))
+        known = None if isinstance(model, System) else _Knowledge.of_model(model)
+        layer = modelled_layer(known and driven(model), env, "env", through_wrappers)
+        require_open_loop(env, "MPC takes the controller's place, so env")
+        for wrapper in outside(env, layer):
+            if isinstance(wrapper, gym.ActionWrapper | gym.ObservationWrapper):
+                raise ValueError(
+                    f"{type(wrapper).__name__} changes the env's signals from those of the model. Pass env without it, "
+                    "or through_wrappers=True if the model's data were recorded through it."
+                )
+        y_box, u_box = bounds_of(layer.observation_space), bounds_of(layer.action_space)
+        if known is None:
+            known = _Knowledge.of_equations(model, np.where(np.isfinite(y_box).all(0), y_box, [[-1], [1]]), u_box, 0.0)
+        limits = np.where(np.isfinite(u_box), u_box, known.u_range)
+        controller = cls(known, **{"limits": limits} | settings)  # type: ignore[arg-type]
+        controller._dtype, controller._action_shape = np.dtype(env.action_space.dtype), env.action_space.shape or ()
         return controller
 
     @property
@@ -201,7 +281,7 @@ class MPC:
             raise ValueError("There is no plan before the first call of predict.")
         memory, nu = self._memories[0], len(self._move)
         plant, _ = memory.present()
-        return plant.output(memory.plan[:, :-nu]), memory.plan[1:, -nu:].copy()
+        return plant.output(memory.plan[:, : len(self._scale) - nu]), memory.plan[1:, -nu:].copy()
 
     def reset(self, u: ArrayLike | None = None) -> None:
         """Begin an episode. `u` is the input now applied; by default, the one that holds the first y at rest."""
@@ -235,7 +315,7 @@ class MPC:
             self._memories.pop(int(row), None)
         with np.errstate(all="ignore"):
             u = np.stack([self._act(estimator, row, values) for row, values in enumerate(np.atleast_2d(observed))])
-        return (u if observed.ndim == 2 else u[0]).astype(self._dtype), None
+        return u.reshape(*observed.shape[:-1], *self._action_shape).astype(self._dtype), None
 
     def _estimator_under(self, disturbance: ArrayLike) -> KalmanFilter:
         measured = np.atleast_1d(finite("disturbance", disturbance))
@@ -252,13 +332,18 @@ class MPC:
         if shown.size and not np.array_equal(shown, goal[0]):
             goal = shown
         plant, x = memory.present()
-        cost = partial(self._stage_cost, goal)
-        limits = self._tightened(memory.u)
-        planner = Planner(plant, cost, np.append(x, memory.u), self._move, limits, self._scale, self._y_half)
-        candidates = memory.plan[None]
-        if self._samples and (memory.k < SEARCH_FIRST or memory.k % SEARCH_EVERY == 0):
-            candidates = np.concatenate([candidates, planner.explore(memory.rng, self._samples)])
-        plan = planner.best(candidates, self._iterations)
+        scale, y_scale, cost = self._scale, self._y_half, partial(self._stage_cost, goal)
+        if self._objective:
+            plant, scale, y_scale = _WithLast(plant, len(y)), np.insert(scale, len(x), y_scale), np.tile(y_scale, 2)
+            x = np.append(x, y)
+        problem = plant, cost, np.append(x, memory.u), self._move, self._tightened(memory.u), scale, y_scale
+        if self._sampling:
+            plan = SamplingPlanner(*problem).search(memory.plan, memory.rng, self._samples, self._iterations)
+        else:
+            planner, candidates = Planner(*problem), memory.plan[None]
+            if self._samples and (memory.k < SEARCH_FIRST or memory.k % SEARCH_EVERY == 0):
+                candidates = np.concatenate([candidates, planner.explore(memory.rng, self._samples)])
+            plan = planner.best(candidates, self._iterations)
         if plan is None:
             raise ValueError(
                 f"From y = {y}, every plan overflows in the model or has no finite cost. "
@@ -271,7 +356,7 @@ class MPC:
         estimate = estimator.start(y[None])
         plant, x = cast(Disturbed, estimator.plant).split(estimate.x[0])
         u = self._holding_input(plant, x) if self._first_u is None else self._first_u
-        plan = np.tile(np.append(x, u), (self.horizon + 1, 1))
+        plan = np.tile(np.concatenate([x, y if self._objective else [], u]), (self.horizon + 1, 1))
         return _Memory(np.random.default_rng(self._seed), estimator, estimate, u, plan)
 
     def _tightened(self, u: np.ndarray) -> np.ndarray:
@@ -293,7 +378,14 @@ class MPC:
         return (((y - setpoint) / self._y_half)[..., self._tracked] ** 2).sum(axis=-1)
 
     def _stage_cost(self, setpoint: np.ndarray, y: np.ndarray, u: np.ndarray) -> np.ndarray:
-        cost = self._cost(y, u, np.broadcast_to(setpoint, y.shape))
+        if self._objective:
+            (y, last), (reward, terminated) = np.split(y, 2, axis=-1), self._objective
+            cost = -reward(last, u, y)
+            if terminated:
+                ends = terminated(last, u, y) > 0
+                cost = np.where(ends.cumsum(axis=-1) > ends, 0.0, cost)
+        else:
+            cost = self._cost(y, u, np.broadcast_to(setpoint, y.shape))
         if self._output_limits is None:
             return cost
         return cost + self._output_weight * (((y - y.clip(*self._output_limits)) / self._y_half) ** 2).sum(axis=-1)

@@ -8,6 +8,7 @@ import numpy as np
 from closedloop_envs.channels import Channels, split
 from closedloop_envs.system import System
 from metaici.codegen.program import OneRow, Program
+from metaici.operators.network import NetworkPlant
 from metaici.systems.compiled import Compiled
 from metaici.systems.loops import split_delay
 
@@ -19,6 +20,9 @@ def batched(plants: Sequence[System], structures: Sequence[System] = (), y: np.n
     """
     if len(structures) > 1:
         return _Rows(plants, max(len(structure.init(y)) for structure in structures))
+    if len(plants) > 1 and isinstance(first := plants[0], NetworkPlant):  # Draws differ only in these.
+        rows = {name: np.stack([plant.params[name] for plant in plants]) for name in ("context", "head")}  # type: ignore[attr-defined]
+        return NetworkPlant(first.params | rows, first.constants)
     forms = {(getattr(core, "equations", None), *dead_times) for core, dead_times in map(split_delay, plants)}
     if len(forms) == 1 and isinstance(split_delay(plants[0])[0], Compiled):
         return _Alike(plants)

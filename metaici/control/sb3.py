@@ -6,8 +6,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from closedloop_envs import PlantVectorEnv
+from metaici.control.stand_in import StandInVectorEnv
 
 try:
+    from stable_baselines3.common.vec_env import DummyVecEnv as DummyVecEnv
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 except ImportError as error:
     raise ImportError("This needs Stable-Baselines3: pip install 'metaici[sb3]'.") from error
@@ -20,11 +22,11 @@ class SB3VecEnv(VecEnv):
     info. All rows share one env, so `set_attr`, `env_method` and `set_options` act on all of them.
     """
 
-    def __init__(self, envs: PlantVectorEnv) -> None:
-        if not isinstance(envs, PlantVectorEnv):
+    def __init__(self, envs: PlantVectorEnv | StandInVectorEnv) -> None:
+        if not isinstance(envs, PlantVectorEnv | StandInVectorEnv):
             raise ValueError(f"envs must come from gym.make_vec or make_vec_env, without wrappers; got {envs}.")
-        self.envs = PlantVectorEnv(
-            envs.template,
+        self.envs: Any = type(envs)(
+            envs.template,  # type: ignore[arg-type]
             envs.num_envs,
             max_episode_steps=envs.max_episode_steps,
             autoreset_mode=AutoresetMode.DISABLED,
@@ -50,17 +52,19 @@ class SB3VecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        observations, rewards, _, truncated, info = self.envs.step(self._actions)
-        info["TimeLimit.truncated"] = truncated
-        if truncated.all():
-            info["terminal_observation"], observations = observations, self._restart(None, None)
-        return observations, rewards.astype(np.float32), truncated, _rows(info)
+        observations, rewards, terminated, truncated, info = self.envs.step(self._actions)
+        done, rows = terminated | truncated, _rows(info | {"TimeLimit.truncated": truncated & ~terminated})
+        if done.any():
+            for i in np.flatnonzero(done):
+                rows[i]["terminal_observation"] = observations[i]
+            observations = np.where(done, self._restart(None, {"reset_mask": done}).T, observations.T).T
+        return observations, rewards.astype(np.float32), done, rows
 
     def close(self) -> None:
         self.envs.close()
 
     def get_images(self) -> list[np.ndarray | None]:
-        return list(self.envs.render() or [None] * self.num_envs)
+        return list(self.envs.render() if self.envs.render_mode else [None] * self.num_envs)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return [getattr(self.envs.template, attr_name) for _ in self._get_indices(indices)]

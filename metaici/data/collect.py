@@ -1,6 +1,6 @@
 """Recording episodes from an environment, and scattering them into transitions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from closedloop_envs import ClosedLoop, PlantEnv, PlantVectorEnv
 from closedloop_envs.checks import count, same_period
+from closedloop_envs.controllers import Policy, as_controller
 from closedloop_envs.wrappers import added_layers, layers, plant_env
 from metaici.data.arrays import numbers
 from metaici.data.checks import as_episodes
@@ -19,7 +20,7 @@ Excitation = Callable[[np.random.Generator, int, int], np.ndarray]
 
 _UNKNOWN = (
     "env must come from closedloop_envs or make_env, or be a ClosedLoop(env, controller); got {}. "
-    "For another source, build Episode objects from its signals."
+    "For any other env with Box spaces, pass controller. For another source, build Episode objects from its signals."
 )
 
 
@@ -27,12 +28,16 @@ def collect(
     env: gym.Env | VectorEnv,
     episodes: int = 1,
     *,
+    controller: Any = None,
     seed: int = 0,
     excitation: Excitation | ArrayLike | None = None,
     steps: int | None = None,
 ) -> list[Episode]:
     """Run `episodes` episodes of an env from `closedloop_envs` or `make_env`, a `ClosedLoop`, or a batch of such.
 
+    controller: runs any single env with Box spaces as a `ClosedLoop`. It may be an SB3 policy, `MPC` or a function of
+        y. If it has a `reset` method, that is called before each episode. The episodes keep it only if it is a
+        `Controller` or its action depends on y alone; otherwise they hold just y and u.
     excitation: the actions, which are r under a controller and u without one. It is a function
         (rng, episodes, steps) -> (episodes, steps, nu), a constant, a (steps, nu) array for every episode, or
         an (episodes, steps, nu) array. The default is the family's, or random steps for a `ClosedLoop`.
@@ -40,6 +45,8 @@ def collect(
         An env that has to be stepped, as a `ClosedLoop` has, may end an episode sooner.
     """
     episodes, rng = count("episodes", episodes), np.random.default_rng(seed)
+    if controller is not None:
+        return _under(env, as_controller(controller), rng, episodes, excitation, steps)
     if isinstance(env, PlantVectorEnv):
         return _roll_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
     if isinstance(env, VectorWrapper):
@@ -64,10 +71,44 @@ def _roll_out(
     return [_episode(env.controller, env.dt, *signals) for signals in zip(r, *env.rollout(r, rng), strict=True)]
 
 
+def _under(
+    env: Any, controller: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
+) -> list[Episode]:
+    if not isinstance(env, gym.Env):
+        raise ValueError(f"With a controller, env must be a single Gymnasium env; got {type(env).__name__}.")
+    envs, found = SyncVectorEnv([lambda: ClosedLoop(env, controller)]), []
+    if not isinstance(controller, Policy):
+        return _step_through(envs, rng, episodes, excitation, steps)
+    forget = getattr(controller.policy, "reset", None)
+    for law, dt, r, y, u, setpoint in _recordings(envs, rng, episodes, excitation, steps, forget):
+        episode = None if forget else _episode(law, dt, r, y, u, setpoint)
+        found.append(episode if episode and _is_lawful(episode) else Episode(y, u, dt=dt))
+    return found
+
+
 def _step_through(
     envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
 ) -> list[Episode]:
-    """Episode i runs in row i % num_envs, from a seed of its own, so the data do not depend on the batch's size."""
+    found = [_episode(*signals) for signals in _recordings(envs, rng, episodes, excitation, steps)]
+    if not all(map(_is_lawful, found)):
+        raise ValueError(
+            "The env's u does not follow from its observations and actions by its controller's law. "
+            "Remove any wrapper that changes them, or put it inside the ClosedLoop."
+        )
+    return found
+
+
+def _is_lawful(episode: Episode) -> bool:
+    return np.allclose(episode.replayed.u, episode.u, rtol=1e-5, atol=1e-5 * np.ptp(episode.u))
+
+
+def _recordings(
+    envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None, before: Any = None
+) -> Iterator[tuple[Any, ...]]:
+    """(controller, dt, r, y, u, setpoint) of each episode. `before` is called ahead of each batch.
+
+    Episode i runs in row i % num_envs, from a seed of its own, so the data do not depend on the batch's size.
+    """
     if not hasattr(envs, "call") or not all(envs.call("has_wrapper_attr", "controller")):
         raise ValueError(_UNKNOWN.format(envs))
     space, rows = envs.single_action_space, envs.num_envs
@@ -76,17 +117,13 @@ def _step_through(
     limited = envs.call("has_wrapper_attr", "_max_episode_steps")[0]
     limit = max(envs.get_attr("_max_episode_steps")) if limited else None
     r = _actions(excitation, rng, episodes, steps, limit, len(bounds.T))
-    r, seeds, found = r.clip(*bounds), rng.integers(2**31, size=episodes), []
+    r, seeds = r.clip(*bounds), rng.integers(2**31, size=episodes)
     for first in range(0, episodes, rows):
         batch = np.minimum(first + np.arange(rows), episodes - 1)
+        if before:
+            before()
         for i, signals in enumerate(_run(envs, seeds[batch].tolist(), r[batch])[: episodes - first]):
-            found.append(_episode(controllers[i], dts[i], *signals))
-            if not np.allclose(found[-1].replayed.u, found[-1].u, rtol=1e-5, atol=1e-5 * np.ptp(found[-1].u)):
-                raise ValueError(
-                    "The env's u does not follow from its observations and actions by its controller's law. "
-                    "Remove any wrapper that changes them, or put it inside the ClosedLoop."
-                )
-    return found
+            yield controllers[i], dts[i], *signals
 
 
 def _run(envs: Any, seeds: list[int], r: np.ndarray) -> list[tuple[np.ndarray, ...]]:

@@ -30,9 +30,12 @@ def test_a_wrapper_that_changes_the_sample_time_is_refused_unless_it_says_so():
     assert metaici.collect(env, steps=3)[0].dt == 0.2
 
 
-def test_a_wrapper_around_like_is_refused_by_name(oven):
-    with pytest.raises(ValueError, match="wrapped in RecordEpisodeStatistics"):
-        metaici.make_env(oven, like=gym.wrappers.RecordEpisodeStatistics(metaici.make_env(oven)))
+def test_a_wrapper_around_like_is_kept(oven):
+    like = gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(metaici.make_env(oven), 3))
+    env = metaici.make_env(oven, like=like)
+    env.reset(seed=0)
+    assert [env.step([50.0]) for _ in range(3)][-1][4]["episode"]["l"] == 3
+    assert like.episode_count == 0
 
 
 def test_the_autoreset_mode_is_that_of_the_env_and_not_of_shared_metadata():

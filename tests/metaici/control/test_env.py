@@ -186,7 +186,6 @@ def test_a_worker_process_makes_a_registered_env_and_returns_a_pickled_one(regis
     [
         (lambda m: metaici.make_env("model.safetensors"), "needs a Model"),
         (lambda m: metaici.make_env(m, like=gym.make("Pendulum-v1")), "closedloop_envs"),
-        (lambda m: metaici.make_env(m, like=gym.wrappers.ClipAction(metaici.make_env(m))), "ClipAction"),
         (lambda m: metaici.make_env(m, controller=metaici.PID(1, dt=2)), "sample time"),
         (lambda m: metaici.make_env(replace(m, weights=replace(m.weights, learned={})), posterior=True), "posterior"),
         (lambda m: metaici.make_vec_env(m, 0), "num_envs"),
