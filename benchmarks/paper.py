@@ -24,16 +24,16 @@ def options(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def kept(path: Path, train: Callable[[Path], Any]) -> Any:
+def kept(path: Path, train: Callable[[Path], Any], **own: Any) -> Any:
     """The model or prior in that file, which `train(its checkpoint)` makes if it is not there yet."""
     if not path.exists():
         train(path.with_suffix(".run")).save(path)
-    return metaici.load(path)
+    return metaici.load(path, **own)
 
 
 def rebuilt(weights: Weights, data: list[metaici.Episode]) -> System:
     """The plant inside a loop that was learned from these data. Unlike a `Model`, it exists even if it diverges."""
-    return plant_of(weights, data[0].controller, data[0].setpoint[0])
+    return plant_of(weights, weights.system, data[0].controller, data[0].setpoint[0])
 
 
 def true_equations(family: str, data: list[metaici.Episode], **ranges: tuple[float, float]) -> System:

@@ -30,6 +30,9 @@ class Operator(ABC):
     widening: ClassVar[tuple[str, ...]] = ()
     """The parameters whose `belief` may widen if the data ask for it."""
 
+    curved: ClassVar[bool] = False
+    """Whether it bends so much in its parameters that `Context` cannot rely on a family's linearised covariance."""
+
     learners: ClassVar[tuple[str, ...]] = ("Context", "MAML")
     """The learners that can train it, the usual one first."""
 

@@ -46,6 +46,7 @@ class REN(Operator):
 
     kind: ClassVar[Literal["plant", "loop"]] = "loop"
     learners: ClassVar[tuple[str, ...]] = ("MAML", "Context")
+    curved: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_fields(self, count, "order", "neurons")
@@ -55,24 +56,29 @@ class REN(Operator):
             raise ValueError(f"rate must lie in (0, 1]; got {self.rate}.")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """Long memory: E = P = I and F diagonal near 1. A Gaussian X would forget within a few samples."""
+        """Every entry is drawn from N(0, 0.5^2)."""
         rng, n, q = np.random.default_rng(seed), self.order, self.neurons
         ny, nu = tasks[0][0].ny, tasks[0][0].nu
-        h = np.eye(2 * n + q)
-        h[-n:, :n] = h[:n, -n:] = np.diag(rng.uniform(0.8, 0.98, n))
-        x = np.linalg.cholesky(h - EPSILON * np.eye(len(h))).T + rng.normal(0, 0.01, h.shape)
-        shapes = {"Y": (n, n), "B2": (n, nu), "C2": (ny, n), "D21": (ny, q), "G": (n, ny)}
-        params = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+        shapes = {"X": (2 * n + q,) * 2, "Y": (n, n), "B2": (n, nu), "C2": (ny, n), "D21": (ny, q), "G": (n, ny)}
+        params = {name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()}
         if self.biases:
             params["bias"] = np.zeros((q + ny + n, 1))
-        return params | {"X": x}, plain_units(tasks, "r")
+        return params, plain_units(tasks, "r")
+
+    def with_long_memory(self, drawn: Arrays) -> Arrays:
+        """Near E = P = I and a diagonal F of 0.8 to 0.98. The weights as `setup` draws them forget in a few samples."""
+        n, h = self.order, np.eye(len(drawn["X"]))
+        h[-n:, :n] = h[:n, -n:] = np.diag(np.random.default_rng(0).uniform(0.8, 0.98, n))
+        x = np.linalg.cholesky(h - EPSILON * np.eye(len(h))).T
+        return {name: p / 5 for name, p in drawn.items()} | {"X": x + drawn["X"] / 50}
 
     def economise(self, params: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
-        """Beyond `MOST_WEIGHTS`, X, Y, B2 and G are sparse, and their parameters are only their free entries.
+        """`with_long_memory`. Beyond `MOST_WEIGHTS`, X, Y, B2 and G are sparse, and keep only their free entries.
 
         Triangular X and Y lose nothing. Besides, D11 is what C1 implies, and the neurons act on a few core states.
         Each further state stays the first-order filter of r that it starts as. y reads all the states and neurons.
         """
+        params = self.with_long_memory(params)
         if sum(p.size for p in params.values()) <= MOST_WEIGHTS:
             return params, constants
         n, q = self.order, self.neurons

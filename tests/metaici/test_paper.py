@@ -3,12 +3,14 @@
 import re
 import runpy
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from plants import ROOT
+from plants import ROOT, family
 from short_runs import TASKS
 
 import metaici
+from metaici.protocols import lienard_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::metaici.FitWarning")
 
@@ -29,3 +31,9 @@ def test_the_example_learns_both_plants(monkeypatch, capsys):
     fit, nrmse = map(float, re.findall(r"open-loop (?:FIT|NRMSE) (\S+)", capsys.readouterr().out))
     assert fit > 20
     assert nrmse < 0.8
+
+
+def test_a_ren_that_is_adapted_from_one_episode_stays_accurate():
+    prior = metaici.meta_fit(family("Lienard", 10, 6), operator=metaici.REN(3, 3), learner=metaici.Context())
+    targets = [metaici.collect(gym.make("Lienard-ClosedLoop-v0"), seed=seed) for seed in range(700, 704)]
+    assert min(lienard_fit(prior.adapt(target)) for target in targets) > 95

@@ -23,15 +23,15 @@ def summarise(fit: Fit[Family], may_shrink: bool) -> Weights:
     memory = _memory(fit, release)
     weighting = fit.residuals.weighting * [[(fit.residuals.memory / memory) ** 0.5], [1.0]]
     normals = fit.normals(weighting)
-    sources = Sources.of(
-        family, normals, release, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
-    )
+    # In a curved operator, a move that the sources seem to leave open changes the plant all the same.
+    slack = np.full(len(release), GAUGE_STD) if fit.form.operator.curved else release
+    sources = Sources.of(family, normals, slack, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)}))
     found = sources.cross_validate(family.size)
     if may_shrink and 1 < family.size < ranks.tasks - 1 and sources.cross_validate(family.size - 1).cost < found.cost:
         smaller = replace(fit, point=family.truncate(normals, family.size - 1)).minimise(20, 1e-3)
         if not smaller.diverged:
             return summarise(smaller, True)
-    error = SHARED_BIAS * own_error(family, normals, release)
+    error = SHARED_BIAS * own_error(family, normals, slack)
     error[0, :, 0] += np.diag(found.spread**2)
     tables = [problem.table for problem in fit.problems]
     starts, low, high, u = zip(

@@ -21,7 +21,7 @@ class MAML:
     """min over theta of the mean over tasks of L_query(theta - inner_rate grad L_support(theta)).
 
     L is the squared simulation error, and the outer gradient is exact: it includes the second order.
-    The defaults are those of Meta-ICI, but for `over_time` and `clip`.
+    The defaults are those of Meta-ICI, but for `over_time`.
 
     inner_rate, inner_steps: the gradient descent on each source's `support` episodes. With no steps, one model
         is trained on all the sources.
@@ -46,7 +46,7 @@ class MAML:
     adapt_steps: int = 10
     fit_batch: int = 25
     over_time: Literal["mean", "sum"] = "mean"
-    clip: float | None = 1.0
+    clip: float | None = None
 
     needs: ClassVar[str] = "its plain gradient steps need weights of like size, which that operator does not have"
 
