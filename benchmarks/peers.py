@@ -41,20 +41,20 @@ class Trained(NamedTuple):
 
 def ours(train: list[metaici.Episode], seed: int) -> Trained:
     """Its drafts are the results of each run of Levenberg-Marquardt."""
-    operator, minimised, found = metaici.StateSpace(STATES, NEURONS, delay=0, input_features=False), Fit.minimised, []
+    operator, minimise, found = metaici.StateSpace(STATES, NEURONS, delay=0, input_features=False), Fit.minimise, []
 
-    def noted(*arguments: Any) -> Fit:
-        fit = minimised(*arguments)
-        found.append((fit.weights[0], time.perf_counter() - start))
+    def noted(*arguments: Any, **keywords: Any) -> Fit:
+        fit = minimise(*arguments, **keywords)
+        found.append((fit.result, time.perf_counter() - start))
         return fit
 
     def predictor(model: Callable[[], metaici.Model]) -> Callable[[metaici.Episode], np.ndarray]:
         return lambda episode: model().evaluate(episode, warmup=WARMUP).runs[0].y_open_loop
 
-    with mock.patch.object(Fit, "minimised", noted):
+    with mock.patch.object(Fit, "minimise", noted):
         start = time.perf_counter()
         model, seconds = timed(metaici.fit, train, operator=operator, seed=seed, progress=False)
-    drafts = [Trained(predictor(cache(partial(accept, weights, train))), when) for weights, when in found]
+    drafts = [Trained(predictor(cache(partial(accept, metaici.Model, w, train))), when) for w, when in found]
     return Trained(predictor(lambda: model), seconds, drafts=drafts)
 
 

@@ -96,9 +96,9 @@ def worker(tasks: int, episodes: int, path: str) -> None:
 
     def counted(self: Family, *arguments: Any) -> Family:
         traffic.append((self.ranks.sent, self.ranks.tasks))
-        return moved(self, *arguments)
+        return step(self, *arguments)
 
-    moved, Family.moved = Family.moved, counted
+    step, Family.step = Family.step, counted
     lazy = [partial(load, i, member) for i, member in enumerate(closedloop_envs.sample_tasks(env_id, tasks, seed=0))]
     found, seconds = timed(metaici.meta_fit, lazy, progress=False)
     if os.environ.get("RANK", "0") == "0":
