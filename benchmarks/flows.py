@@ -66,7 +66,10 @@ def _integrate(rate: Callable[..., np.ndarray], x: np.ndarray, inputs: np.ndarra
 
 
 def shallow_water(latitude: float, cells: int = 32, steps: int = 500) -> np.ndarray:
-    """(steps + 1, 3 cells^2) states (u, v, h - 1) on the periodic square [-5, 5)^2, every 0.02."""
+    """(steps + 1, 3 cells^2) states (u, v, h - 1) on the periodic square [-5, 5)^2, every 0.02.
+
+    The Coriolis term of dv is -s u. The slides print a plus, under which the flow blows up.
+    """
     grid, s, tilt = np.linspace(-5, 5, cells, endpoint=False), np.sin(latitude), 0.145 * np.cos(latitude)
     slope = (np.roll(np.eye(cells), 1, axis=1) - np.roll(np.eye(cells), -1, axis=1)) * cells / 20
 
