@@ -1,6 +1,7 @@
 """The Python blocks of each page run in order, in an empty folder, and give the values that the page claims."""
 
 import re
+import shlex
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,10 @@ import pytest
 from plants import ROOT
 
 import closedloop_envs
+from benchmarks.install import blocks
+from metaici import cli
 
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in MANUAL if "```python" in page.read_text("utf-8")]
 
 
@@ -51,7 +54,22 @@ def exports_the_pendulum(page, printed):
     assert "void pendulum_init(" in Path("pendulum.c").read_text()
 
 
+def retunes_the_oven(page, printed):
+    found = page.model.process_model()
+    assert [found.gain, *found.time_constants, found.dead_time] == pytest.approx([1.5, 90, 20, 10], rel=0.25)
+    before, after = (page.oven(pid, page.targets, page.door)["Temperature"] for pid in (page.present, page.tuned))
+    assert sum(abs(after - page.targets)) < sum(abs(before - page.targets)) / 3
+    assert "Retuning the controller: Yes" in printed
+
+
+def gains_from_the_prior(page, printed):
+    adapted, alone = (np.abs(m.simulate(page.u, y0=page.y0) - page.true).mean() for m in (page.model, page.alone))
+    assert adapted < min(0.15, alone)
+
+
 CLAIMS = {
+    "retune.md": retunes_the_oven,
+    "fleet.md": gains_from_the_prior,
     "README.md": swings_as_the_true_pendulum,
     "logs.md": finds_the_gain,
     "learning.md": finds_the_parameters,
@@ -68,8 +86,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # So that a page's own classes pickle.
     known, names = set(gym.registry), vars(sys.modules["page"])
     try:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL):
-            exec(block, names)
+        for kind, text in blocks(page):
+            assert not (exec(text, names) if kind == "python" else cli.main(shlex.split(text)[1:]))
         if claim := CLAIMS.get(page.name):
             claim(sys.modules["page"], capsys.readouterr().out)
     finally:
@@ -77,7 +95,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
             del gym.registry[env_id]
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *MANUAL], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

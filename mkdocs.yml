@@ -1,0 +1,66 @@
+site_name: metaici
+site_dir: build/site
+strict: true
+use_directory_urls: false  # So that the site opens from its files.
+hooks: [docs/hooks.py]
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: null
+            extensions: [docs/hooks.py:Arguments]
+            filters: ["!^_"]
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            preload_modules: [closedloop_envs, metaici]
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: README.md
+  - Tutorials:
+      - Retune a loop: docs/tutorials/retune.md
+      - Learn a fleet: docs/tutorials/fleet.md
+  - Guide:
+      - docs/data.md
+      - docs/logs.md
+      - The command: docs/command.md
+      - docs/controllers.md
+      - docs/environments.md
+      - docs/learning.md
+      - docs/models.md
+      - docs/trust.md
+      - docs/control.md
+      - docs/tuning.md
+      - docs/reduced.md
+  - Results:
+      - docs/accuracy.md
+      - docs/performance.md
+      - docs/paper.md
+      - benchmarks/README.md
+  - Reference:
+      - reference/metaici.md
+      - reference/metaici.reduced.md
+      - reference/closedloop_envs.md
+      - docs/architecture.md
+      - CHANGELOG.md
