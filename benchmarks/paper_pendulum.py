@@ -40,7 +40,7 @@ PUBLISHED = {
 
 @cache
 def transitions(seed: int) -> list[metaici.Episode]:
-    """The target's data. Seeds 0, 100 and 200 are for validation only."""
+    """The target's data. Seed 0 is for validation only."""
     return metaici.sample_transitions(target("Pendulum", 200, 2000 + seed), 200, seed=seed)
 
 
@@ -110,35 +110,30 @@ def path(start: Weights, seed: int, steps: int) -> list[np.ndarray]:
     return [thetas[0] for thetas, _ in HybridMAML().path(start, transitions(seed), steps, Job())]
 
 
-def on_target(checkpoints: dict[int, Weights], draws: int = 1) -> tuple[int, int]:
-    """The paper's choice of checkpoint and step count, which rests on one draw of the target's transitions."""
-
-    def scores(start: Weights) -> np.ndarray:
-        thetas = [theta for draw in range(draws) for theta in path(start, 100 * draw, 19)]
-        return validation_scores(start, thetas).reshape(draws, -1).mean(axis=0)
-
-    return _lowest({k: scores(start) for k, start in checkpoints.items()})
+def on_target(start: Weights) -> np.ndarray:
+    """The paper's score after 0 to 19 steps on one draw of the target's transitions."""
+    return validation_scores(start, path(start, 0, 19))
 
 
-def on_sources(checkpoints: dict[int, Weights]) -> tuple[int, int]:
-    """The choice that `HybridMAML` makes by itself."""
-    return _lowest({k: np.nan_to_num(start.learned["errors"], nan=np.inf) for k, start in checkpoints.items()})
+def recipes(name: str, checkpoints: dict[int, Weights], seeds: range) -> dict[str, list[Any]]:
+    """The adapted plants, for each way of choosing a checkpoint and of adapting it."""
+    choices = {
+        "as printed": {k: on_target(start) for k, start in checkpoints.items()},
+        "chosen on sources": {k: np.nan_to_num(w.learned["errors"], nan=np.inf) for k, w in checkpoints.items()},
+    }
+    plants = {}
+    for label, scores in choices.items():
+        best = min(scores, key=lambda k: scores[k].min())
+        start, steps = checkpoints[best], int(scores[best].argmin())
+        print(f"{name}, {label}: {best} updates, {steps} steps, score {scores[best].min():.3f}", flush=True)
+        plants[f"{name}, {label}"] = [stepped(start, steps, seed) for seed in seeds]
+    # This is what `HybridMAML` does by itself, from the choice on sources.
+    converged = [rebuilt(HybridMAML().adapt(start, transitions(seed), Job()), transitions(seed)) for seed in seeds]
+    return plants | {f"{name}, L-BFGS": converged}
 
 
-def _lowest(scores: dict[int, np.ndarray]) -> tuple[int, int]:
-    best = min(scores, key=lambda k: scores[k].min())
-    return best, int(scores[best].argmin())
-
-
-def adapted(name: str, checkpoints: dict[int, Weights], choice: tuple[int, int], seeds: range) -> dict[str, list[Any]]:
-    start, steps = checkpoints[choice[0]], choice[1]
-    print(f"{name}: the checkpoint after {choice[0]} updates, with {steps} steps", flush=True)
-    return {name: [rebuilt(start.at(path(start, seed, steps)[-1]), transitions(seed)) for seed in seeds]}
-
-
-def converged(start: Weights, seeds: range) -> list[Any]:
-    """`HybridMAML`'s own adaptation."""
-    return [rebuilt(HybridMAML().adapt(start, transitions(seed), Job()), transitions(seed)) for seed in seeds]
+def stepped(start: Weights, steps: int, seed: int) -> Any:
+    return rebuilt(start.at(path(start, seed, steps)[-1]), transitions(seed))
 
 
 def as_torch_starts(first: Weights) -> Weights:
@@ -200,26 +195,20 @@ def figure(rollouts: dict[str, list[Rollouts]], names: list[str], folder: Path) 
 def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--updates", type=int, default=30_000, help="of meta-training; a multiple of 100")
-    parser.add_argument("--pooled-updates", type=int, default=30_000, help="of the ablation")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     seeds = range(1, args.seeds + 1)
-    meta = Recorded(updates=args.updates, folder=args.out / "fast-meta-ici").checkpoints()
-    pooled = Recorded(updates=args.pooled_updates, inner_steps=0, folder=args.out / "pooled").checkpoints()
     plants = {"full data": [full_data(seed, args.out) for seed in seeds]}
-    plants |= adapted("Fast Meta-ICI, as printed", meta, on_target(meta), seeds)
-    plants |= adapted("Fast Meta-ICI, chosen on 3 draws", meta, on_target(meta, 3), seeds)
-    plants |= adapted("Fast Meta-ICI, chosen on sources", meta, on_sources(meta), seeds)
-    plants["Fast Meta-ICI, L-BFGS"] = converged(meta[on_sources(meta)[0]], seeds)
-    plants |= adapted("pooled", pooled, on_target(pooled), seeds)
-    plants["pooled, L-BFGS"] = converged(pooled[on_sources(pooled)[0]], seeds)
-    plants |= adapted("scratch", {0: scratch()}, on_target({0: scratch()}), seeds)
+    for name, folder in {"our start": "fast-meta-ici", "torch's start": "fast-meta-ici-torch"}.items():
+        learner = Recorded(updates=args.updates, torch_start=name != "our start", folder=args.out / folder)
+        plants |= recipes(name, learner.checkpoints(), seeds)
+    plants["scratch"] = [stepped(scratch(), on_target(scratch()).argmin(), seed) for seed in seeds]
     plants["default method"] = [prior("Pendulum", seed - 1, args.priors).adapt(transitions(seed)) for seed in seeds]
     ranges = {"zeta": (0.05, 0.3), "omega": (0.5, 4.5)}
     plants["true equations"] = [true_equations("Pendulum", transitions(seed), **ranges) for seed in seeds]
     rollouts = {name: [pendulum_rollouts(plant) for plant in group] for name, group in plants.items()}
     tables(rollouts, args.out)
-    figure(rollouts, ["Fast Meta-ICI, as printed", "Fast Meta-ICI, L-BFGS", "full data", "default method"], args.out)
+    figure(rollouts, ["our start, as printed", "our start, L-BFGS", "full data", "default method"], args.out)
 
 
 if __name__ == "__main__":
