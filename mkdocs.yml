@@ -41,6 +41,7 @@ nav:
   - Tutorials:
       - Retune a loop: docs/tutorials/retune.md
       - Learn a fleet: docs/tutorials/fleet.md
+      - Train a policy: docs/tutorials/policy.md
   - Guide:
       - docs/data.md
       - docs/logs.md

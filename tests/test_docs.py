@@ -67,7 +67,13 @@ def gains_from_the_prior(page, printed):
     assert adapted < min(0.15, alone)
 
 
+def stands_in_for_the_real_env(page, printed):
+    real, learned = (page.run(env, 1)[1][:20] for env in page.envs.values())
+    assert learned == pytest.approx(real, abs=0.1)
+
+
 CLAIMS = {
+    "policy.md": stands_in_for_the_real_env,
     "retune.md": retunes_the_oven,
     "fleet.md": gains_from_the_prior,
     "README.md": swings_as_the_true_pendulum,
@@ -83,6 +89,10 @@ CLAIMS = {
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(closedloop_envs, "sample_tasks", partial(few, closedloop_envs.sample_tasks))
+    if "PPO" in page.read_text("utf-8"):
+        from stable_baselines3 import PPO
+
+        monkeypatch.setattr(PPO, "learn", lambda policy, steps, learn=PPO.learn: learn(policy, min(steps, 2000)))
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # So that a page's own classes pickle.
     known, names = set(gym.registry), vars(sys.modules["page"])
     try:
