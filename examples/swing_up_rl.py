@@ -54,11 +54,11 @@ class Decisions(VecEnvWrapper):
 
 
 def train(envs: VecEnv, decisions: int, seed: int) -> PPO:
-    """Explore for the first half, and sharpen the policy in the second."""
+    """Explore for the first half, and sharpen the policy in the second, as the learning rate falls to zero."""
     settings = {"n_steps": 25, "batch_size": 400, "n_epochs": 8, "learning_rate": 2e-3, "gamma": 0.98}
     agent = PPO("MlpPolicy", Decisions(envs), ent_coef=0.02, seed=seed, device="cpu", **settings)
     agent.learn(decisions // 2)
-    agent.ent_coef = 0.0
+    agent.ent_coef, agent.lr_schedule = 0.0, lambda left: 4e-3 * max(left, 0)
     return agent.learn(decisions // 2, reset_num_timesteps=False)
 
 

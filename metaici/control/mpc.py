@@ -34,7 +34,7 @@ from metaici.control.plants import batched
 from metaici.control.sampling import SamplingPlanner
 from metaici.models.choice import LARGE
 from metaici.models.model import Model
-from metaici.operators.network import Network
+from metaici.operators.network import Network, trusted_range
 from metaici.systems.disturbance import Disturbed
 from metaici.systems.equilibria import least_squares
 from metaici.systems.kalman import Estimate, KalmanFilter
@@ -52,15 +52,16 @@ class _Knowledge(NamedTuple):
     y_range: np.ndarray
     u_range: np.ndarray
     y_usual: np.ndarray
-    is_network: bool = False
+    trusted: np.ndarray | None = None  # (2, ny), of a `Network`
 
     @classmethod
     def of_model(cls, model: Model) -> "_Knowledge":
         require_model(model, "MPC")
         own = driven(model)
         profile, estimator = own.profile, with_queue(own)
-        estimator, network = replace(estimator, plant=batched([estimator.plant])), isinstance(model.operator, Network)
-        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean, network)
+        trusted = trusted_range(model.weights.constants) if isinstance(model.operator, Network) else None
+        estimator = replace(estimator, plant=batched([estimator.plant]))
+        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean, trusted)
 
     @classmethod
     def of_equations(cls, plant: System, y_range: np.ndarray, u_range: np.ndarray, noise: Any) -> "_Knowledge":
@@ -126,17 +127,18 @@ class MPC:
     cost: a smooth NumPy function of (..., ny), (..., nu) and (..., ny) arrays that returns (...). The default is
         |(y - setpoint) / y_half|^2 over the tracked outputs.
     reward, terminated: in place of `cost`, functions of (y, u, next y). A plan earns nothing once it has terminated.
-    planner: "ilqr", or "sampling", which needs no derivatives. That is the default with `terminated`, and for a
-        `Network` of 8 outputs or more under a reward.
+    planner: "ilqr", or "sampling", which needs no derivatives. That is the default with `terminated`, and for
+        8 outputs or more under a reward.
     horizon: the steps planned; by default 100, or 60 for a `Network` under a reward, or 30 when sampling.
     limits: (low, high) of u; by default the range of the data. They and `rate_limit` are never broken.
     rate_limit: the largest change of u from one step to the next.
     reserve: the share of the limits that a plan leaves unused after its first step, for feedback to make up for
         the model's errors. The best plan without it may only just succeed.
     move_weight: by default 0.1 with the default cost, and 0 with your own.
-    output_limits: (low, high) of y, with None or infinity for no limit. They are soft.
+    output_limits: (low, high) of y, with None or infinity for no limit. They are soft. Under a reward, a `Network`
+        of 8 outputs or more is by default kept to about the range of its data and its sources'.
     disturbance_steps: about how many steps it takes to learn a constant disturbance. None learns none, which
-        is the default for a `Network` under a reward. Otherwise it is 15.
+        is the default under a reward for a `Network` or 8 outputs or more. Otherwise it is 15.
     iterations: the most refinements of the plan in one step; by default 6, and 2 when sampling.
     samples: how many random plans are tried at each of the first 3 steps, and at every 20th; 0 only refines. When
         sampling, they are tried in every iteration.
@@ -173,7 +175,7 @@ class MPC:
         if (reward is not None or terminated is not None) and (cost is not None or reward is None):
             raise ValueError("Pass cost, or else reward with any terminated.")
         self._objective = None if reward is None else objective(reward, terminated, known.y_range, known.u_range)
-        is_robot = known.is_network and reward is not None
+        is_robot = reward is not None and (known.trusted is not None or ny >= LARGE)
         usual = "sampling" if (is_robot and ny >= LARGE) or terminated is not None else "ilqr"
         self._sampling = (choice("planner", planner, None, "ilqr", "sampling") or usual) == "sampling"
         if terminated is not None and not self._sampling:
@@ -193,6 +195,10 @@ class MPC:
         self._reserve = reserve
         move_weight = 0.1 * (cost is None and reward is None) if move_weight is None else move_weight
         self._move = per_channel("move_weight", move_weight, nu, zero=True) / self._u_half**2
+        if (
+            output_limits is None and is_robot and ny >= LARGE
+        ):  # A plan would go where the model has seen no joint's stop.
+            output_limits = known.trusted
         self._output_limits = None if output_limits is None else channel_limits("output_limits", output_limits, ny)
         self._output_weight = positive("output_weight", output_weight)
         self._scale = np.concatenate([known.estimator.state_scale, self._u_half])

@@ -15,6 +15,7 @@ from metaici.control.checks import per_channel
 from metaici.control.like import OfStep, bounds_of, duplicate, objective
 from metaici.control.plants import batched
 from metaici.models.model import Model
+from metaici.operators.network import Network, trusted_range
 
 
 class StandIn(gym.Env[np.ndarray, np.ndarray]):
@@ -70,6 +71,8 @@ class Runs:
         self.structures = [own.plant for _, own in env.model.structures()] if env.posterior else []
         self.y_box, self.u_box = bounds_of(env.observation_space), bounds_of(env.action_space)
         self.y, self.u = np.tile(env.model.profile.y_mean, (rows, 1)), np.zeros((rows, env.model.nu))
+        is_network = isinstance(self.model.operator, Network)
+        self.known = trusted_range(self.model.weights.constants) if is_network else self.model.profile.y_range
         self.x: np.ndarray | None = None
         self.steps, self.diverged = np.zeros(rows, int), np.zeros(rows, bool)
 
@@ -107,7 +110,7 @@ class Runs:
 
     def observe(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """New arrays of the observations and the info."""
-        space, (low, high) = self.env.observation_space, self.model.profile.y_range
+        space, (low, high) = self.env.observation_space, self.known
         y = self.y + self.env.noise * rng.standard_normal(self.y.shape) if self.env.noise.any() else self.y
         beyond = self.diverged | ((self.y < low) | (self.y > high)).any(axis=1)
         info = {"u": self.u.copy(), "state": np.array(self.x), "diverged": self.diverged.copy(), "out_of_range": beyond}

@@ -19,6 +19,8 @@ from metaici.systems.certificate import Claim
 
 # The layers see (y, u) up to this share of the data's range beyond it, and are flat from there on.
 MARGIN = 0.25
+# It is trusted up to this share beyond it.
+TRUSTED = 0.05
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,14 @@ class Network(Operator):
 def reach(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """(2, channels): where the layers turn flat, for data between `low` and `high`."""
     return np.stack([low - MARGIN * (high - low), high + MARGIN * (high - low)])
+
+
+def trusted_range(constants: Arrays) -> np.ndarray:
+    """(2, ny): about where all of a network's data lay, its sources' too. Angles and fixed outputs have no limit."""
+    edges = constants["reach"][:, : len(constants["period"])]
+    inward = np.outer([1, -1], np.ptp(edges, axis=0)) * (MARGIN - TRUSTED) / (1 + 2 * MARGIN)
+    free = (constants["period"] > 0) | constants["same_circle"].any(axis=0) | (constants["step_scale"] == 0)
+    return np.where(free, [[-np.inf], [np.inf]], edges + inward)
 
 
 def continuous(y: np.ndarray, wrap: np.ndarray) -> np.ndarray:

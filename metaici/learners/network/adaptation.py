@@ -17,8 +17,9 @@ CONTEXT_STEPS, FORECASTS = 2000, 200
 # The filter runs through stretches of this many rows side by side, each after a run-in.
 STRETCH, RUN_IN = 25, 25
 ITERATIONS, FOLDS = 8, 5
-# What may be left of the prior precision of H, if these data are predicted better for it.
-LOOSENINGS = 10.0 ** -np.arange(0, 3.1, 0.5)
+# What may be left of the prior precision of H, if these data are predicted better for it. The first leaves H as it
+# is, since it was trained on longer forecasts than this regression sees.
+LOOSENINGS = 10.0 ** np.array([6, 0, -0.5, -1, -1.5, -2, -2.5, -3])
 
 
 def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) -> Weights:
@@ -129,5 +130,6 @@ def _head(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
             change = np.linalg.solve(loosening * prior + gram - own.T @ own, moment - own.T @ wanted)
             costs[i] += np.sum((wanted - own @ change) ** 2 / variance)
     # The tightest prior that is about as good as any.
-    precision = LOOSENINGS[np.argmax(costs <= 1.02 * costs.min())] * prior + gram
-    return weights.params["head"] + (np.linalg.solve(precision, moment) / np.where(step > 0, step, np.inf)).T, precision
+    loosening = LOOSENINGS[np.argmax(costs <= 1.02 * costs.min())]
+    change = np.linalg.solve(loosening * prior + gram, moment) / np.where(step > 0, step, np.inf)
+    return weights.params["head"] + change.T, min(loosening, 1) * prior + gram
