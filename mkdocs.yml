@@ -52,6 +52,7 @@ nav:
       - docs/models.md
       - docs/trust.md
       - docs/control.md
+      - docs/robots.md
       - docs/tuning.md
       - docs/reduced.md
   - Results:

@@ -30,6 +30,9 @@ class Policy:
             action = [self.policy(row) for row in rows]
         return xc, r + np.array(action, dtype=float).reshape(*y.shape[:-1], -1)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Policy":
+        return self  # A trained policy holds tensors with a graph, which cannot be copied.
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Policy) and (self.policy is other.policy or self.policy == other.policy)
 

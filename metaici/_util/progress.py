@@ -33,12 +33,12 @@ SILENT = Progress()
 
 @contextmanager
 def progress_bar(title: str, show: bool) -> Iterator[Progress]:
-    """A bar on standard error, shown after the first second."""
+    """A bar on standard error, shown after the first second. The time left is from the mean pace so far."""
     if not show:
         yield SILENT
         return
-    layout = "{l_bar}{bar}| {elapsed}{postfix}"
-    with tqdm(desc=title, total=1.0, delay=1.0, mininterval=0.5, miniters=0, bar_format=layout) as bar:
+    layout = "{l_bar}{bar}| {elapsed}, about {remaining} left{postfix}"
+    with tqdm(desc=title, total=1.0, delay=1.0, mininterval=0.5, miniters=0, smoothing=0, bar_format=layout) as bar:
         progress = Progress(bar)
         yield progress
         progress.report(1.0, "done")

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from metaici._util.differences import variation
-from metaici._util.errors import FitError, FitWarning
+from metaici._util.errors import FitWarning
 from metaici.data.checks import in_fixed_order, stack
 from metaici.data.episode import Episode
-from metaici.data.excerpts import excerpt
 from metaici.models.evaluation import forecasts
 from metaici.models.prior import Prior
 from metaici.operators.angles import find_circles, find_wraps
@@ -21,22 +21,38 @@ FEWEST_STEPS = 400
 # A plant is nonlinear if random features take this share off a linear model's error on held-out steps,
 NONLINEAR = 0.02
 # or if contacts leave that error with a mean size under this share of its rms. Gaussian noise has 0.8.
-SPIKY = 0.65
-FEATURES, ROWS = 200, 12_000
+SPIKY = 0.72
+FEATURES, ROWS, SPAN = 200, 12_000, 6
 # A small family gets a network if `forecast_error` on so many sources is this large, and the network's clearly less.
 JUDGES, LARGE_ERROR, CLEARLY = 3, 0.1, 0.7
 
 
 def needs_network(tasks: Sequence[list[Episode]]) -> bool:
-    """Whether the plant is large and nonlinear, or has angles beside as many other outputs, to be their rates."""
+    """Whether the plant is large and nonlinear, or has angles beside as many other outputs, to be their rates.
+
+    A network has no hidden states. So one large plant, which `StateSpace` can fit in a while, must also show rates.
+    """
     episodes = [episode for task in tasks for episode in task]
     ny, steps = episodes[0].ny, sum(episode.steps for episode in episodes)
-    if ny >= LARGE and 4 * steps >= FEWEST_STEPS and is_nonlinear(tasks):
+    if ny >= LARGE and 4 * steps >= FEWEST_STEPS and (len(tasks) > 1 or has_rates(episodes)) and is_nonlinear(tasks):
         return True
     if ny < 2 or steps < FEWEST_STEPS:
         return False
     groups = [*find_circles(episodes), *([i] for i in find_wraps(episodes))]
     return bool(groups) and ny >= len(groups) + sum(map(len, groups))
+
+
+def has_rates(episodes: list[Episode]) -> bool:
+    """Whether two outputs or more each move, over a few steps, in proportion to the integral of some output."""
+    span = min(SPAN, max(episode.steps for episode in episodes))
+    runs = np.concatenate(
+        [sliding_window_view(e.y_filled, span + 1, axis=0)[::span] for e in episodes if e.steps >= span]
+    )
+    moves, sums = (
+        (a - a.mean(axis=0)) / variation(a)
+        for a in (runs[..., -1] - runs[..., 0], (runs[..., 1:] + runs[..., :-1]).sum(-1))
+    )
+    return int(np.sum((moves.T @ sums).max(axis=1) > 0.9 * len(runs))) >= 2
 
 
 def may_need_network(tasks: Sequence[list[Episode]]) -> bool:
@@ -52,12 +68,12 @@ def held_out(task: list[Episode]) -> tuple[list[Episode], Episode]:
 
 
 def forecast_error(prior: Prior, task: list[Episode], test: Episode) -> float:
-    """Of the adapted model over 10 steps in closed loop, as a share of each output's spread in the task."""
+    """Of the model adapted to one episode, over 10 steps in closed loop, as a share of each output's spread."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
         try:
-            model = prior.adapt(excerpt(task, 2000), progress=False)
-        except FitError:
+            model = prior.adapt(max(task, key=len)[:2000], progress=False)
+        except ValueError:  # It diverges, or this one episode shows too little.
             return np.inf
     logged, predicted = map(np.concatenate, zip(*forecasts(model, test[:2000], 10, 10), strict=True))
     error = np.sqrt(np.mean(np.where(np.isnan(logged), 0.0, predicted - logged) ** 2, axis=0))

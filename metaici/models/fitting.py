@@ -12,7 +12,7 @@ import numpy as np
 
 from closedloop_envs.checks import count
 from metaici._util.devices import require_device
-from metaici._util.errors import FitWarning
+from metaici._util.errors import FitError, FitWarning
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import progress_bar
 from metaici.data.checks import Signature, as_episodes, as_task
@@ -131,9 +131,12 @@ def meta_fit(
 
     if is_open and needs_network(overview):
         return learn(Network(), Minibatch(), own, checkpoint)
-    prior = learn(operator, learner, own, checkpoint)
     if not (is_open and may_need_network(overview)):
-        return prior
+        return learn(operator, learner, own, checkpoint)
+    try:
+        prior = learn(operator, learner, own, checkpoint)
+    except FitError:
+        return learn(Network(), Minibatch(), own, None)
     parts = [held_out(task) for task in own]
     judges = [part for i, part in zip(ranks.share, parts, strict=True) if i < JUDGES]
 

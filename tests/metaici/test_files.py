@@ -4,7 +4,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from plants import PI, FirstOrder, Lag, Proportional, oven_episode, process_log, record, white
+from plants import PI, FirstOrder, Lag, Proportional, gym_pendulum, oven_episode, process_log, record, swings, white
 
 import metaici
 from closedloop_envs import ClosedLoop, PlantEnv, Task
@@ -109,3 +109,12 @@ def test_a_prior_and_a_model_of_format_version_3_open():
     assert model.simulate(u, history=loaded)[[0, 30], 0] == pytest.approx([49.72801338, 50.11917223])
     assert [share for share, _ in model.structures()] == pytest.approx([0.558, 0.215, 0.195, 0.032], abs=1e-3)
     assert list(prior.weights.learned["dead_times"]) == [4, 9, 16, 22]
+
+
+def test_a_network_and_its_prior_of_format_version_3_open():
+    prior, model = (metaici.load(KEPT / f"v3-network-{kind}.safetensors") for kind in ("prior", "model"))
+    assert model.operator.circles == ((0, 1),)
+    assert model.simulate([1, 2], y0=[-1, 0, 0])[2] == pytest.approx([-0.9996717, -0.02562226, 0.39881075])
+    episodes = swings(gym_pendulum(length=0.9), 2)
+    assert prior.adapt(episodes[0]).evaluate(episodes[1]).fit_with_load.min() > 85
+    assert model.update(episodes).sample(2)[0].has_posterior

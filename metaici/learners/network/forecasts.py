@@ -29,10 +29,10 @@ class Rows(NamedTuple):
     left: Array  # how many steps of its episode follow
 
     @classmethod
-    def of(cls, episodes: list[Episode], constants: Arrays, states: int = 0) -> "Rows":
-        """With room for controllers of at least this many states."""
+    def of(cls, episodes: list[Episode], constants: Arrays) -> "Rows":
+        """For a `Network` with these constants."""
         table, scale = Table.of(episodes), constants["scale"][: episodes[0].ny]
-        states = max(states, *(episode.replayed.xc.shape[1] for episode in episodes))
+        states = max(episode.replayed.xc.shape[1] for episode in episodes)
         y = np.concatenate([continuous(episode.y_filled, constants["wrap"]) for episode in episodes])
         law = np.concatenate([_slopes(episode, scale, states) for episode in episodes])
         return cls(y, table.seen.astype(float), table.u, law, np.repeat(table.steps, table.steps + 1) - table.age)

@@ -1,6 +1,5 @@
 """Training the shared layers and every source's context together, on minibatches."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -64,16 +63,14 @@ class Training:
         if saved := self.job.checkpoint.load():
             self._restore(saved)
         single = int(SINGLE * updates)
-        work = np.cumsum(np.where(np.arange(updates) < single, 1.0, LONGER))
-        resumed, began = self.done, time.monotonic()
+        work = np.cumsum(np.where(np.arange(updates) < single, 1.0, LONGER) * (np.arange(updates) >= self.done))
         while (done := self.done) < updates:
             runs, steps = (batch, 1) if done < single else (max(batch // 4, 1), horizon)
             self._update(runs, steps, rate * min((done + 1) / 30, 1, (1 - done / updates) / 0.8))
             self.done += 1
             if self.done % 20 == 0 or self.done == updates:
                 self.job.checkpoint.save(self._state, now=self.done == updates)
-                left = (time.monotonic() - began) * (work[-1] - work[done]) / (work[done] - work[resumed] + 1)
-                self.job.progress.report(work[done] / work[-1], f"network, about {left:.0f} s left")
+                self.job.progress.report(work[done] / work[-1], "network")
         with torch.no_grad():
             return self._summary(horizon)
 

@@ -23,3 +23,10 @@ def test_it_reports_its_result_and_saves_a_picture(tmp_path, monkeypatch, capsys
     runpy.run_path(str((ROOT / "examples" / name).with_suffix(".py")), run_name="__main__")
     assert low <= float(re.search(pattern, capsys.readouterr().out)[1]) <= high
     assert (tmp_path / name).stat().st_size > 5000
+
+
+@pytest.mark.filterwarnings("ignore::metaici.FitWarning")
+def test_the_cycle_predicts_the_runs_of_its_policy(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["learning_cycle", "--short"])
+    runpy.run_path(str(ROOT / "examples" / "learning_cycle.py"), run_name="__main__")
+    assert float(re.search(r"Cycle 2: .* FIT there (\S+)", capsys.readouterr().out)[1]) > 70

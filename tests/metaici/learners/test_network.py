@@ -25,11 +25,11 @@ def error(model, episodes):
     return np.sqrt(np.mean((model.simulate(u, y0=y0)[:, -1, -1] - y[:, -1]) ** 2))
 
 
-def rotor(seed, steps=300):
+def rotor(seed, steps=300, torque=(-2, 6)):
     """(angle in degrees, rate) of a pendulum that is driven over the top, in open loop."""
-    u, y = np.repeat(np.random.default_rng(seed).uniform(-2, 6, steps // 10), 10), [np.zeros(2)]
-    for torque in u:
-        rate = y[-1][1] + 0.1 * (torque - 3 * np.sin(y[-1][0]) - 0.5 * y[-1][1])
+    u, y = np.repeat(np.random.default_rng(seed).uniform(*torque, steps // 10), 10), [np.zeros(2)]
+    for push in u:
+        rate = y[-1][1] + 0.1 * (push - 3 * np.sin(y[-1][0]) - 0.5 * y[-1][1])
         y.append(np.array([y[-1][0] + 0.1 * rate, rate]))
     return metaici.Episode(np.array(y) * [180 / np.pi, 1], u, dt=0.1)
 
@@ -95,12 +95,24 @@ def test_the_default_takes_a_network_only_for_angles_and_large_nonlinear_plants(
         u, a, y = rng.normal(size=(1500, 8)), rng.normal(0, 0.2, (8, 8)), [np.zeros(8)]
         for push, load in zip(u, rng.normal(0, 0.02, u.shape).cumsum(axis=0), strict=True):
             y.append(a @ f(y[-1]) + push + load)
-        return [[metaici.Episode(y + rng.normal(0, 0.05, (1501, 8)), u, dt=1)]]
+        episode = metaici.Episode(y + rng.normal(0, 0.05, (1501, 8)), u, dt=1)
+        return [[episode[:750]], [episode[750:]]]
 
     assert needs_network(large(np.abs))
     assert needs_network([swings(gym_pendulum(), 4)])
+    assert not needs_network(large(np.abs)[:1])  # It shows no rates.
     assert not needs_network(large(lambda y: y))
     assert not needs_network([metaici.collect(gym.make("Pendulum-ClosedLoop-v0"), 16)])
+
+
+def test_a_small_family_gets_a_network_where_the_small_model_leaves_much(monkeypatch):
+    """The two stand-ins are quick: a linear plant for the small model, and a brief run for the network."""
+    monkeypatch.setattr("metaici.models.fitting.StateSpace", lambda: metaici.StateSpace(2, 0, 0, "euler"))
+    monkeypatch.setattr(Training, "run", lambda self, *_, run=Training.run: run(self, 200, 64, 2, 0.02))
+    swinging = [rotor(seed) for seed in range(4)]
+    assert isinstance(metaici.meta_fit([swinging[:2], swinging[2:]]).operator, Network)
+    gentle = [rotor(seed, torque=(-0.3, 0.3)) for seed in range(4)]
+    assert not isinstance(metaici.meta_fit([gentle[:2], gentle[2:]]).operator, Network)
 
 
 def test_it_is_saved_exported_and_honest(network_prior, network, tmp_path):
