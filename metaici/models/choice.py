@@ -12,7 +12,7 @@ from metaici.data.checks import in_fixed_order, stack
 from metaici.data.episode import Episode
 from metaici.models.evaluation import forecasts
 from metaici.models.prior import Prior
-from metaici.operators.angles import find_circles, find_wraps
+from metaici.operators.angles import find_circles, find_turns, find_wraps
 
 # From this many outputs on, the search for a nonlinear `StateSpace` takes minutes.
 LARGE = 8
@@ -57,7 +57,9 @@ def has_rates(episodes: list[Episode]) -> bool:
 
 def may_need_network(tasks: Sequence[list[Episode]]) -> bool:
     """Whether a small family could be one for a network: y has room for a rate, and there are data to compare on."""
-    return tasks[0][0].ny > 1 and all(max(e.steps for e in task) >= 100 for task in tasks) and is_nonlinear(tasks)
+    if tasks[0][0].ny < 2 or any(max(episode.steps for episode in task) < 100 for task in tasks):
+        return False
+    return is_nonlinear(tasks) or bool(find_turns([episode for task in tasks for episode in task]))
 
 
 def held_out(task: list[Episode]) -> tuple[list[Episode], Episode]:
