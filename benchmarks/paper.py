@@ -33,7 +33,8 @@ def kept(path: Path, train: Callable[[Path], Any], **own: Any) -> Any:
 
 def rebuilt(weights: Weights, data: list[metaici.Episode]) -> System:
     """The plant inside a loop that was learned from these data. Unlike a `Model`, it exists even if it diverges."""
-    return plant_of(weights, weights.system, data[0].controller, data[0].setpoint[0])
+    loop = weights.operator.compile(weights.params, weights.constants)  # Not traced: most are run only once.
+    return plant_of(weights, loop, data[0].controller, data[0].setpoint[0])
 
 
 def true_equations(family: str, data: list[metaici.Episode], **ranges: tuple[float, float]) -> System:
