@@ -1,13 +1,14 @@
 """Which operator the default takes: `StateSpace`, unless the data ask for a `Network`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from metaici._util.differences import variation
-from metaici._util.errors import FitWarning
+from metaici._util.errors import FitError, FitWarning
+from metaici._util.process_group import ProcessGroup
 from metaici.data.checks import in_fixed_order, stack
 from metaici.data.episode import Episode
 from metaici.models.evaluation import forecasts
@@ -23,7 +24,7 @@ NONLINEAR = 0.02
 # or if contacts leave that error with a mean size under this share of its rms. Gaussian noise has 0.8.
 SPIKY = 0.72
 FEATURES, ROWS, SPAN = 200, 12_000, 6
-# A small family gets a network if `forecast_error` on so many sources is this large, and the network's clearly less.
+# A small family gets a network if its error on so many sources is this large, and the network's clearly less.
 JUDGES, LARGE_ERROR, CLEARLY = 3, 0.1, 0.7
 
 
@@ -62,24 +63,54 @@ def may_need_network(tasks: Sequence[list[Episode]]) -> bool:
     return is_nonlinear(tasks) or bool(find_turns([episode for task in tasks for episode in task]))
 
 
-def held_out(task: list[Episode]) -> tuple[list[Episode], Episode]:
+def small_or_network(
+    small: Callable[[], Prior],
+    network: Callable[[list[list[Episode]]], Prior],
+    tasks: list[list[Episode]],
+    ranks: ProcessGroup,
+) -> Prior:
+    """The small prior, unless it leaves a large error besides the noise, and a network clearly less on unseen data."""
+    parts = [_held_out(task) for task in tasks]
+    judges = [part for i, part in zip(ranks.share, parts, strict=True) if i < JUDGES]
+
+    def errors(prior: Prior) -> np.ndarray:
+        return np.median(ranks.gather([_forecast_errors(prior, *part) for part in judges]), axis=0)
+
+    try:
+        prior = small()
+    except FitError:
+        if errors(rival := network([part[0] for part in parts]))[1] < LARGE_ERROR:
+            return rival
+        raise
+    error, structured = errors(prior)
+    if structured < LARGE_ERROR:
+        return prior
+    rival = network([part[0] for part in parts])
+    return rival if errors(rival)[0] < CLEARLY * error else prior
+
+
+def _held_out(task: list[Episode]) -> tuple[list[Episode], Episode]:
     """The task without the last quarter of its longest episode, and that quarter."""
     longest = max(in_fixed_order(task), key=len)
     cut = 3 * len(longest) // 4
     return [episode[:cut] if episode is longest else episode for episode in task], longest[cut:]
 
 
-def forecast_error(prior: Prior, task: list[Episode], test: Episode) -> float:
-    """Of the model adapted to one episode, over 10 steps in closed loop, as a share of each output's spread."""
+def _forecast_errors(prior: Prior, task: list[Episode], test: Episode) -> np.ndarray:
+    """Of the model adapted to one episode, over 10 steps in closed loop, as a share of each output's spread.
+
+    The first is the whole error, and the second is without its white part.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
         try:
-            model = prior.adapt(max(task, key=len)[:2000], progress=False)
+            model = prior.adapt(max(in_fixed_order(task), key=len)[:2000], progress=False)
         except ValueError:  # It diverges, or this one episode shows too little.
-            return np.inf
+            return np.full(2, np.inf)
     logged, predicted = map(np.concatenate, zip(*forecasts(model, test[:2000], 10, 10), strict=True))
-    error = np.sqrt(np.mean(np.where(np.isnan(logged), 0.0, predicted - logged) ** 2, axis=0))
-    return float(np.nan_to_num(np.mean(error / variation(stack(task, "y_filled"))), nan=np.inf))
+    miss = np.where(np.isnan(logged), 0.0, predicted - logged) / variation(stack(task, "y_filled"))
+    powers = np.array([np.mean(miss**2, axis=0), np.mean(miss[1:] * miss[:-1], axis=0).clip(0)])
+    return np.nan_to_num(np.sqrt(powers).mean(axis=1), nan=np.inf)
 
 
 def is_nonlinear(tasks: Sequence[list[Episode]]) -> bool:
@@ -93,6 +124,8 @@ def is_nonlinear(tasks: Sequence[list[Episode]]) -> bool:
     ]
     everything, ny, rng = np.concatenate(tables), tasks[0][0].ny, np.random.default_rng(0)
     n = everything.shape[1] - ny
+    if min(map(len, tables)) < max(100, 4 * n):  # Too few for a linear model of each.
+        tables = [everything]
     # Each feature sees a few signals, as most physics does.
     directions = rng.normal(size=(n, FEATURES)) * (rng.random((n, FEATURES)).argsort(axis=0) < 3)
     offsets, left, held_out = rng.normal(size=FEATURES), [], []

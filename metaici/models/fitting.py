@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from closedloop_envs.checks import count
 from metaici._util.devices import require_device
-from metaici._util.errors import FitError, FitWarning
+from metaici._util.errors import FitWarning
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import progress_bar
 from metaici.data.checks import Signature, as_episodes, as_task
@@ -25,15 +23,7 @@ from metaici.learners.contract import Job, Learner, in_order
 from metaici.learners.network.learner import Minibatch
 from metaici.learners.registry import built_in, is_built_in
 from metaici.models.acceptance import accept
-from metaici.models.choice import (
-    CLEARLY,
-    JUDGES,
-    LARGE_ERROR,
-    forecast_error,
-    held_out,
-    may_need_network,
-    needs_network,
-)
+from metaici.models.choice import may_need_network, needs_network, small_or_network
 from metaici.models.model import Model
 from metaici.models.prior import Prior
 from metaici.operators.contract import Operator
@@ -133,20 +123,12 @@ def meta_fit(
         return learn(Network(), Minibatch(), own, checkpoint)
     if not (is_open and may_need_network(overview)):
         return learn(operator, learner, own, checkpoint)
-    try:
-        prior = learn(operator, learner, own, checkpoint)
-    except FitError:
-        return learn(Network(), Minibatch(), own, None)
-    parts = [held_out(task) for task in own]
-    judges = [part for i, part in zip(ranks.share, parts, strict=True) if i < JUDGES]
-
-    def error(prior: Prior) -> float:
-        return float(np.median(ranks.gather([forecast_error(prior, *part) for part in judges])))
-
-    if (small := error(prior)) < LARGE_ERROR:
-        return prior
-    network = learn(Network(), Minibatch(), [part[0] for part in parts], None)
-    return network if error(network) < CLEARLY * small else prior
+    return small_or_network(
+        lambda: learn(operator, learner, own, checkpoint),
+        lambda tasks: learn(Network(), Minibatch(), tasks, None),
+        own,
+        ranks,
+    )
 
 
 def _overview(tasks: list[list[Episode]], ranks: ProcessGroup) -> list[list[Episode]]:
