@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md. Times are wall seconds, and are to be compared within one run.
+"""Start-up, peers, scale and ranks. Times are wall seconds, and are to be compared within one run.
 
 python -m benchmarks.speed [SECTION ...] --data FOLDER    (FOLDER holds emps/; needs the `benchmark` extra)
 """
