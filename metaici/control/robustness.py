@@ -59,7 +59,7 @@ class Uncertainty:
         states = len(model.profile.state_scale) - split_delay(model.plant)[1].max(initial=0) * model.nu
         if not isinstance(logged, BuiltinController):
             logged = None if draws else fallback
-        for point in points[:1] if getattr(model.operator, "features", None) == 0 else points:
+        for point in points[:1] if model.operator.linear else points:
             u = np.append(point.u, model.profile.u_mean[nu:])
             own = linear_plant(model, near=linear_plant(model)._replace(x=point.x[:states], u=u))
             y = model.plant.output(point.x)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from metaici._util.errors import FitError
 from metaici._util.progress import Progress
-from metaici.estimation.diagnostics import controllers_are_exact, hidden_feedback, residual_tests
+from metaici.estimation.diagnostics import controllers_are_exact, has_feedthrough, hidden_feedback, residual_tests
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import GaussianPrior, Single
@@ -45,23 +45,27 @@ class Selection(NamedTuple):
         return [fit, *(other for other in linears if other is not fit and advantage(other, fit) > -PLAUSIBLE)]
 
 
-def select(first: Weights, table: Table, seed: int, device: str, progress: Progress) -> Selection:
-    """The model of one task, from the operator's `first` weights."""
+def select(first: Weights, table: Table, seed: int, device: str, effort: float, progress: Progress) -> Selection:
+    """The model of one task, from the operator's `first` weights. `effort` bounds the forward selection."""
     if not isinstance(first.operator, StateSpace):
         return _select_criterion(first, table, device, progress)
     search, found = Search.of(first, table, seed, True), []
     if can_predict(table):
         with contextlib.suppress(*[FitError] * controllers_are_exact(table)):
-            found = search.try_orders(False, progress.part(0, 0.25))
+            found = search.try_orders(False, progress.part(0, 0.15))
+    if found:
+        predicted = choose(found)
+        if first.operator.feedthrough is None and has_feedthrough(predicted.fit):
+            first = replace(first, operator=replace(first.operator, feedthrough=True))
+            return select(first, table, seed, device, effort, progress.part(0.15, 1))
     simulated = None
-    if not found or _may_simulate_better((predicted := choose(found)).fit):
+    if not found or _may_simulate_better(predicted.fit):
         hints = sorted(search.linears, key=lambda fit: fit is not predicted.linear)
         other = Search.of(first, table, seed, False, tuple(fit.result for fit in hints))
         with contextlib.suppress(*[FitError] * bool(found)):
-            candidates = other.try_input_features(
-                other.try_orders(True, progress.part(0.25, 0.7)), progress.part(0.7, 0.8)
-            )
-            simulated = Selection(choose(candidates), other)
+            candidates = other.try_orders(True, progress.part(0.15, 0.3))
+            best = choose(other.try_input_features(candidates, progress.part(0.3, 0.35)))
+            simulated = Selection(other.try_terms(best, effort, progress.part(0.35, 0.9)), other)
         if simulated and not found:
             return simulated
         if (
@@ -70,7 +74,7 @@ def select(first: Weights, table: Table, seed: int, device: str, progress: Progr
             and simulation_wins(simulated.choice.fit, predicted.fit)
         ):
             return simulated
-    if (layered := search.try_layers(found, progress.part(0.8, 1))) is not found:
+    if (layered := search.try_layers(found, progress.part(0.9, 1))) is not found:
         predicted = choose(layered)
     return (
         simulated
@@ -108,10 +112,10 @@ def _may_simulate_better(predicted: Fit) -> bool:
         return False
     if predicted.diverged or min(residual_tests(predicted)) < LEVEL or (rival := _simulation_of(predicted)).diverged:
         return True
-    better = rival.minimise(4, 1e-2)
-    return advantage(better, rival, old_is_free=True) > 0 or (
-        independent_samples(better) > MANY and not is_white(better)
-    )
+    better, episodes = rival.minimise(4, 1e-2), predicted.problems[0].table.episodes
+    # With no controller to fight it, a misfit is as slow as a load. Only a larger model can tell them apart.
+    telling = independent_samples(better) > MANY or all(episode.controller is None for episode in episodes)
+    return advantage(better, rival, old_is_free=True) > 0 or (telling and not is_white(better))
 
 
 def _simulation_of(predicted: Fit) -> Fit[Single]:

@@ -52,29 +52,45 @@ def controllers_are_exact(table: Table) -> bool:
 
 
 def hidden_feedback(fit: Fit) -> bool:
-    """Whether, in episodes without a controller, u acts against the innovations of a prediction-error fit.
+    """Whether, in episodes without a controller, u acts against the innovations of a prediction-error fit."""
+    return bool(np.any(_coupling(fit, 1) < -3.5))
 
-    The sign tells a controller from an output that answers within its own row.
+
+def has_feedthrough(fit: Fit) -> bool:
+    """Whether, in data with no sign of a controller, the innovations of a prediction-error fit go with u's own row.
+
+    Under feedback they do too, but against the plant's gain. That must hold at length, past any inverse response.
+    """
+    if fit.diverged or any(e.controller is not None or e.referenced for e in fit.problems[0].table.episodes):
+        return False
+    scores = np.array([_coupling(fit, horizon) for horizon in (1, 10)])
+    return bool(scores.min(initial=0) > -3.5 and scores.min(axis=0).max(initial=0) > 6)
+
+
+def _coupling(fit: Fit, horizon: float) -> np.ndarray:
+    """For each input, in standard deviations, how far what is new in it goes with the innovations of the same row.
+
+    It is positive if the input would move y that way, within `horizon` units of the plant's own time.
     """
     (problem,), plant, errors = fit.problems, fit.weights[0].core, innovations(fit)
-    table, lags = problem.table, 4
+    table = problem.table
+    # With few lags, a smooth u is not all foreseen, and its sensor's noise would pass for feedback.
+    lags = int(np.clip(np.median(table.steps) // 50, 4, 16))
     free = np.repeat([episode.controller is None for episode in table.episodes], table.steps + 1)
     rows = np.flatnonzero(free & (table.age >= lags) & np.append(table.age[2:] > 1, [False] * 2))
     if len(rows) < 10 * lags:
-        return False
-    # Which way each input moves each output, within the plant's own time scale.
+        return np.zeros(0)
     x = np.tile(fit.form.operator.first_states(plant, table.y.mean(axis=0)[None]), (1 + table.u.shape[1], 1))
     u = table.u.mean(axis=0) + 0.01 * variation(table.u) * np.eye(len(x), len(x) - 1, -1)
-    for _ in range(int(np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
+    for _ in range(int(horizon * np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
         x = plant.step(x, u)
     effect = (plant.output(x)[1:] - plant.output(x)[0]) / table.variation[: errors.shape[1]]
-    pushes = (errors @ effect.T)[:, : table.driven]
-    for push, signal in zip(pushes.T, table.u.T, strict=False):
+    scores = []
+    for push, signal in zip((errors @ effect.T).T[: table.driven], table.u.T, strict=False):
         past = np.column_stack([np.ones(len(rows)), *(signal[rows - lag] for lag in range(1, lags + 1))])
         # Over two rows, for a logger that writes u a row late.
         surprise = signal[rows] + signal[rows + 1]
         surprise = surprise - past @ np.linalg.lstsq(past, surprise)[0]
         products = push[rows] * np.clip(surprise, *np.quantile(surprise, [0.02, 0.98]))
-        if products.sum() < -3.5 * np.linalg.norm(products):
-            return True
-    return False
+        scores.append(products.sum() / (np.linalg.norm(products) + 1e-300))
+    return np.array(scores)

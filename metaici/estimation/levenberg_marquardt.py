@@ -51,6 +51,14 @@ class Point(Protocol):
         ...
 
 
+class Extensible(Point, Protocol):
+    """A point whose plants can change their structure."""
+
+    def extend(self, move: Callable[[np.ndarray], Weights]) -> tuple[Weights, Self]:
+        """The new form, and the point in it with the same plants. `move` is affine in the old parameters."""
+        ...
+
+
 P = TypeVar("P", bound=Point)
 
 
@@ -99,6 +107,7 @@ class Fit(Generic[P]):
 
     greatest_gain, least_gain: bounds on each channel's weight, for data too few to show their noise.
     ranks: `problems` are this rank's share. Costs and residuals are pooled, so all ranks decide alike.
+    steps: how many have led here.
     """
 
     form: Weights
@@ -108,6 +117,7 @@ class Fit(Generic[P]):
     ranks: ProcessGroup = field(default_factory=ProcessGroup)
     damping: float = 1e-4
     least_gain: np.ndarray | float = 0.0
+    steps: int = 0
 
     @cached_property
     def weights(self) -> list[Weights]:
@@ -262,4 +272,4 @@ class Fit(Generic[P]):
             problems.append(problem.move(normal.own_step(whole := np.append(move, own), share), own))
             promise += normal.gain(whole, share)
         promise = float(self.ranks.sum(promise)) + self.point.penalty - point.penalty
-        return replace(self, point=point, problems=problems, damping=damping), promise
+        return replace(self, point=point, problems=problems, damping=damping, steps=self.steps + 1), promise

@@ -52,6 +52,7 @@ class PredictionError(MultipleShooting):
         cls, weights: Weights, table: Table, noise: NoiseModel | tuple[float, bool], device: str = "cpu"
     ) -> "PredictionError":
         """From a noise model, or else from the predictor's slowest pole and whether there are loads."""
+        table = table.aligned(weights.operator.alignment)
         (ny, nu), dead_times = (table.y.shape[1], table.u.shape[1]), weights.operator.dead_times(table.u.shape[1])
         channels = noise[0] if isinstance(noise, NoiseModel) else Channels(nu, ny, ny * noise[1], min(table.driven, ny))
         batches = require_windows(_windows(table, LONGEST_WINDOW, dead_times, channels.loads), dead_times)

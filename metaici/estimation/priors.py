@@ -1,5 +1,6 @@
 """Gaussian priors on one plant's parameters, as points that Gauss-Newton can move."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -96,6 +97,9 @@ class Single:
 
     def freedom(self, normals: list[Normal]) -> float:
         return float(self.prior.determined(normals[0].matrix).sum())
+
+    def extend(self, move: Callable[[np.ndarray], Weights]) -> tuple[Weights, "Single"]:
+        return (form := move(self.theta)), Single.at(form)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 from metaici._util.errors import ADVICE, FitError
 from metaici._util.progress import Progress
 from metaici.estimation import arx, starts
+from metaici.estimation.forward import WORK, ForwardSelection
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
@@ -28,6 +29,7 @@ RK4_REACH = 1.2
 FEWEST_FOR_TANH = 32
 # A tanh layer may stand in for a state that lowers the log rms error by less than this.
 NEAR = 0.2
+HIGHEST_ORDER = 30
 # How many least-squares estimates of each order are refined.
 REFINED = 2
 
@@ -58,9 +60,49 @@ class Search:
     @classmethod
     def of(cls, first: Weights, table: Table, seed: int, predicted: bool, hints: tuple[Weights, ...] = ()) -> "Search":
         """For the `StateSpace` operator of `first`, in its scales."""
-        blank = replace(first.operator, features=0, delay=0, method="euler", input_features=False, rates=False)  # type: ignore[type-var]
-        form = Weights(blank, {}, first.constants, traced=first.traced)
-        return cls(cast(StateSpace, first.operator), form, table, seed, predicted, hints)
+        wanted = cast(StateSpace, first.operator)
+        blank = replace(wanted, features=0, delay=0, method="euler", input_features=False, rates=False, terms=())
+        form = Weights(replace(blank, **wanted.alignment._asdict()), {}, first.constants, traced=first.traced)
+        return cls(wanted, form, table.aligned(wanted.alignment), seed, predicted, hints)
+
+    def forward(self, effort: float) -> ForwardSelection | None:
+        """None if there is nothing to seek, or no effort to spend."""
+        if not effort or self.predicted or self.wanted.features is not None or len(self.table.y) < FEWEST_FOR_TANH:
+            return None
+        return ForwardSelection(self.wanted, self.longest_dead_time, self.seed, effort * WORK)
+
+    def try_terms(self, chosen: Choice, effort: float, progress: Progress) -> Choice:
+        """The best that forward selection makes of the chosen plant, and of linear ones that are nearly as good."""
+        if (forward := self.forward(effort)) is None or is_white(chosen.fit):
+            return chosen
+        least = self.wanted.dead_times(self.table.u.shape[1])
+        undelayed = [fit for fit in self.linears if (fit.problems[0].dead_times == least).all()]
+        # A predictor sees fast states that the distortion hides from a linear simulation.
+        hinted = [fit for fit in self.linears if self.hints and fit.problems[0].order == len(self.hints[0].params["A"])]
+        linears = dict.fromkeys([*hinted[:1], *([best_of(undelayed)] if undelayed else []), chosen.linear])
+        seeds = [Choice(self.plain(fit, self.methods(fit)[0]), fit) for fit in linears]
+        if mechanisms := [train(start_simulation(w, self.table), 25) for w in self.mechanisms()]:
+            seeds.append(Choice(best_of(mechanisms), chosen.linear))
+        near = [s for s in seeds if not s.fit.diverged and s.fit.residuals.size < chosen.linear.residuals.size + NEAR]
+        seeds = near + [chosen] * (not chosen.fit.form.operator.linear or not near)
+        grown = zip(forward.best([seed.fit for seed in seeds], progress), seeds, strict=False)
+        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)])
+
+    def mechanisms(self) -> list[Weights]:
+        """Linear plants in the `rates` form. A zero spoils those of that order, so one of half the order helps out."""
+        ny, h, found = self.table.y.shape[1], float(self.form.constants["h"]), []
+        if self.wanted.rates is not None or self.wanted.order not in (None, 2 * ny):
+            return []
+        for fit in self.linears:
+            if self.suits_rates(fit):
+                found.append(self.with_layer(fit, self.methods(fit)[0], 0, False, True))
+            elif fit.problems[0].order == ny:  # Its dead time may stand for the lag of an inertia.
+                least = self.wanted.dead_times(self.table.u.shape[1])
+                lag = h * (2 + (fit.problems[0].dead_times - least).min())
+                linear = starts.behind_lag(starts.linear_part(fit.weights[0]), 1 / lag)
+                settings = {"method": self.wanted.method or "rk4", "rates": True, "terms": self.wanted.terms or ()}
+                found.append(starts.with_linear_part(self.form, linear, **settings).with_dead_times(least))
+        return [weights.with_noise_model(None) for weights in found]
 
     def try_layers(self, found: list[Choice], progress: Progress) -> list[Choice]:
         """Those that `try_orders` found without tanh layers, and the best with one, and that with a state less."""
@@ -91,8 +133,7 @@ class Search:
         ny = self.table.y.shape[1]
         if self.wanted.order is not None or self.wanted.rates:
             return [self.wanted.order or 2 * ny]
-        depth = min(4 if ny == 1 else 3, max(1, self.table.steps.max() // 4))
-        return list(range(ny, min(depth * ny, ny + 8) + 1))
+        return list(range(ny, max(ny, min(HIGHEST_ORDER, ny * (self.table.steps.max() // 4))) + 1))
 
     @property
     def longest_dead_time(self) -> int:
@@ -145,10 +186,8 @@ class Search:
         fits = [self.start(estimate) for estimate in {id(estimate): estimate for estimate in picks}.values()]
         fits += [start_simulation(hint, self.table) for hint in hints]
         if lower is not None:
-            fast = min(3.0, 0.5 / float(self.form.constants["h"]))
-            fits += [
-                self.with_further_state(lower, pole) for pole in (-fast, -0.1)[: 1 if self.predicted or hints else 2]
-            ]
+            poles = [starts.fast_pole(self.form.constants), -0.1][: 1 if self.predicted or hints else 2]
+            fits += [self.with_further_state(lower, pole) for pole in poles]
         fits = [fit for fit in (train(fit, 5 if self.predicted else 25) for fit in fits) if not fit.diverged]
         if not fits:
             return []
@@ -207,9 +246,9 @@ class Search:
         found.__dict__.update(residuals=fit.residuals, freedom=fit.freedom)
         return found
 
-    def plain(self, linear: Fit[Single]) -> Fit[Single]:
-        """The linear plant under the step that was asked for."""
-        if self.wanted.method == "rk4" or self.wanted.rates:
+    def plain(self, linear: Fit[Single], method: str | None = None) -> Fit[Single]:
+        """The linear plant under this step, or else the one that was asked for; and with the terms that were."""
+        if (method or self.wanted.method) == "rk4" or self.wanted.rates or self.wanted.terms:
             return train(self.start_layer(linear, self.methods(linear)[0], 0, False, False), 25)
         return linear
 
@@ -260,6 +299,7 @@ class Search:
         if method == "rk4" and starts.fastest_pole(matrices, h) < 2 * RK4_REACH:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
+        settings["terms"] = self.wanted.terms or ()
         rates = rates and self.suits_rates(linear)
         matrices = starts.in_rates(matrices) if rates else matrices
         weights = starts.with_linear_part(linear.result, matrices, self.seed, rates=rates, **settings)

@@ -2,11 +2,11 @@
 
     -2 log evidence = n log(mean squared error) + 2 k log log n        (Hannan and Quinn's criterion)
 
-n counts independent samples, so slow errors weigh little. k counts the unknowns that the data determine, so a tanh
-layer pays only for the features that it uses.
+n counts independent samples, so slow errors weigh little. k counts the unknowns that the data determine, so a term
+pays only for the weights that it uses.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -64,6 +64,7 @@ def _shared_unknowns(fit: Fit) -> float:
         # extrapolates worse, so its weights on u count whether the data determine them or not.
         on_inputs = features * len(dead_times) * bool(getattr(operator, "input_features", False))
         unknowns = max(unknowns, features + 2 * fit.problems[0].order) + on_inputs
+    unknowns += len(getattr(operator, "terms", None) or ()) + bool(operator.alignment.latency)
     # In a simulation any misfit can pass for dead time, so there it is two choices: whether, and how long.
     return unknowns + np.count_nonzero(dead_times) * (1 if isinstance(fit.problems[0], PredictionError) else 2)
 
@@ -90,10 +91,10 @@ def with_best_decay(fit: Fit) -> Fit:
 
 
 class DeadTimeSearch:
-    """Fits of one structure to one task under dead times from 0 to `longest`."""
+    """Fits of one structure under dead times from 0 to `longest`, which all the tasks share."""
 
-    def __init__(self, fit: Fit, longest: int) -> None:
-        self.best, self.longest = fit, longest
+    def __init__(self, fit: Fit, longest: int, minimise: Callable[[Fit, int, float], Fit] = Fit.minimise) -> None:
+        self.best, self.longest, self.minimise = fit, longest, minimise
         self.tried = {tuple(fit.problems[0].dead_times): fit}
 
     def _at(self, near: Fit, channel: int, change: int) -> Fit | None:
@@ -103,9 +104,9 @@ class DeadTimeSearch:
         dead_times[channel] = np.clip(dead_times[channel] + change, 0, self.longest)
         if (key := tuple(dead_times)) not in self.tried:
             moved = near.recut(dead_times=dead_times).settle(near.weighting, 1)
-            moved = moved if moved.diverged else moved.minimise(2, moved.tolerance)
+            moved = moved if moved.diverged else self.minimise(moved, 2, moved.tolerance)
             promising = advantage(moved, self.best) > -4 * PLAUSIBLE
-            self.tried[key] = moved.minimise(6, moved.tolerance) if promising else moved
+            self.tried[key] = self.minimise(moved, 6, moved.tolerance) if promising else moved
         return None if self.tried[key] is near else self.tried[key]
 
     def climb(self, stride: int | None = None) -> Fit:

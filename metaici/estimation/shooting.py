@@ -16,6 +16,7 @@ import numpy as np
 
 from closedloop_envs.system import System
 from metaici._util.threads import spread
+from metaici.data.alignment import Alignment
 from metaici.estimation.residuals import LAGS, huber, moments
 from metaici.estimation.windows import Table, Windows
 from metaici.operators.weights import Weights
@@ -85,8 +86,8 @@ class MultipleShooting:
 
     @classmethod
     def of(cls, weights: Weights, table: Table, length: int, device: str = "cpu") -> "MultipleShooting":
-        """Windows that start at the logged y, under the operator's dead times."""
-        dead_times = weights.operator.dead_times(table.u.shape[1])
+        """Windows that start at the logged y, under the operator's alignment and dead times."""
+        table, dead_times = table.aligned(weights.operator.alignment), weights.operator.dead_times(table.u.shape[1])
         batches = require_windows(table.cut(length, dead_times), dead_times)
         y0 = table.y[first_rows(batches)]
         x0 = y0[:, :0] if table.as_loop else weights.operator.first_states(weights.core, y0)
@@ -111,6 +112,11 @@ class MultipleShooting:
             guess = weights.operator.first_states(weights.core, self.table.y[rows[lost]])
             starts[lost] = np.pad(guess, ((0, 0), (0, self.order - guess.shape[1])))
         return replace(self, length=length, dead_times=dead_times, batches=batches, starts=starts)
+
+    def aligned(self, alignment: Alignment) -> Self:
+        """The same windows of the log under another alignment."""
+        moved = replace(self, table=self.table.aligned(alignment))
+        return replace(moved, batches=moved._cut(self.length, self.dead_times))
 
     def transform(self, matrix: np.ndarray, shift: np.ndarray) -> Self:
         """For the same plant in the states `matrix` x + `shift`, of which there may be more."""

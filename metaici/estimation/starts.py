@@ -1,4 +1,4 @@
-"""Starting weights for `StateSpace` from those of another fit: a further state, other coordinates, a tanh layer."""
+"""Starting weights for `StateSpace` from those of another fit: a further state, other coordinates, further terms."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,16 +6,40 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from metaici.operators.contract import Arrays
 from metaici.operators.weights import Weights
 
 
 def with_linear_part(form: Weights, linear: np.ndarray, seed: int = 0, **settings: Any) -> Weights:
-    """`form` with the linear part [A B c], a fresh tanh layer and other operator settings."""
+    """`form` with the linear part [A B c], fresh nonlinear terms and other operator settings."""
     n = len(linear)
     operator: Any = replace(form.operator, order=n, **settings)  # type: ignore[type-var]
     params = {"A": linear[:, :n], "B": linear[:, n:-1], "c": linear[:, -1]}
-    params |= operator.fresh_layer(n, linear.shape[1] - n - 1, seed)
+    params |= operator.fresh_weights(n, form.constants, seed)
     return Weights(operator, params, form.constants, traced=form.traced)
+
+
+def extend(weights: Weights, seed: int, pole: float | None = None, **settings: Any) -> Weights:
+    """The same plant under settings that give it further terms or features, or with one more state at `pole`."""
+    linear, n = linear_part(weights), len(weights.params["A"])
+    larger = with_linear_part(weights, linear if pole is None else add_state(linear, pole, seed), seed, **settings)
+    for name in weights.params.keys() - {"A", "B", "c"}:
+        old, new = weights.params[name], larger.params[name]
+        if name == "W":
+            old, new[: len(old)] = old if pole is None else np.insert(old, n, 0.0, axis=1), 0.0
+        new[tuple(map(slice, old.shape))] = old
+    return larger
+
+
+def fast_pole(units: Arrays) -> float:
+    """A lag that is faster than the outputs, yet slower than a sample."""
+    return -min(3.0, 0.5 / float(units["h"]))
+
+
+def behind_lag(linear: np.ndarray, speed: float) -> np.ndarray:
+    """[A B c] in the form of `in_rates`, from a plant with no hidden state whose rates now follow at this `speed`."""
+    ny = len(linear)
+    return np.vstack([np.eye(ny, linear.shape[1] + ny, ny), speed * np.insert(linear, [ny] * ny, -np.eye(ny), axis=1)])
 
 
 def growth(weights: Weights) -> float:

@@ -1,6 +1,6 @@
 """Cutting a task's episodes into batches of windows. No window crosses from one episode to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from metaici._util.differences import variation
 from metaici.codegen.llvm import LANES
+from metaici.data.alignment import Alignment
 from metaici.data.episode import Episode, same_controller
 from metaici.data.excerpts import even_pieces
 from metaici.systems.loops import Drive
@@ -40,6 +41,8 @@ class Table:
     r: np.ndarray
     setpoint: np.ndarray
     closed: np.ndarray
+    alignment: Alignment = field(default_factory=Alignment)
+    logged: "Table | None" = None  # before that alignment
 
     @classmethod
     def of(cls, episodes: list[Episode], as_loop: bool = False) -> "Table":
@@ -54,6 +57,17 @@ class Table:
         age, seen = np.arange(sizes.sum()) - np.repeat(first, sizes), ~np.isnan(column("y"))
         inputs = column("r" if as_loop else "u"), column("r"), column("setpoint"), column("closed") & (not as_loop)
         return cls(episodes, as_loop, first, age, column("y_filled"), seen, *inputs)
+
+    def aligned(self, alignment: Alignment) -> "Table":
+        """The logged episodes under this alignment."""
+        if alignment == self.alignment:
+            return self
+        logged = self.logged or self
+        known = logged.__dict__.setdefault("_aligned", {logged.alignment: logged})
+        if alignment not in known:
+            table = Table.of([alignment(episode) for episode in logged.episodes], self.as_loop)
+            known[alignment] = replace(table, alignment=alignment, logged=logged)
+        return known[alignment]
 
     @property
     def driven(self) -> int:

@@ -13,8 +13,9 @@ from metaici.operators.weights import Weights
 
 @dataclass(frozen=True)
 class Job:
-    """How one call is to run. Only the seed may change its result.
+    """How one call is to run. Only the seed and the effort may change its result.
 
+    effort: a factor on the work that a search for the structure may do.
     warnings: the learner adds a sentence here for each thing that the user should be warned of.
     """
 
@@ -24,6 +25,7 @@ class Job:
     ranks: ProcessGroup = field(default_factory=ProcessGroup)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     warnings: list[str] = field(default_factory=list)
+    effort: float = 1.0
 
 
 @runtime_checkable

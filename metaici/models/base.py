@@ -64,6 +64,12 @@ class LearnedPlant:
         return plant_of(self.weights, self.weights.system, self.controller, self.profile.setpoint)
 
     @cached_property
+    def sliding(self) -> Self:
+        """The model without any dry friction, as linear analysis needs it."""
+        params = self.operator.sliding(self.weights.params)
+        return self if params is self.weights.params else replace(self, weights=replace(self.weights, params=params))
+
+    @cached_property
     def estimator(self) -> KalmanFilter:
         """The filter behind `history`, `evaluate` and MPC. Its plant has any loads as further states."""
         noise = self.weights.noise_model

@@ -140,6 +140,7 @@ def evaluate(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -
         if warmup is not None and warmup > episode.steps:
             raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
     found: dict[int, Run] = {}
+    episodes = [model.operator.alignment(episode) for episode in episodes]
     for group in _batches(episodes):
         found.update(zip(group, free_runs(model, [episodes[i] for i in group], warmup), strict=True))
     runs = [found[i] for i in range(len(episodes))]

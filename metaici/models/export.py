@@ -20,7 +20,7 @@ def linearize(model: LearnedPlant, y: ArrayLike | None, u: ArrayLike | None) -> 
     point = operating_point(model, output, held, [] if by_input else list(range(model.ny)))
     if by_input and not point.at_rest:
         raise ValueError(f"The model has no rest point near its data under u = {u!r}. Give the output y as well.")
-    a, b, c = linear_part(model.plant, point.x, point.u, scale_of(model))
+    a, b, c = linear_part(model.sliding.plant, point.x, point.u, scale_of(model))
     return control.ss(a, b, c, np.zeros((model.ny, model.nu)), float(model.dt))
 
 

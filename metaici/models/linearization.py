@@ -44,9 +44,9 @@ def linear_plant(model: LearnedPlant, y: ArrayLike | None = None, near: LinearPl
 
     near: that of a model from which this one was drawn. Its point then serves, which saves the search for rest.
     """
-    (core, dead_times), profile = split_delay(model.plant), model.profile
+    (core, dead_times), profile = split_delay(model.sliding.plant), model.profile
     n = len(profile.state_scale) - dead_times.max(initial=0) * model.nu
-    if near is not None and (len(near.x) == n or not getattr(model.operator, "features", 1)):
+    if near is not None and (len(near.x) == n or model.operator.linear):
         x, u = np.resize(near.x, n), near.u
     else:
         point = profile.y_mean if y is None else np.atleast_1d(finite("y", y))
@@ -60,7 +60,7 @@ def linear_plant(model: LearnedPlant, y: ArrayLike | None = None, near: LinearPl
 
 def mean_linear_plant(model: LearnedPlant) -> LinearPlant:
     """With its Jacobians averaged over states of the data. Under friction, that says more than a point of rest."""
-    (core, dead_times), profile = split_delay(model.plant), model.profile
+    (core, dead_times), profile = split_delay(model.sliding.plant), model.profile
     n = len(profile.state_scale) - dead_times.max(initial=0) * model.nu
     x, u, scale = profile.states[::4, :n], profile.inputs[::4], np.ptp(profile.u_range, axis=0)
     a, b, c = (part.mean(axis=0) for part in linear_part(core, x, u, np.append(profile.state_scale[:n], scale)))

@@ -25,7 +25,7 @@ def operating_point(model: LearnedPlant, y: np.ndarray, u: np.ndarray | None, fi
 
     The other outputs of y are a first guess.
     """
-    (plant, dead_times), profile = split_delay(model.plant), model.profile  # Dead time moves no rest point.
+    (plant, dead_times), profile = split_delay(model.sliding.plant), model.profile  # Dead time moves no rest point.
     n = len(x := plant.init(y))
     y_scale = np.ptp(profile.y_range, axis=0)
 

@@ -33,8 +33,9 @@ class LoopResponse(NamedTuple):
 
 def simulate(model: LearnedPlant, u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
     """See `Model.simulate`."""
-    plant, x, _ = start(model, y0, history)
-    (inputs, x), batched = _aligned(u=(_sequence("u", u, model.nu), 2), start=(x, 1))
+    inputs, alignment = _sequence("u", u, model.nu), model.operator.alignment
+    plant, x, _ = start(model, y0, history, inputs[..., 0, :])
+    (inputs, x), batched = _aligned(u=(alignment.inputs(inputs), 2), start=(x, 1))
     y = _run(model, plant, x, Drive.open(inputs, model.ny), device).y
     return y if batched else y[0]
 
@@ -64,6 +65,12 @@ def simulate_loop(
     if past and setpoint is None:
         levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
         target = np.broadcast_to(levels[:, None], target.shape)
+    if latency := model.operator.alignment.latency:  # Setpoints from before the start are still on their way.
+        logged = as_episodes(history) if past else []
+        sent = [e.setpoint[np.arange(e.steps - latency, e.steps).clip(0)] for e in logged if e.controller is not None]
+        early = np.stack(sent) if sent and len(sent) == len(logged) else target[:, :1]
+        early = np.broadcast_to(early, (len(target), latency, model.ny))
+        target = np.concatenate([early, target], axis=1)[:, :-latency]
     y, bias = plant.output(x), profile.r_rest if r is None else profile.r_mean
     if past and all(same_controller(episode.controller, controller) for episode in past):
         xc = np.stack([episode.replayed.xc[episode.steps] for episode in past])
@@ -89,16 +96,25 @@ def controller_of(model: LearnedPlant, controller: Controller | None) -> Control
     return controller
 
 
-def start(model: LearnedPlant, y0: ArrayLike | None, history: History) -> tuple[System, np.ndarray, list[Episode]]:
-    """The plant to run, its first state, (n,) or (batch, n), and the episodes that led to it."""
+def start(
+    model: LearnedPlant, y0: ArrayLike | None, history: History, u0: np.ndarray | None = None
+) -> tuple[System, np.ndarray, list[Episode]]:
+    """The plant to run, its first state, (n,) or (batch, n), and the episodes that led to it.
+
+    u0: the run's first input. Under feedthrough, the last y of an open-loop history has already answered it.
+    """
     if history is not None:
         if y0 is not None:
             raise ValueError("Pass y0 or history, not both: a history's last y is where the run starts.")
         past = as_episodes(history, "history")
         model.signature.require(past[0], "history", "the model")
-        x = np.concatenate(
-            [model.estimator.follow(*_recent(episode, MEMORY + len(model.profile.state_scale))) for episode in past]
-        )
+        alignment, rows = model.operator.alignment, MEMORY + len(model.profile.state_scale)
+        past = [alignment(episode) for episode in past]
+        records = [_recent(episode, rows) for episode in past]
+        if alignment.feedthrough and u0 is not None and np.size(u0) in (model.nu, len(past) * model.nu):
+            for episode, (_, u, _), last in zip(past, records, np.broadcast_to(u0, (len(past), model.nu)), strict=True):
+                u[0, -1] = last if episode.controller is None else u[0, -1]
+        x = np.concatenate([model.estimator.follow(*record) for record in records])
         return model.estimator.plant, (x[0] if isinstance(history, Episode) else x), past
     y = model.profile.y_mean if y0 is None else np.atleast_1d(numbers("y0", y0))
     y = y[:, None] if y.ndim == 1 and model.ny == 1 < len(y) else y
@@ -110,7 +126,7 @@ def start(model: LearnedPlant, y0: ArrayLike | None, history: History) -> tuple[
 def _recent(episode: Episode, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return (
         episode.y[None, -rows - 1 :],
-        episode.u[None, : episode.steps][:, -rows:],
+        episode.u[None, : episode.steps][:, -rows:].copy(),
         episode.y_filled[None, -rows - 1 :],
     )
 

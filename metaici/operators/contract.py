@@ -9,6 +9,7 @@ import numpy as np
 
 from closedloop_envs.arrays import Array
 from closedloop_envs.system import System
+from metaici.data.alignment import Alignment
 from metaici.data.episode import Episode
 from metaici.systems.certificate import Claim
 
@@ -90,6 +91,20 @@ class Operator(ABC):
     def with_dead_times(self, samples: np.ndarray) -> "Operator":
         """The same operator with other dead times, if it has any."""
         return self
+
+    @property
+    def alignment(self) -> Alignment:
+        """How the rows of a log line up with the system's clock."""
+        return Alignment()
+
+    @property
+    def linear(self) -> bool:
+        """Whether the system is known to be affine, so that one linearisation serves everywhere."""
+        return False
+
+    def sliding(self, params: Arrays) -> Arrays:
+        """The parameters without dry friction. A plant that sticks has no linearisation at rest that is of any use."""
+        return params
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """What the structure and these NumPy weights prove."""

@@ -1,4 +1,4 @@
-"""The default operator: a linear plant with an optional tanh layer, trained inside the known loop."""
+"""The default operator: a linear plant with optional nonlinear terms, trained inside the known loop."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,9 +13,12 @@ from closedloop_envs.delay import Delayed
 from closedloop_envs.system import TABLEAUS, System, runge_kutta
 from metaici.codegen.graph import traced_graph
 from metaici.codegen.program import Program
+from metaici.data.alignment import Alignment
+from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
+from metaici.operators.terms import DEGREES, NO_LIMIT, REACH, TERMS, dry_friction, first_weights, limited, monomials, walls
 from metaici.systems.certificate import Claim
 
 FEATURES = 16
@@ -23,21 +26,27 @@ FEATURES = 16
 GROWTH_STD = 0.05
 # Where y0 is no equilibrium (a pendulum off its upright), a zero rate of y comes first by this factor.
 PRIORITY = 30.0
+# The step of the differences by which rest is sought.
+NUDGE = 1e-4
 
 
 @dataclass(frozen=True)
 class StateSpace(Operator):
-    """dx/dt = A x + B u + c + V tanh(W x + b),  y = the first ny states, in scaled units and time.
+    """dx/dt = A x + B u + c + V tanh(W x + b) + terms,  y = the first ny states, in scaled units and time.
 
     A setting left at None is chosen from the data by `Context`.
 
     order: the number of states, at least the number of outputs.
-    features: the width of the tanh layer. 0 is a linear plant.
+    features: the width of the tanh layer. If it is given, no terms are sought, so 0 is a linear plant.
     delay: dead time in samples, as one number or as one for each input and measured disturbance.
     method: "rk4", or "euler", under which the equation is a general discrete-time model.
     input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
-    rates: whether the hidden states are the outputs' rates, as in a mechanism. The order is then twice the number
-        of outputs, and `Context` holds the outputs' own equations as they are.
+    rates: whether the first hidden states are the outputs' rates, as in a mechanism. The order is then at least twice
+        the number of outputs, and `Context` holds the outputs' own equations as they are.
+    terms: any of "products" and "cubes" of the entries of (x, u); dry "friction" on the `rates`, which grows with |u|;
+        and "limits", at which the data show an output to stop.
+    feedthrough: whether, in open-loop data, y[k] already answers u[k].
+    latency: where u was not logged, how many samples pass before the controller sees a logged setpoint.
     """
 
     order: int | None = None
@@ -46,12 +55,15 @@ class StateSpace(Operator):
     method: Literal["rk4", "euler"] | None = None
     input_features: bool | None = None
     rates: bool | None = None
+    terms: tuple[str, ...] | None = None
+    feedthrough: bool | None = None
+    latency: int | None = None
 
-    adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V")
+    adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V", *TERMS)
     widening: ClassVar[tuple[str, ...]] = ("W", "b")  # Friction needs far sharper features than a spring does.
 
     def __post_init__(self) -> None:
-        for name, least in (("order", 1), ("features", 0)):
+        for name, least in (("order", 1), ("features", 0), ("latency", 0)):
             if getattr(self, name) is not None:
                 check_fields(self, count, name, least=least)
         if self.delay is not None:
@@ -59,32 +71,59 @@ class StateSpace(Operator):
             samples = tuple(count("delay", each, least=0) for each in given)
             object.__setattr__(self, "delay", samples[0] if len(set(samples)) == 1 else samples)
         choice("method", self.method, None, *TABLEAUS)
+        if self.terms is not None:
+            for name in (named := [self.terms] if isinstance(self.terms, str) else self.terms):
+                choice("terms", name, *TERMS)
+            object.__setattr__(self, "terms", tuple(name for name in TERMS if name in named))
+            if "friction" in named:
+                if self.rates is False:
+                    raise ValueError("Friction acts on the outputs' rates, so it cannot go with rates=False.")
+                object.__setattr__(self, "rates", True)
+
+    @property
+    def alignment(self) -> Alignment:
+        return Alignment(bool(self.feedthrough), self.latency or 0)
+
+    @property
+    def linear(self) -> bool:
+        return self.features == 0 and not self.terms
+
+    def sliding(self, params: Arrays) -> Arrays:
+        return params | {"friction": 0 * params["friction"]} if "friction" in params else params
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
         """A damped chain of integrators, in which the hidden states are the outputs' rates."""
         constants = standard_units(tasks)
         constants["h"] = np.array(pace(tasks))
-        ny, nu = tasks[0][0].ny, tasks[0][0].nu
+        episodes = [episode for task in tasks for episode in task]
+        y = (np.concatenate([e.y_filled[: len(e)] for e in episodes]) - constants["y_offset"]) / constants["y_scale"]
+        if (np.abs(found := walls(y, stack(episodes, "u") / constants["v_scale"])) < NO_LIMIT).any():
+            constants["walls"] = found
+        ny, nu = episodes[0].ny, episodes[0].nu
         n = self.order or 2 * ny
         if n < ny:
             raise ValueError(f"order must be at least the number of outputs, {ny}; got {n}.")
         a = np.eye(n, k=ny) - 0.5 * np.eye(n, k=-ny) - 0.5 * np.eye(n)
         b = np.random.default_rng(seed).normal(0, 0.1, (n, nu))
         if self.rates:
-            if n != 2 * ny:
-                raise ValueError(f"With rates, the order must be twice the number of outputs, {2 * ny}; got {n}.")
+            if n < 2 * ny:
+                raise ValueError(f"With rates, the order must be twice the number of outputs or more, {2 * ny}; got {n}.")
             a[:ny, :ny], b[:ny] = 0.0, 0.0
-        return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_layer(n, nu, seed), constants
+        return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_weights(n, constants, seed), constants
 
-    def fresh_layer(self, n: int, nu: int, seed: int) -> Arrays:
-        """V = 0, with W and b spread over the data. Some features see one coordinate, as most physics does."""
-        rng = np.random.default_rng(seed)
+    def fresh_weights(self, n: int, constants: Arrays, seed: int) -> Arrays:
+        """Those of the terms, and V = 0 with W and b spread over the data.
+
+        Some features see one coordinate, as most physics does.
+        """
+        rng, nu = np.random.default_rng(seed), len(constants["v_scale"])
         q, m = FEATURES if self.features is None else self.features, n + nu * bool(self.input_features)
         directions = rng.normal(size=(q, m))
         directions[: q // 2] = np.eye(m)[np.arange(q // 2) % m]
         slopes = np.exp(rng.uniform(np.log(0.5), np.log(1.5), q))
         w = directions * (slopes / np.linalg.norm(directions, axis=1))[:, None]
-        return {"V": np.zeros((n, q)), "W": w, "b": slopes * rng.uniform(-1.5, 1.5, q)}
+        layer = {"V": np.zeros((n, q)), "W": w, "b": slopes * rng.uniform(-1.5, 1.5, q)}
+        return layer | first_weights(self.terms or (), n, constants)
 
     def build(self, params: Arrays, constants: Arrays) -> System:
         """Works on NumPy arrays too."""
@@ -108,13 +147,15 @@ class StateSpace(Operator):
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
         """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
-        linear = {name: (params[name], max(3.0, 0.3 / float(constants["h"]))) for name in ("A", "B", "c")}
-        return linear | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
+        wide, loose = max(3.0, 0.3 / float(constants["h"])), params.keys() & {"A", "B", "c", "friction", "limits"}
+        found = {name: (params[name], wide) for name in loose} | dict.fromkeys(DEGREES, (0.0, 0.1))
+        return found | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
-        """Under `rates`, the outputs' rows."""
+        """Under `rates`, the outputs' rows; and the limits that are none."""
         rows = (np.arange(len(params["A"])) < len(constants["y_scale"])) & bool(self.rates)
-        return {"c": rows} | dict.fromkeys("ABV", rows[:, None])
+        unlimited = np.abs(params.get("limits", 0)) > NO_LIMIT / 2
+        return {"c": rows, "limits": unlimited} | dict.fromkeys(("A", "B", "V", *DEGREES), rows[:, None])
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
@@ -154,26 +195,31 @@ class StateSpace(Operator):
 
         The outputs' rows come first, so that a hidden state that is an output's rate stays so.
         """
-        if self.rates:
-            return self.fixed(params, constants)
         a, c, n, ny = params["A"], params["c"], len(params["A"]), len(constants["y_scale"])
-        moves = np.eye(n * (n + 1))[ny * (n + 1) :].reshape(-1, n, n + 1)
+        moves = np.eye(n * (n + 1))[ny * (1 + bool(self.rates)) * (n + 1) :].reshape(-1, n, n + 1)
         mask, affine = np.zeros(n * (n + 1), dtype=bool), np.column_stack([a, c])
         if len(moves):
             effects = (moves[..., :n] @ affine - a @ moves) * np.where(np.arange(n) < ny, 100.0, 1.0)[:, None]
             mask[scipy.linalg.qr(effects.reshape(len(moves), -1), mode="r", pivoting=True)[1][: len(moves)]] = True
         rows = mask.reshape(n, n + 1)
-        # Where a whole row is held, a tanh in it would only bend the hidden states' coordinates.
-        return {"A": rows[:, :n], "c": rows[:, n], "V": rows.all(axis=1, keepdims=True)}
+        # Where a whole row is held, a nonlinear term in it would only bend the hidden states' coordinates.
+        held = {"A": rows[:, :n], "c": rows[:, n]} | dict.fromkeys(("V", *DEGREES), rows.all(axis=1, keepdims=True))
+        return {name: held.get(name, False) | fixed for name, fixed in self.fixed(params, constants).items()}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """x+ = Phi x + Gamma (u, 1, tanh of each stage): a linear system with a bounded input."""
-        (n, nu), q, tableau = params["B"].shape, len(params["b"]), TABLEAUS[self.method or "rk4"]
-        basis = np.eye(n + nu + 1 + len(tableau) * q)
+        """x+ = Phi x + Gamma (u, 1, the nonlinear terms of each stage): a linear system with a bounded input."""
+        if "limits" in params:
+            return [Claim("bounded", "not proved", "The proof for the open loop does not cover limits on the outputs.")]
+        (n, nu), ny, tableau = params["B"].shape, len(constants["y_scale"]), TABLEAUS[self.method or "rk4"]
+        # Each column is pushed by at most 1; but those of the friction that grows with u by |u| / its scale.
+        levels = np.abs(params.get("friction", np.zeros((ny, 1 + nu))))
+        bounded = [params["V"], *(params[name] * REACH**d for name, d in DEGREES.items() if name in params)]
+        columns = np.hstack([*bounded, *(np.eye(n, ny, -ny) * level for level in levels.T)])
+        basis = np.eye(n + nu + 1 + len(tableau) * columns.shape[1])
         stages = iter(np.split(basis[:, n + nu + 1 :], len(tableau), axis=1))
 
         def slope(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            forcing = basis[:, [n + nu]] * params["c"] + next(stages) @ params["V"].T
+            forcing = basis[:, [n + nu]] * params["c"] + next(stages) @ columns.T
             return x @ params["A"].T + u @ params["B"].T + forcing
 
         h, method = float(constants["h"]), self.method or "rk4"
@@ -188,13 +234,15 @@ class StateSpace(Operator):
                 root = np.linalg.cholesky(p).T
                 rate = np.linalg.norm(root @ phi @ np.linalg.inv(root), 2)
                 push = np.linalg.norm(root @ gamma, axis=0) / (1 - rate)
-                reach = constants["y_scale"] * np.sqrt(np.diag(np.linalg.inv(p)))[: len(constants["y_scale"])]
+                reach = constants["y_scale"] * np.sqrt(np.diag(np.linalg.inv(p)))[:ny]
+                by_load = push[nu + 1 :].reshape(len(tableau), -1)[:, -nu * ny :].reshape(-1, nu, ny).sum(axis=(0, 2))
+                centre = np.abs(constants["v_offset"]) / constants["v_scale"]
                 if rate < 1:
                     found |= {"y_centre": constants["y_offset"], "u_centre": constants["v_offset"]}
-                    found |= {"bound": reach * push[nu:].sum()}
-                    found |= {"gain": np.outer(reach, push[:nu] / constants["v_scale"])}
+                    found |= {"bound": reach * (push[nu:].sum() + by_load @ (centre - 1))}
+                    found |= {"gain": np.outer(reach, (push[:nu] + by_load) / constants["v_scale"])}
                     statement = (
-                        "In open loop the linear part is stable and tanh is bounded, so from any start "
+                        "In open loop the linear part is stable and the rest is bounded, so from any start "
                         "limsup |y - y_centre| <= bound + gain sup |u - u_centre|. The bound is loose."
                     )
                     return [Claim("bounded", "proved", statement, found)]
@@ -216,8 +264,14 @@ class _Plant:
     def step(self, x: Array, v: Array) -> Array:
         units, ny = self.constants, len(self.constants["y_scale"])
         scaled = join(self._scaled(x[..., :ny], "y"), x[..., ny:])
-        scaled = runge_kutta(self._slope, scaled, self._scaled(v, "v"), units["h"], self.method)
-        return join(units["y_offset"] + units["y_scale"] * scaled[..., :ny], scaled[..., ny:])
+        p, u, slope = self.params, self._scaled(v, "v"), self._slope
+        if "friction" in p:
+            rate, acceleration = (each[..., ny : 2 * ny] for each in (scaled, slope(scaled, u)))
+            force = dry_friction(p["friction"], rate, acceleration, v / units["v_scale"], units["h"])
+            slope = partial(slope, force=force @ like(np.eye(ny, x.shape[-1], ny), x))
+        scaled = runge_kutta(slope, scaled, u, units["h"], self.method)
+        y = limited(p["limits"], scaled[..., :ny]) if "limits" in p else scaled[..., :ny]
+        return join(units["y_offset"] + units["y_scale"] * y, scaled[..., ny:])
 
     def init(self, y0: Array) -> Array:
         return y0 if y0.shape[-1] == len(self.params["A"]) else join(y0, self._rest(y0)[0])
@@ -229,21 +283,20 @@ class _Plant:
     def _scaled(self, value: Array, symbol: str) -> Array:
         return (value - self.constants[f"{symbol}_offset"]) / self.constants[f"{symbol}_scale"]
 
-    def _features(self, x: Array, u: Array) -> Array:
-        w = self.params["W"]
-        return namespace(x).tanh(join(x, u)[..., : w.shape[1]] @ w.T + self.params["b"])
-
-    def _slope(self, x: Array, u: Array) -> Array:
+    def _slope(self, x: Array, u: Array, force: Array = None) -> Array:
         p = self.params
-        return x @ p["A"].T + u @ p["B"].T + p["c"] + self._features(x, u) @ p["V"].T
+        features = namespace(x).tanh(join(x, u)[..., : p["W"].shape[1]] @ p["W"].T + p["b"])
+        slope = x @ p["A"].T + u @ p["B"].T + p["c"] + features @ p["V"].T
+        slope = sum((monomials(x, u, d) @ p[name].T for name, d in DEGREES.items() if name in p), slope)
+        return slope if force is None else slope - force
 
     def _rest(self, y0: Array) -> tuple[Array, Array]:
         """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt."""
         (n, nu), ny, xp, y = self.params["B"].shape, y0.shape[-1], namespace(y0), self._scaled(y0, "y")
         point, descend = join(y, y @ like(np.zeros((ny, n - ny + nu)), y0), 1e-3 + 0 * y[..., :1]), self._descend
-        if type(y) is np.ndarray and (program := _descent(*self.params["V"].shape, self.params["W"].shape[1], nu, ny)):
-            given = np.concatenate([*(self.params[name] for name in "ABcVWb"), program.constants], axis=None)
-            descend = partial(program, given[None])
+        shapes = tuple((name, p.shape) for name, p in self.params.items())
+        if type(y) is np.ndarray and (program := _descent(shapes, ny)):
+            descend = partial(program, np.concatenate([*self.params.values(), program.constants], axis=None)[None])
         for _ in range(60):
             moved = descend(point)
             if bool(xp.all(moved[..., -1] < 1e-18)):
@@ -253,11 +306,11 @@ class _Plant:
 
     def _descend(self, point: Array) -> Array:
         """One step of `_rest` from (x, u, damping). The square of the move that it tried follows the new point."""
-        p, xp, (n, nu), ny = self.params, namespace(point), self.params["B"].shape, len(self.constants["y_scale"])
+        xp, (n, nu), ny = namespace(point), self.params["B"].shape, len(self.constants["y_scale"])
         z, damping, priority = point[..., :-1], point[..., -1:], like(np.where(np.arange(n) < ny, PRIORITY, 1.0), point)
-        error, w = priority * self._slope(z[..., :n], z[..., n:]), p["W"] @ like(np.eye(p["W"].shape[1], n + nu), z)
-        bend = (p["V"] * (1 - self._features(z[..., :n], z[..., n:]) ** 2)[..., None, :]) @ w
-        slopes = priority[:, None] * (join(p["A"], p["B"]) + bend)[..., ny:]
+        nudges, error = like(NUDGE * np.eye(n + nu)[ny:], z), priority * self._slope(z[..., :n], z[..., n:])
+        above, below = (self._slope(at[..., :n], at[..., n:]) for at in (z[..., None, :] + s * nudges for s in (1, -1)))
+        slopes = (priority * (above - below) / (2 * NUDGE)).mT
         normal = slopes.mT @ slopes + (damping[..., None] + 1e-8) * like(np.eye(n - ny + nu), z)
         move = -xp.linalg.solve(normal, slopes.mT @ error[..., None])[..., 0]
         trial = join(z[..., :ny], z[..., ny:] + move)
@@ -267,17 +320,16 @@ class _Plant:
 
 
 @cache
-def _descent(n: int, q: int, m: int, nu: int, ny: int) -> Program | None:
+def _descent(shapes: tuple[tuple[str, tuple[int, ...]], ...], ny: int) -> Program | None:
     """`_Plant._descend` as machine code, since an env calls it at every reset. None if it is too large to pay."""
+    sizes, (n, nu) = [int(np.prod(shape)) for _, shape in shapes], dict(shapes)["B"]
 
     def descend(point: Array, weights: Array) -> Array:
-        shapes = {"A": (n, n), "B": (n, nu), "c": (n,), "V": (n, q), "W": (q, m), "b": (q,)}
-        parts = np.split(weights[0], np.cumsum([np.prod(shape) for shape in shapes.values()]))
-        params = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
+        parts = np.split(weights[0], np.cumsum(sizes))
+        params = {name: part.reshape(shape) for (name, shape), part in zip(shapes, parts, strict=False)}
         return _Plant(params, {"y_scale": np.ones(ny)}, "")._descend(point)
 
-    size = n * (n + nu + 1 + q) + q * (m + 1)
-    if size > 300:
+    if (size := sum(sizes)) * (n + nu - ny) > 500:
         return None
     graph, constants = traced_graph(descend, [n + nu + 1, size], 0)
     return Program(graph._replace(weights=0, constants=size + graph.constants), constants)  # So no derivatives.

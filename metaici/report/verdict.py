@@ -123,7 +123,7 @@ class Evidence:
                 f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
             )
         # A linear model has too few parameters to flatter its own data, and its posterior says what they leave open.
-        elif not self.unseen and self.trial is None and getattr(self.model.operator, "features", None) != 0:
+        elif not self.unseen and self.trial is None and not self.model.operator.linear:
             found.append("The model has been scored only on the data that it was fitted to.")
         return found
 
@@ -198,7 +198,7 @@ class Evidence:
             # A nonlinear plant, such as a pendulum, may be unstable at one point and yet stay bounded.
             if (
                 free > 7 * growth + self.model.dt * self.dynamics.plant.dead_times.max()
-                and getattr(self.model.operator, "features", 1) == 0
+                and self.model.operator.linear
             ):
                 return f"The model is unstable, yet y stayed in range for {free:.3g} s without feedback."
         if any(self.model.profile.escaped(run.y[None])[0] for run in self.scores.runs if run.episode.controller):

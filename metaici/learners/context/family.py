@@ -1,5 +1,6 @@
 """The parameters of related plants: theta_i = mean + basis z_i, with a few numbers z_i for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from metaici._util.process_group import ProcessGroup
 from metaici.estimation.levenberg_marquardt import damped_solve
 from metaici.estimation.priors import GaussianPrior
 from metaici.estimation.shooting import Normal
+from metaici.operators.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,19 @@ class Family:
     basis: np.ndarray  # (adaptable, d)
     z: np.ndarray  # (tasks, d)
     ranks: ProcessGroup = field(default_factory=ProcessGroup)
+
+    @classmethod
+    def copies(cls, start: Weights, tasks: int, ranks: ProcessGroup) -> "Family":
+        """The family in which each of this rank's plants is `start`."""
+        prior = GaussianPrior.of(start)
+        # Coordinates that vary with z can make the family more nearly affine, but a bend in them only overfits.
+        a = np.flatnonzero(start.adaptable & ~(start.gauge & (prior.group > 0)))
+        return cls(prior, a, start.theta, np.zeros((len(a), 0)), np.zeros((tasks, 0)), ranks)
+
+    def extend(self, move: Callable[[np.ndarray], Weights]) -> tuple[Weights, "Family"]:
+        family = Family.copies(form := move(self.mean), len(self.z), self.ranks)
+        root = np.reshape([move(self.mean + each).theta - form.theta for each in self.root.T], (-1, form.theta.size)).T
+        return form, replace(family, basis=root[family.adaptable], z=self.z)
 
     @property
     def size(self) -> int:

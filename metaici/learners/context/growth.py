@@ -12,7 +12,7 @@ from metaici._util.progress import SILENT, Progress
 from metaici._util.threads import spread
 from metaici.estimation import starts
 from metaici.estimation.levenberg_marquardt import Fit
-from metaici.estimation.priors import GaussianPrior, Member
+from metaici.estimation.priors import Member
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white
 from metaici.estimation.shooting import MultipleShooting
 from metaici.estimation.staging import best_predictor, window_lengths
@@ -62,7 +62,7 @@ class Growth:
             point = replace(point, adaptable=a, basis=point.root[a])
             if promise > 0.3 * fit.cost(fit.weighting):
                 fit = replace(fit, point=point).settle()
-        return self._grow(fit.minimise(10, 10 * fit.tolerance, progress.part(0, 0.2)), progress.part(0.2, 1))
+        return self.grow(fit.minimise(10, 10 * fit.tolerance, progress.part(0, 0.2)), progress.part(0.2, 1))
 
     def with_best_dead_times(self, fit: Fit[Family]) -> Fit[Family]:
         """Each source under the dead times that suit it best as a member of the family, and the family refitted."""
@@ -77,20 +77,20 @@ class Growth:
         members = spread(climb, range(len(fit.problems)))
         point = replace(family, z=np.array([member.point.z for member in members])).standardise()
         moved = replace(fit, point=point, problems=[member.problems[0] for member in members])
-        return self._grow(moved.minimise(10, 10 * fit.tolerance), SILENT)
+        return self.grow(moved.minimise(10, 10 * fit.tolerance), SILENT)
 
     def with_layer(self, plain: Fit[Family], start: Weights, progress: Progress) -> Fit[Family]:
         """The linear family, with the tanh layer of `start`."""
         if plain.diverged:
             return self.in_stages(start, progress)
         start = starts.restrain(start, max(plain.ranks.gather([starts.growth(w) for w in plain.weights])))
-        family, old = self._copies(start), plain.point
+        family, old = Family.copies(start, len(self.tables), self.job.ranks), plain.point
         shared = start.flatten({name: p.size == plain.form.params[name].size for name, p in start.params.items()})
         mean, root = start.theta.copy(), np.zeros((len(shared), old.size))
         mean[shared], root[shared] = old.mean, old.root
         family = replace(family, mean=mean, basis=root[family.adaptable], z=old.z)
         fit = Fit(start, family, plain.problems, ranks=plain.ranks).minimise(30, 3e-3, progress.part(0, 0.6))
-        return self._grow(fit, progress.part(0.6, 1))
+        return self.grow(fit, progress.part(0.6, 1))
 
     def or_in_stages(self, fit: Fit[Family], start: Weights) -> Fit[Family]:
         """Whole episodes have local minima, which leave slow errors. Short windows may lead to a better one."""
@@ -102,17 +102,10 @@ class Growth:
         """From one model of all the plants, add directions on short windows and again on whole episodes."""
         first, *longer = self.lengths(start)
         fit = self._pool(start, first)
-        fit = self._grow(fit if fit.diverged else fit.minimise(4, 3e-3, progress.part(0, 0.1)), progress.part(0.1, 0.6))
+        fit = self.grow(fit if fit.diverged else fit.minimise(4, 3e-3, progress.part(0, 0.1)), progress.part(0.1, 0.6))
         if longer and not fit.diverged:
-            fit = self._grow(fit.minimise_in_stages(longer, 15, progress.part(0.6, 0.8)), progress.part(0.8, 1))
+            fit = self.grow(fit.minimise_in_stages(longer, 15, progress.part(0.6, 0.8)), progress.part(0.8, 1))
         return fit
-
-    def _copies(self, start: Weights) -> Family:
-        """The family in which every plant is `start`."""
-        prior = GaussianPrior.of(start)
-        # Coordinates that vary with z can make the family more nearly affine, but a bend in them only overfits.
-        a = np.flatnonzero(start.adaptable & ~(start.gauge & (prior.group > 0)))
-        return Family(prior, a, start.theta, np.zeros((len(a), 0)), np.zeros((len(self.tables), 0)), self.job.ranks)
 
     def _pool(self, start: Weights, length: int) -> Fit[Family]:
         def problem(table: Table, dead_times: np.ndarray) -> MultipleShooting:
@@ -121,13 +114,13 @@ class Growth:
             return MultipleShooting.of(start.with_dead_times(dead_times), table, length, self.job.device)
 
         problems = list(map(problem, self.tables, self.dead_times))
-        return Fit(start, self._copies(start), problems, ranks=self.job.ranks).settle()
+        return Fit(start, Family.copies(start, len(self.tables), self.job.ranks), problems, ranks=self.job.ranks).settle()
 
     def _limit(self, fit: Fit[Family]) -> int:
         most = min(LARGEST_CONTEXT, self.job.ranks.tasks - 1) if self.size is None else self.size
         return min(most, len(fit.point.adaptable))
 
-    def _grow(self, fit: Fit[Family], progress: Progress) -> Fit[Family]:
+    def grow(self, fit: Fit[Family], progress: Progress) -> Fit[Family]:
         """With further directions, while each has the advantage."""
         limit = self._limit(fit)
         while (size := fit.point.size) < limit and not fit.diverged:

@@ -60,7 +60,7 @@ class MetaTraining:
         pairs = dict(zip(draft.problems, self.tasks, strict=True))
 
         def whole(problem: MultipleShooting, weights: Weights) -> MultipleShooting:
-            if problem.table.episodes is pairs[problem]:
+            if (problem.table.logged or problem.table).episodes is pairs[problem]:
                 return problem
             table = Table.of(pairs[problem], problem.table.as_loop)
             noise = Residuals.of(problem.moments(weights), problem.table.variation).variance
@@ -86,5 +86,5 @@ class MetaTraining:
         for i, task in zip(ranks.share, self.tasks, strict=True):
             own, table = archive.group(arrays, f"task{i}"), Table.of(task, form.operator.kind == "loop")
             kind = PredictionError if "gain" in own else MultipleShooting
-            problems.append(kind.from_arrays(table, own, self.job.device))
+            problems.append(kind.from_arrays(table.aligned(form.operator.alignment), own, self.job.device))
         return Fit(form, family, problems, ranks=ranks, damping=description["damping"]), description["done"]

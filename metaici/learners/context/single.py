@@ -43,7 +43,7 @@ def drafts(first: Weights, table: Table, job: Job) -> list[Draft]:
         rows = max([rows, *(SEARCH_DEAD_TIMES * int(estimate.dead_times.max()) for estimate in best)])
     if (sample := excerpt(table.episodes, rows)) is not table.episodes:
         table = Table.of(sample, table.as_loop)
-    selection = select(first, table, job.seed, job.device, job.progress.part(0, 0.8))
+    selection = select(first, table, job.seed, job.device, job.effort, job.progress.part(0, 0.8))
     return [Draft(fit.result, fit.point.prior) for fit in selection.rivals()]
 
 
@@ -52,8 +52,8 @@ def finish(found: list[Draft], first: Weights, table: Table, job: Job) -> Weight
     job.progress.report(0.8, "all data")
     fits = [_on_all_data(draft, table, job.device, job.progress.part(0.8, 1)) for draft in found]
     require_convergence(fits[0])
-    # On a long record, a tanh layer is too dear to fit again, and leaves little doubt of its dead time.
-    linear = getattr(fits[0].form.operator, "features", None) == 0
+    # On a long record, a nonlinear plant is too dear to fit again, and leaves little doubt of its dead time.
+    linear = fits[0].form.operator.linear
     longest = longest_dead_time(first, table) * (linear or len(table.y) <= 2 * SEARCH_ROWS)
     if linear and isinstance(fits[0].problems[0], PredictionError):
         fits += map(_as_integrator, fits.copy())

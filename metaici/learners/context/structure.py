@@ -17,6 +17,7 @@ from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
 from metaici.estimation.search import Search
 from metaici.estimation.selection import best_of, is_white
+from metaici.estimation.staging import start_simulation, train
 from metaici.estimation.windows import Table
 from metaici.learners.context.family import Family
 from metaici.learners.context.growth import Growth
@@ -41,7 +42,8 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
         tables, progress = [Table.of(excerpt(task, rows), as_loop) for task in tasks], job.progress.part(0.2, 0.65)
         growth = Growth(tables, [first.operator.dead_times(tasks[0][0].nu)] * len(tasks), predicted, size, job)
         if isinstance(first.operator, StateSpace):
-            return _best_structure(growth, probes, progress)
+            fit = _best_structure(growth, probes, progress.part(0, 0.5))
+            return _with_terms(growth, fit, cast(Search, probes[(len(probes) - 1) // 2].search), progress.part(0.5, 1))
         return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress)
 
     if possible and (not exact or _needs_prediction(probes)):
@@ -49,7 +51,7 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     fit = draft(False)
     # Sources that were not probed may have a load too, which shows as slow errors.
     slow = fit.diverged or (independent_samples(fit) < MANY * job.ranks.tasks and not is_white(fit))
-    linear = fit.diverged or getattr(fit.form.operator, "features", None) == 0 or not _most(probes, "features")
+    linear = fit.diverged or fit.form.operator.linear or not (_most(probes, "features") or getattr(fit.form.operator, "terms", None))
     return draft(True) if possible and slow and linear else fit
 
 
@@ -82,6 +84,20 @@ def _best_structure(growth: Growth, probes: list[Selection], progress: Progress)
         if (best := best_of(found := found + new)) not in new or (is_white(best) and order >= max(chosen)):
             break
     return best_of(found)
+
+
+def _with_terms(growth: Growth, fit: Fit[Family], search: Search, progress: Progress) -> Fit[Family]:
+    """The best that forward selection makes of this family, and of a linear one of mechanisms."""
+    forward = replace(search, predicted=growth.predicted).forward(growth.job.effort)
+    if forward is None or is_white(fit):
+        return fit
+    seeds, least = [fit], search.wanted.dead_times(search.table.u.shape[1])
+    forward.longest = min(forward.longest, *growth.job.ranks.gather([t.steps.max() // 8 for t in growth.tables]))
+    growth = replace(growth, dead_times=[least] * len(growth.tables), longest=None)
+    if mechanisms := [train(start_simulation(w.with_dead_times(least), search.table), 25) for w in search.mechanisms()]:
+        seeds.insert(0, growth.linear(best_of(mechanisms).result, SILENT))
+    best = best_of([fit, *forward.best(seeds, progress)])
+    return best if best is fit else growth.grow(best, SILENT)
 
 
 def _family(
@@ -123,7 +139,7 @@ def _probes(first: Weights, tasks: list[list[Episode]], job: Job) -> list[Select
     def probe(i: int) -> Selection | None:
         part = SILENT if i == 1 else progress.part(i / 3, min(1, (i + 2) / 3))
         try:
-            return select(first, Table.of(samples[i]), job.seed, job.device, part)
+            return select(first, Table.of(samples[i]), job.seed, job.device, 0.0, part)
         except FitError as error:
             errors.append(error)
             return None

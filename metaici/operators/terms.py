@@ -1,0 +1,72 @@
+"""The terms that `StateSpace` may have besides its linear part and its tanh layer, in scaled units and time."""
+
+from functools import cache
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from closedloop_envs.arrays import Array, join, like, namespace
+
+DEGREES = {"products": 2, "cubes": 3}
+TERMS = (*DEGREES, "friction", "limits")
+# Monomials see their factors clipped at this many standard deviations, so that they are bounded as tanh is.
+REACH = 6.0
+# A limit this far out is none.
+NO_LIMIT = 1e6
+# The share of a force that moves a stuck load all the same. Without any, no input would have a slope at rest.
+CREEP = 0.02
+
+
+def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each has its term's name. Limits start at any `walls`, and the other terms do nothing."""
+    ny, nu = len(units["y_scale"]), len(units["v_scale"])
+    weights = {name: np.zeros((n, len(_factors(nu + n, degree)))) for name, degree in DEGREES.items() if name in terms}
+    weights["friction"] = np.zeros((ny, 1 + nu))
+    weights["limits"] = np.array(units.get("walls", [[-NO_LIMIT, NO_LIMIT]] * ny))
+    return {name: weights[name] for name in terms}
+
+
+def monomials(x: Array, u: Array, degree: int) -> Array:
+    """Every product of `degree` entries of (u, x). Those of a further state would come last."""
+    z = join(u, x).clip(-REACH, REACH)
+    first, *others = _factors(z.shape[-1], degree).T.tolist()
+    product = z[..., first]
+    for factor in others:
+        product = product * z[..., factor]
+    return product
+
+
+@cache
+def _factors(size: int, degree: int) -> np.ndarray:
+    return np.array(sorted(combinations_with_replacement(range(size), degree), key=lambda factors: factors[::-1]))
+
+
+def dry_friction(levels: Array, rate: Array, acceleration: Array, u: Array, h: Array) -> Array:
+    """clip(rate / h + acceleration, -level, level),  level = F0 + F1 |u|, for the (ny, 1 + nu) `levels` [F0 F1].
+
+    That is the force which would stop the load within this step, as far as friction can give it. So the load sticks
+    at any h, where a smooth sign would creep or chatter. u is scaled but not centred: a gear's loss grows with it.
+    """
+    xp = namespace(rate)
+    level = xp.maximum(levels[:, 0] + abs(u) @ levels[:, 1:].T, like(np.zeros(1), rate))
+    return xp.minimum(xp.maximum(rate / h + (1 - CREEP) * acceleration, -level), level)
+
+
+def limited(limits: Array, y: Array) -> Array:
+    """clip(y, low, high), for the (ny, 2) limits."""
+    xp = namespace(y)
+    return xp.minimum(xp.maximum(y, limits[:, 0]), limits[:, 1])
+
+
+def walls(y: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """(ny, 2): each output's lowest and highest value if it stays there while u moves on, and else `NO_LIMIT`.
+
+    Both are scaled. A level that was merely the furthest setpoint must not pass for one.
+    """
+    extremes = np.column_stack([y.min(axis=0), y.max(axis=0)])
+    found = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1))
+    for i, side in np.ndindex(found.shape):
+        there = np.abs(y[:, i] - extremes[i, side]) < 0.002 * np.ptp(extremes[i])
+        if there.sum() > max(8, 0.01 * len(y)) and u[there].std(axis=0).max() > 0.2:
+            found[i, side] = extremes[i, side]
+    return found
