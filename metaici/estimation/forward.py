@@ -13,9 +13,11 @@ import numpy as np
 from metaici._util.progress import Progress
 from metaici.estimation import starts
 from metaici.estimation.levenberg_marquardt import Extensible, Fit
+from metaici.estimation.priors import Single
+from metaici.estimation.validation import held_out_size
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white
-from metaici.operators import terms
 from metaici.operators.state_space import StateSpace
+from metaici.operators.terms import TERMS
 
 P = TypeVar("P", bound=Extensible)
 
@@ -37,14 +39,18 @@ class ForwardSelection:
     seed: int
     work: float
 
-    def best(self, fits: list[Fit[P]], progress: Progress) -> list[Fit[P]]:
-        """What each of these grows into, until one leaves white errors. They share the work that is left."""
+    def best(self, chosen: Fit[P], fits: list[Fit[P]], progress: Progress) -> list[Fit[P]]:
+        """What these grow into, in turn, while the best of them and `chosen` leaves coloured errors."""
         found: list[Fit[P]] = []
         for i, fit in enumerate(fits):
-            if not any(map(is_white, found)):
-                kept = self.work * (1 - 1 / (len(fits) - i))
+            if not is_white(best_validated([chosen, *found])):
+                kept = self.work * (1 - min(1, 1.5 / (len(fits) - i)))
                 found.append(self._grow(fit, kept, progress.part(i / len(fits), (i + 1) / len(fits))))
         return found
+
+    def products(self, linear: Fit[P]) -> list[Fit[P]]:
+        """This plant with them. Where a few are the truth, they extrapolate far better than a tanh layer."""
+        return [self._minimise(start, 25, 3e-3) for name, start in self._steps(linear) if name == "products"]
 
     def _grow(self, fit: Fit[P], kept: float, progress: Progress) -> Fit[P]:
         first = self.work
@@ -55,7 +61,7 @@ class ForwardSelection:
                 if self.work > kept:
                     progress.report((first - self.work) / (first - kept), f"trying {name}")
                     trials.append(self._minimise(start, 25, 3e-3))
-            if not trials or advantage(larger := self._minimise(best_of(trials), 30, 1e-3), fit) <= 0:
+            if not trials or best_validated([fit, larger := self._minimise(_most_promising(trials), 30, 1e-3)]) is fit:
                 break
             fit = self._with_best_dead_times(larger)
         return fit
@@ -91,11 +97,8 @@ class ForwardSelection:
     def _larger_forms(self, own: StateSpace, fit: Fit[P]) -> Iterator[tuple[str, dict[str, Any]]]:
         wanted, units, has = self.wanted, fit.form.constants, own.terms or ()
         if wanted.terms is None:
-            possible = {"friction": bool(own.rates), "limits": "walls" in units, "products": True}
-            groups = [(name,) for name, may in possible.items() if may] + [tuple(terms.DEGREES)]
-            for group in dict.fromkeys(tuple(name for name in group if name not in has) for group in groups):
-                if group:
-                    yield group[-1], {"terms": has + group}
+            possible = {"products": True, "friction": bool(own.rates), "limits": "walls" in units}
+            yield from ((name, {"terms": (*has, name)}) for name in TERMS if possible[name] and name not in has)
         features = (own.features or 0) + FEATURE_STEP
         if not wanted.input_features or own.input_features:
             yield "features", {"features": features}
@@ -108,7 +111,7 @@ class ForwardSelection:
 def extend(fit: Fit[P], seed: int, **settings: Any) -> Fit[P]:
     """A fit of the same plants under `starts.extend`."""
     old, point = fit.form, fit.point
-    if settings.get("features") and "growth" not in old.constants:
+    if (settings.get("features") or "products" in settings.get("terms", ())) and "growth" not in old.constants:
         old = starts.restrain(old, max(fit.ranks.gather([starts.growth(weights) for weights in fit.weights])))
     form, point = point.extend(lambda theta: starts.extend(old.at(theta), seed, **settings))
     n, alignment = len(form.params["A"]), form.operator.alignment
@@ -117,6 +120,16 @@ def extend(fit: Fit[P], seed: int, **settings: Any) -> Fit[P]:
     if alignment == old.operator.alignment:
         return larger
     return replace(larger, problems=[problem.aligned(alignment) for problem in problems])
+
+
+def best_validated(fits: list[Fit[P]]) -> Fit[P]:
+    """The most promising of the first and those that have the advantage over it."""
+    return _most_promising([fits[0], *(fit for fit in fits[1:] if advantage(fit, fits[0]) > 0)])
+
+
+def _most_promising(fits: list[Fit[P]]) -> Fit[P]:
+    """By held-out error. A family has been to its states once for each plant, so there the evidence serves."""
+    return min(fits, key=held_out_size) if len(fits) > 1 and isinstance(fits[0].point, Single) else best_of(fits)  # type: ignore[arg-type]
 
 
 def _shares_dead_times(fit: Fit) -> bool:

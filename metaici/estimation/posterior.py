@@ -15,7 +15,6 @@ import scipy.fft
 
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError
-from metaici.estimation.shooting import Normal
 from metaici.operators.weights import Learned, Weights
 
 # With this many windows, the scatter of their own gradients shows Sigma's effect well enough.
@@ -31,15 +30,10 @@ def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[n
     if isinstance(fit.problems[0], PredictionError):  # Innovations are white.
         return (gram := root.T @ fit.normals()[0].matrix @ root), gram
     (problem,), memory, weighting = fit.problems, fit.residuals.correlation_time, fit.weighting
-    count, n, gram, scatter = len(problem.starts), problem.order, 0.0, 0.0
+    count, gram, scatter = len(problem.starts), 0.0, 0.0
     for index, batch in enumerate(problem.batches):
-        parts = (part for _, part in problem.jacobians(fit.weights[0], weighting, index))
-        rows = np.concatenate([np.concatenate([p[..., :n], p[..., -1:], p[..., n:-1] @ root], -1) for p in parts], 1)
-        # What a window's first state can explain is taken out of each column.
+        rows = problem.reduced_jacobian(fit.weights[0], weighting, index, root)
         flat = rows.reshape(len(rows), -1, rows.shape[3])
-        own = flat[..., :n].mT @ flat
-        own[..., :n] += np.diag(fit.weights[0].start_precision * np.ones(n))
-        flat = flat[..., n:] - flat[..., :n] @ Normal.of(np.zeros((1 + root.shape[1],) * 2), own).solved
         error, slopes = flat[..., 0], flat[..., 1:]
         gram += (square := np.tensordot(slopes, slopes, ((0, 1), (0, 1))))
         if count >= many:

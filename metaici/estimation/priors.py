@@ -38,6 +38,12 @@ class GaussianPrior:
         std, group = np.where(weights.fixed, FIXED, std), np.where(weights.fixed, 0, weights.flatten(groups))
         return cls(mean.astype(float), std, group, weights.flatten(least))
 
+    def extend(self, theta: np.ndarray, move: Callable[[np.ndarray], Weights]) -> "GaussianPrior":
+        """That of the larger plant move(theta). The widths that have been learned carry over."""
+        form = move(theta)
+        prior, learned = GaussianPrior.of(form), move(theta + self.std * (self.group > 0)).theta - form.theta
+        return replace(prior, std=np.where((learned > 0) & (prior.group > 0), learned, prior.std))
+
     @property
     def pooled(self) -> np.ndarray:
         """std, as the rms over each group. Other data may well need a feature that these did without."""
@@ -99,7 +105,7 @@ class Single:
         return float(self.prior.determined(normals[0].matrix).sum())
 
     def extend(self, move: Callable[[np.ndarray], Weights]) -> tuple[Weights, "Single"]:
-        return (form := move(self.theta)), Single.at(form)
+        return (form := move(self.theta)), Single(self.prior.extend(self.theta, move), form.theta)
 
 
 @dataclass(frozen=True, eq=False)

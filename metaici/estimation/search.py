@@ -4,6 +4,7 @@ Orders are tried upwards. At each, linear plants start from least squares and fr
 layer, since the best linear structure is often not the best nonlinear one. `selection.advantage` makes every choice.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
@@ -12,7 +13,7 @@ import numpy as np
 from metaici._util.errors import ADVICE, FitError
 from metaici._util.progress import Progress
 from metaici.estimation import arx, starts
-from metaici.estimation.forward import WORK, ForwardSelection
+from metaici.estimation.forward import WORK, ForwardSelection, best_validated
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
@@ -22,6 +23,8 @@ from metaici.estimation.staging import POLES, best_predictor, start_simulation, 
 from metaici.estimation.windows import Table
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.operators.weights import Weights
+
+Rule = Callable[[list[Fit[Single]]], Fit[Single]]
 
 # RK4 follows a pole faithfully only while |log z| is below about this.
 RK4_REACH = 1.2
@@ -73,20 +76,23 @@ class Search:
 
     def try_terms(self, chosen: Choice, effort: float, progress: Progress) -> Choice:
         """The best that forward selection makes of the chosen plant, and of linear ones that are nearly as good."""
-        if (forward := self.forward(effort)) is None or is_white(chosen.fit):
+        if (forward := self.forward(effort)) is None or (is_white(chosen.fit) and chosen.fit is chosen.linear):
             return chosen
+        if is_white(chosen.fit):
+            rivals = forward.products(self.plain(chosen.linear, self.seed_method(chosen.linear)))
+            return choose([chosen, *(chosen._replace(fit=fit) for fit in rivals)], best_validated)
         least = self.wanted.dead_times(self.table.u.shape[1])
         undelayed = [fit for fit in self.linears if (fit.problems[0].dead_times == least).all()]
         # A predictor sees fast states that the distortion hides from a linear simulation.
         hinted = [fit for fit in self.linears if self.hints and fit.problems[0].order == len(self.hints[0].params["A"])]
         linears = dict.fromkeys([*hinted[:1], *([best_of(undelayed)] if undelayed else []), chosen.linear])
-        seeds = [Choice(self.plain(fit, self.methods(fit)[0]), fit) for fit in linears]
+        seeds = [Choice(self.plain(fit, self.seed_method(fit)), fit) for fit in linears]
         if mechanisms := [train(start_simulation(w, self.table), 25) for w in self.mechanisms()]:
-            seeds.append(Choice(best_of(mechanisms), chosen.linear))
+            seeds.insert(0, Choice(best_of(mechanisms), chosen.linear))
         near = [s for s in seeds if not s.fit.diverged and s.fit.residuals.size < chosen.linear.residuals.size + NEAR]
         seeds = near + [chosen] * (not chosen.fit.form.operator.linear or not near)
-        grown = zip(forward.best([seed.fit for seed in seeds], progress), seeds, strict=False)
-        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)])
+        grown = zip(forward.best(chosen.fit, [seed.fit for seed in seeds], progress), seeds, strict=False)
+        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)], best_validated)
 
     def mechanisms(self) -> list[Weights]:
         """Linear plants in the `rates` form. A zero spoils those of that order, so one of half the order helps out."""
@@ -289,6 +295,11 @@ class Search:
         usable = ["rk4"] * (speed < RK4_REACH) + ["euler"] * (speed > RK4_REACH / 2)
         return [self.wanted.method] if self.wanted.method else usable
 
+    def seed_method(self, linear: Fit[Single]) -> str:
+        """A plant of high order is a black box, which Euler's step serves as well at a quarter of the work."""
+        high = linear.problems[0].order > 2 * self.table.y.shape[1]
+        return self.wanted.method or ("euler" if high else self.methods(linear)[0])
+
     def suits_rates(self, linear: Fit[Single]) -> bool:
         """Whether this plant has one hidden state for each output."""
         return len(linear.form.params["A"]) == 2 * self.table.y.shape[1]
@@ -319,16 +330,16 @@ class Search:
         return Fit(weights, Single.at(weights), linear.recut(window_lengths(weights, self.table)[0]).problems).settle()
 
 
-def choose(found: list[Choice]) -> Choice:
+def choose(found: list[Choice], rule: Rule = best_of) -> Choice:
     """The best. One whose loop runs away past the data is chosen only if all do."""
-    first = _best(found)
-    while found and runs_away((chosen := _best(found)).fit):
+    first = _best(found, rule)
+    while found and runs_away((chosen := _best(found, rule)).fit):
         found = [choice for choice in found if choice.fit is not chosen.fit]
     return chosen if found else first
 
 
-def _best(choices: list[Choice]) -> Choice:
-    best = best_of(choice.fit for choice in choices)
+def _best(choices: list[Choice], rule: Rule = best_of) -> Choice:
+    best = rule([choice.fit for choice in choices])
     return next(choice for choice in choices if choice.fit is best)
 
 

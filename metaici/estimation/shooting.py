@@ -238,6 +238,20 @@ class MultipleShooting:
             part[..., -1] = weight[:, rows] * errors[:, rows]
             yield rows, part
 
+    def reduced_jacobian(
+        self, weights: Weights, weighting: np.ndarray, index: int, root: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A batch's weighted [e, de/dtheta root] as (N, T + 1, channels, columns), less what first states explain."""
+        n, parts = self.order, []
+        for _, p in self.jacobians(weights, weighting, index):
+            parts.append(np.concatenate([p[..., :n], p[..., -1:], p[..., n:-1] if root is None else p[..., n:-1] @ root], -1))
+        rows = np.concatenate(parts, axis=1)
+        flat = rows.reshape(len(rows), -1, rows.shape[3])
+        own = flat[..., :n].mT @ flat
+        own[..., :n] += np.diag(self._precision(weights))
+        left = flat[..., n:] - flat[..., :n] @ Normal.of(np.zeros((rows.shape[3] - n,) * 2), own).solved
+        return left.reshape(*rows.shape[:3], -1)
+
     def settle(self, weights: Weights, weighting: np.ndarray, iterations: int = 3) -> Self:
         """Fit the first states alone. Windows are independent, so each keeps its own best step."""
         if not self.order:

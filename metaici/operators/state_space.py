@@ -18,7 +18,7 @@ from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
-from metaici.operators.terms import DEGREES, NO_LIMIT, REACH, TERMS, dry_friction, first_weights, limited, monomials, walls
+from metaici.operators.terms import NO_LIMIT, REACH, TERMS, dry_friction, first_weights, limited, products, walls
 from metaici.systems.certificate import Claim
 
 FEATURES = 16
@@ -43,7 +43,7 @@ class StateSpace(Operator):
     input_features: whether u also enters the tanh layer, for valves and other nonlinear actuators.
     rates: whether the first hidden states are the outputs' rates, as in a mechanism. The order is then at least twice
         the number of outputs, and `Context` holds the outputs' own equations as they are.
-    terms: any of "products" and "cubes" of the entries of (x, u); dry "friction" on the `rates`, which grows with |u|;
+    terms: any of "products" of two entries of (x, u); dry "friction" on the `rates`, which grows with |u|;
         and "limits", at which the data show an output to stop.
     feedthrough: whether, in open-loop data, y[k] already answers u[k].
     latency: where u was not logged, how many samples pass before the controller sees a logged setpoint.
@@ -148,14 +148,14 @@ class StateSpace(Operator):
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
         """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
         wide, loose = max(3.0, 0.3 / float(constants["h"])), params.keys() & {"A", "B", "c", "friction", "limits"}
-        found = {name: (params[name], wide) for name in loose} | dict.fromkeys(DEGREES, (0.0, 0.1))
+        found = {name: (params[name], wide) for name in loose} | {"products": (0.0, 0.1)}
         return found | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
         """Under `rates`, the outputs' rows; and the limits that are none."""
         rows = (np.arange(len(params["A"])) < len(constants["y_scale"])) & bool(self.rates)
         unlimited = np.abs(params.get("limits", 0)) > NO_LIMIT / 2
-        return {"c": rows, "limits": unlimited} | dict.fromkeys(("A", "B", "V", *DEGREES), rows[:, None])
+        return {"c": rows, "limits": unlimited} | dict.fromkeys(("A", "B", "V", "products"), rows[:, None])
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
@@ -203,7 +203,7 @@ class StateSpace(Operator):
             mask[scipy.linalg.qr(effects.reshape(len(moves), -1), mode="r", pivoting=True)[1][: len(moves)]] = True
         rows = mask.reshape(n, n + 1)
         # Where a whole row is held, a nonlinear term in it would only bend the hidden states' coordinates.
-        held = {"A": rows[:, :n], "c": rows[:, n]} | dict.fromkeys(("V", *DEGREES), rows.all(axis=1, keepdims=True))
+        held = {"A": rows[:, :n], "c": rows[:, n]} | dict.fromkeys(("V", "products"), rows.all(axis=1, keepdims=True))
         return {name: held.get(name, False) | fixed for name, fixed in self.fixed(params, constants).items()}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
@@ -213,7 +213,7 @@ class StateSpace(Operator):
         (n, nu), ny, tableau = params["B"].shape, len(constants["y_scale"]), TABLEAUS[self.method or "rk4"]
         # Each column is pushed by at most 1; but those of the friction that grows with u by |u| / its scale.
         levels = np.abs(params.get("friction", np.zeros((ny, 1 + nu))))
-        bounded = [params["V"], *(params[name] * REACH**d for name, d in DEGREES.items() if name in params)]
+        bounded = [params["V"], params.get("products", np.zeros((n, 0))) * REACH**2]
         columns = np.hstack([*bounded, *(np.eye(n, ny, -ny) * level for level in levels.T)])
         basis = np.eye(n + nu + 1 + len(tableau) * columns.shape[1])
         stages = iter(np.split(basis[:, n + nu + 1 :], len(tableau), axis=1))
@@ -287,7 +287,7 @@ class _Plant:
         p = self.params
         features = namespace(x).tanh(join(x, u)[..., : p["W"].shape[1]] @ p["W"].T + p["b"])
         slope = x @ p["A"].T + u @ p["B"].T + p["c"] + features @ p["V"].T
-        slope = sum((monomials(x, u, d) @ p[name].T for name, d in DEGREES.items() if name in p), slope)
+        slope = slope + products(x, u) @ p["products"].T if "products" in p else slope
         return slope if force is None else slope - force
 
     def _rest(self, y0: Array) -> tuple[Array, Array]:

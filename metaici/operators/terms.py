@@ -1,15 +1,11 @@
 """The terms that `StateSpace` may have besides its linear part and its tanh layer, in scaled units and time."""
 
-from functools import cache
-from itertools import combinations_with_replacement
-
 import numpy as np
 
 from closedloop_envs.arrays import Array, join, like, namespace
 
-DEGREES = {"products": 2, "cubes": 3}
-TERMS = (*DEGREES, "friction", "limits")
-# Monomials see their factors clipped at this many standard deviations, so that they are bounded as tanh is.
+TERMS = ("products", "friction", "limits")
+# Products see their factors clipped at this many standard deviations, so that they are bounded as tanh is.
 REACH = 6.0
 # A limit this far out is none.
 NO_LIMIT = 1e6
@@ -20,25 +16,17 @@ CREEP = 0.02
 def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Each has its term's name. Limits start at any `walls`, and the other terms do nothing."""
     ny, nu = len(units["y_scale"]), len(units["v_scale"])
-    weights = {name: np.zeros((n, len(_factors(nu + n, degree)))) for name, degree in DEGREES.items() if name in terms}
+    weights = {"products": np.zeros((n, (nu + n) * (nu + n + 1) // 2))}
     weights["friction"] = np.zeros((ny, 1 + nu))
     weights["limits"] = np.array(units.get("walls", [[-NO_LIMIT, NO_LIMIT]] * ny))
     return {name: weights[name] for name in terms}
 
 
-def monomials(x: Array, u: Array, degree: int) -> Array:
-    """Every product of `degree` entries of (u, x). Those of a further state would come last."""
+def products(x: Array, u: Array) -> Array:
+    """z_i z_j for all j <= i, where z = (u, x). Those of a further state would come last."""
     z = join(u, x).clip(-REACH, REACH)
-    first, *others = _factors(z.shape[-1], degree).T.tolist()
-    product = z[..., first]
-    for factor in others:
-        product = product * z[..., factor]
-    return product
-
-
-@cache
-def _factors(size: int, degree: int) -> np.ndarray:
-    return np.array(sorted(combinations_with_replacement(range(size), degree), key=lambda factors: factors[::-1]))
+    i, j = np.tril_indices(z.shape[-1])
+    return z[..., i.tolist()] * z[..., j.tolist()]
 
 
 def dry_friction(levels: Array, rate: Array, acceleration: Array, u: Array, h: Array) -> Array:

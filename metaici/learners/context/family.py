@@ -39,7 +39,7 @@ class Family:
     def extend(self, move: Callable[[np.ndarray], Weights]) -> tuple[Weights, "Family"]:
         family = Family.copies(form := move(self.mean), len(self.z), self.ranks)
         root = np.reshape([move(self.mean + each).theta - form.theta for each in self.root.T], (-1, form.theta.size)).T
-        return form, replace(family, basis=root[family.adaptable], z=self.z)
+        return form, replace(family, prior=self.prior.extend(self.mean, move), basis=root[family.adaptable], z=self.z)
 
     @property
     def size(self) -> int:

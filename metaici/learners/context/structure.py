@@ -96,7 +96,7 @@ def _with_terms(growth: Growth, fit: Fit[Family], search: Search, progress: Prog
     growth = replace(growth, dead_times=[least] * len(growth.tables), longest=None)
     if mechanisms := [train(start_simulation(w.with_dead_times(least), search.table), 25) for w in search.mechanisms()]:
         seeds.insert(0, growth.linear(best_of(mechanisms).result, SILENT))
-    best = best_of([fit, *forward.best(seeds, progress)])
+    best = best_of([fit, *forward.best(fit, seeds, progress)])
     return best if best is fit else growth.grow(best, SILENT)
 
 
