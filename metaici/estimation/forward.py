@@ -43,7 +43,7 @@ class ForwardSelection:
         """What these grow into, in turn, while the best of them and `chosen` leaves coloured errors."""
         found: list[Fit[P]] = []
         for i, fit in enumerate(fits):
-            if not is_white(best_validated([chosen, *found])):
+            if not is_white(most_promising([chosen, *found])):
                 kept = self.work * (1 - min(1, 1.5 / (len(fits) - i)))
                 found.append(self._grow(fit, kept, progress.part(i / len(fits), (i + 1) / len(fits))))
         return found
@@ -61,7 +61,8 @@ class ForwardSelection:
                 if self.work > kept:
                     progress.report((first - self.work) / (first - kept), f"trying {name}")
                     trials.append(self._minimise(start, 25, 3e-3))
-            if not trials or best_validated([fit, larger := self._minimise(_most_promising(trials), 30, 1e-3)]) is fit:
+            larger = self._minimise(most_promising(trials), 30, 1e-3) if trials else fit
+            if advantage(larger, fit) <= 0 or most_promising([fit, larger]) is fit:
                 break
             fit = self._with_best_dead_times(larger)
         return fit
@@ -122,12 +123,7 @@ def extend(fit: Fit[P], seed: int, **settings: Any) -> Fit[P]:
     return replace(larger, problems=[problem.aligned(alignment) for problem in problems])
 
 
-def best_validated(fits: list[Fit[P]]) -> Fit[P]:
-    """The most promising of the first and those that have the advantage over it."""
-    return _most_promising([fits[0], *(fit for fit in fits[1:] if advantage(fit, fits[0]) > 0)])
-
-
-def _most_promising(fits: list[Fit[P]]) -> Fit[P]:
+def most_promising(fits: list[Fit[P]]) -> Fit[P]:
     """By held-out error. A family has been to its states once for each plant, so there the evidence serves."""
     return min(fits, key=held_out_size) if len(fits) > 1 and isinstance(fits[0].point, Single) else best_of(fits)  # type: ignore[arg-type]
 

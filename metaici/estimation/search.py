@@ -4,22 +4,25 @@ Orders are tried upwards. At each, linear plants start from least squares and fr
 layer, since the best linear structure is often not the best nonlinear one. `selection.advantage` makes every choice.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from metaici._util.errors import ADVICE, FitError
-from metaici._util.progress import Progress
+from metaici._util.progress import SILENT, Progress
 from metaici.estimation import arx, starts
-from metaici.estimation.forward import WORK, ForwardSelection, best_validated
+from metaici.estimation.forward import WORK, ForwardSelection, most_promising
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
 from metaici.estimation.profiling import runs_away
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white, with_best_decay
-from metaici.estimation.staging import POLES, best_predictor, start_simulation, train, window_lengths
+from metaici.estimation.staging import POLES, best_predictor, follow, start_simulation, train, window_lengths
+from metaici.estimation.subspace import Subspace
 from metaici.estimation.windows import Table
 from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.operators.weights import Weights
@@ -32,7 +35,8 @@ RK4_REACH = 1.2
 FEWEST_FOR_TANH = 32
 # A tanh layer may stand in for a state that lowers the log rms error by less than this.
 NEAR = 0.2
-HIGHEST_ORDER = 30
+# Below this order, least squares on a few lags starts a fit as well as a subspace method.
+FIRST_SUBSPACE_ORDER = 5
 # How many least-squares estimates of each order are refined.
 REFINED = 2
 
@@ -59,6 +63,7 @@ class Search:
     predicted: bool
     hints: tuple[Weights, ...] = ()
     linears: list[Fit[Single]] = field(default_factory=list)  # the best of each order so far, with and without delay
+    highest: int = 30  # order
 
     @classmethod
     def of(cls, first: Weights, table: Table, seed: int, predicted: bool, hints: tuple[Weights, ...] = ()) -> "Search":
@@ -80,7 +85,7 @@ class Search:
             return chosen
         if is_white(chosen.fit):
             rivals = forward.products(self.plain(chosen.linear, self.seed_method(chosen.linear)))
-            return choose([chosen, *(chosen._replace(fit=fit) for fit in rivals)], best_validated)
+            return choose([chosen, *(chosen._replace(fit=fit) for fit in rivals)], most_promising)
         least = self.wanted.dead_times(self.table.u.shape[1])
         undelayed = [fit for fit in self.linears if (fit.problems[0].dead_times == least).all()]
         # A predictor sees fast states that the distortion hides from a linear simulation.
@@ -92,7 +97,7 @@ class Search:
         near = [s for s in seeds if not s.fit.diverged and s.fit.residuals.size < chosen.linear.residuals.size + NEAR]
         seeds = near + [chosen] * (not chosen.fit.form.operator.linear or not near)
         grown = zip(forward.best(chosen.fit, [seed.fit for seed in seeds], progress), seeds, strict=False)
-        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)], best_validated)
+        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)], most_promising)
 
     def mechanisms(self) -> list[Weights]:
         """Linear plants in the `rates` form. A zero spoils those of that order, so one of half the order helps out."""
@@ -139,7 +144,7 @@ class Search:
         ny = self.table.y.shape[1]
         if self.wanted.order is not None or self.wanted.rates:
             return [self.wanted.order or 2 * ny]
-        return list(range(ny, max(ny, min(HIGHEST_ORDER, ny * (self.table.steps.max() // 4))) + 1))
+        return list(range(ny, max(ny, min(self.highest, ny * (self.table.steps.max() // 4))) + 1))
 
     @property
     def longest_dead_time(self) -> int:
@@ -153,10 +158,14 @@ class Search:
         """
         orders, ny, misses, white = self.orders(), self.table.y.shape[1], 0, False
         found: list[Choice] = []
+        lower, done = self.below(orders[0]), False
         for i, order in enumerate(orders):
-            part = progress.part(i / len(orders), (i + 1) / len(orders))
+            # Modes come in pairs and hide behind each other, so a subspace method may see states where the steps end.
+            if done and order != self.subspace_order:
+                continue
+            part = progress.part(i / (i + 4), (i + 1) / (i + 5))
             part.report(0, f"order {order}")
-            if not (fits := self.linear(order, self.linears[-1] if self.linears else None)):
+            if not (fits := self.linear(order, self.linears[-1] if self.linears else lower)):
                 continue
             new = [] if self.wanted.features else [Choice(self.plain(fit), fit) for fit in fits]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
@@ -171,13 +180,31 @@ class Search:
             # for a state.
             white = is_white(best.fit)
             patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else max(ny, 2 - white)
-            if misses >= patience or (white and not self.predicted and (misses or best.fit is best.linear)):
-                break
+            done = misses >= patience or (white and not self.predicted and bool(misses or best.fit is best.linear))
         if not found:
             raise FitError(
                 f"No model could be fitted: every start diverged, or the episodes are too short for the order. {ADVICE}"
             )
         return found
+
+    def below(self, order: int) -> Fit[Single] | None:
+        """The best linear plant of fewer states than are asked for. More must not make it worse."""
+        if self.wanted.order is None or order <= max(2, self.table.y.shape[1]) or self.wanted.rates:
+            return None
+        free = replace(self, wanted=StateSpace(features=0, delay=self.wanted.delay), linears=[], highest=order - 1)
+        with contextlib.suppress(FitError):
+            return _best(free.try_orders(False, SILENT)).linear
+        return None
+
+    @cached_property
+    def subspace(self) -> Subspace:
+        """Under the least dead times."""
+        return Subspace(self.table, self.form.constants, self.wanted.dead_times(self.table.u.shape[1]))
+
+    @cached_property
+    def subspace_order(self) -> int:
+        """The order that the subspace method finds; or that of the other criterion's best plant."""
+        return len(self.hints[0].params["A"]) if self.hints else self.subspace.best_order(self.orders())
 
     def linear(self, order: int, lower: Fit[Single] | None) -> list[Fit[Single]]:
         """The best linear plant of this order, last. Before it may stand the best one without dead time.
@@ -191,11 +218,17 @@ class Search:
         picks = [*_distinct(estimates)[: REFINED if self.predicted else int(not hints)], *undelayed[:1]]
         fits = [self.start(estimate) for estimate in {id(estimate): estimate for estimate in picks}.values()]
         fits += [start_simulation(hint, self.table) for hint in hints]
+        if not hints and FIRST_SUBSPACE_ORDER <= order <= self.subspace.highest:
+            fits.append(self.start(arx.Estimate(0.0, self.subspace.estimate(order), least, POLES[0], False)))
         if lower is not None:
             poles = [starts.fast_pole(self.form.constants), -0.1][: 1 if self.predicted or hints else 2]
-            fits += [self.with_further_state(lower, pole) for pole in poles]
-        fits = [fit for fit in (train(fit, 5 if self.predicted else 25) for fit in fits) if not fit.diverged]
-        if not fits:
+            fits += [self.with_further_states(lower, order, pole) for pole in poles]
+        fits = [train(fit, 5 if self.predicted else 25) for fit in fits]
+        # Short windows cannot see a slow mode, and may leave it unstable.
+        for whole in (follow(hint.with_noise_model(None), self.table) for hint in hints[:1]):
+            if not whole.diverged and advantage(whole, best_of(fits)) > 0:
+                fits.append(whole.minimise(25, 3e-3))
+        if not (fits := [fit for fit in fits if not fit.diverged]):
             return []
         best = DeadTimeSearch(best_of(fits).minimise(30, fits[0].tolerance), self.longest_dead_time).climb()
         best = with_best_decay(best)
@@ -232,13 +265,15 @@ class Search:
         problem = PredictionError.start(weights, self.table, (max(estimate.pole, POLES[0]), True))
         return Fit(weights, Single.at(weights), [problem]).settle(iterations=1)
 
-    def with_further_state(self, lower: Fit[Single], pole: float) -> Fit[Single]:
-        """A fit from the plant of the order below, and a lag at `pole` that does not yet act on it."""
-        linear = starts.add_state(starts.linear_part(lower.weights[0]), pole, self.seed)
+    def with_further_states(self, lower: Fit[Single], order: int, pole: float) -> Fit[Single]:
+        """A fit from a plant of lower order, and lags at about `pole` that do not yet act on it."""
+        linear = starts.linear_part(lower.weights[0])
+        for i, share in enumerate(np.linspace(1, 0, order - len(linear), endpoint=False)):
+            linear = starts.add_state(linear, pole * (1 + share) / 2, self.seed + i)
         weights, n = starts.with_linear_part(lower.result, linear), len(linear)
         if not self.predicted:
             return start_simulation(weights, self.table)
-        return Fit(weights, Single.at(weights), [lower.problems[0].transform(np.eye(n, n - 1), np.zeros(n))])
+        return Fit(weights, Single.at(weights), [lower.problems[0].transform(np.eye(n, len(lower.form.params["A"])), np.zeros(n))])
 
     def whiten(self, fit: Fit[Single]) -> Fit[Single]:
         """The same linear plant, with hidden states of unit size for a tanh layer to work on."""

@@ -6,6 +6,8 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass, replace
+from math import inf
+from numbers import Real
 from typing import Any
 
 from closedloop_envs.checks import count
@@ -44,6 +46,7 @@ def fit(
     operator: Operator | None = None,
     learner: Learner | None = None,
     order: int | None = None,
+    effort: float = 1.0,
     seed: int = 0,
     progress: bool = True,
     device: str = "cpu",
@@ -54,6 +57,8 @@ def fit(
     operator: by default `StateSpace()`; or `Network()` for a nonlinear plant of 8 outputs or more, or one with angles.
     learner: by default the operator's usual one.
     order: the number of states. None leaves it to the operator; `StateSpace` chooses it from the data.
+    effort: bounds the search for nonlinear terms. 1 allows the work of about two minutes, which only a long, clean,
+        nonlinear record uses up; 0 leaves that search out. It counts work and not time, so results repeat.
     device: where torch does the training, such as "cuda".
     checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.
 
@@ -68,9 +73,9 @@ def fit(
     require_excitation(task := in_order(learner, given))
     first = _first(operator, [task], seed)
     require_measured_state(first, [task])
-    kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed), [task], ProcessGroup())
+    kept = Checkpoint.of(checkpoint, _settings("fit", operator, learner, seed, effort), [task], ProcessGroup())
     with progress_bar("fit", progress) as bar:
-        job = Job(seed, bar, require_device(device), checkpoint=kept)
+        job = Job(seed, bar, require_device(device), checkpoint=kept, effort=effort)
         weights = learner.fit(first, task, job)
     return accept(Model, weights, given, notes + shortcomings(task) + job.warnings)
 
@@ -81,6 +86,7 @@ def meta_fit(
     operator: Operator | None = None,
     learner: Learner | None = None,
     order: int | None = None,
+    effort: float = 1.0,
     seed: int = 0,
     progress: bool = True,
     device: str = "cpu",
@@ -96,7 +102,8 @@ def meta_fit(
     listed, seed = _listed(tasks), count("seed", seed, least=0)
     is_open = operator is None and learner is None and order is None
     operator, learner = _method(operator, learner, order)
-    alike = re.sub(r" at 0x\w+", "", _settings("meta_fit", operator, learner, seed))  # An address is its process's own.
+    # An address is its process's own.
+    alike = re.sub(r" at 0x\w+", "", _settings("meta_fit", operator, learner, seed, effort))
     ranks = ProcessGroup.joined(len(listed), lambda: {"settings": alike, "data": _checksum(listed)})
     own = [as_episodes(task() if callable(task := listed[i]) else task, f"tasks[{i}]") for i in ranks.share]
     overview = _overview(own, ranks)
@@ -114,9 +121,9 @@ def meta_fit(
                 warnings.warn(f"tasks[{i}]: {note}", FitWarning, stacklevel=3)
         first = _first(operator, _overview(tasks, ranks), seed)
         require_measured_state(first, tasks)
-        kept = Checkpoint.of(path, _settings("meta_fit", operator, learner, seed), tasks, ranks)
+        kept = Checkpoint.of(path, _settings("meta_fit", operator, learner, seed, effort), tasks, ranks)
         with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
-            weights = learner.meta_fit(first, tasks, Job(seed, bar, require_device(device), ranks, kept))
+            weights = learner.meta_fit(first, tasks, Job(seed, bar, require_device(device), ranks, kept, effort=effort))
         return Prior(weights, signature, learner)
 
     if is_open and needs_network(overview):
@@ -160,8 +167,10 @@ def _checksum(tasks: list[Any]) -> int:
     return total
 
 
-def _settings(call: str, operator: Operator, learner: Learner, seed: int) -> str:
-    return f"{call} {stable_name(operator)} {stable_name(learner)} {seed}"
+def _settings(call: str, operator: Operator, learner: Learner, seed: int, effort: float) -> str:
+    if not (isinstance(effort, Real) and 0 <= effort < inf):
+        raise ValueError(f"effort must be a finite number, 0 or more; got {effort!r}.")
+    return f"{call} {stable_name(operator)} {stable_name(learner)} {seed} {float(effort)}"
 
 
 def _method(operator: Any, learner: Any, order: int | None) -> tuple[Operator, Learner]:
