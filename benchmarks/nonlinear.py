@@ -165,7 +165,11 @@ def error(model: metaici.Model, test: metaici.Episode) -> float:
 def trial(kind: str, seed: int, **settings: Any) -> tuple[float, float, str]:
     """The error, the CPU seconds of the fit, and its operator. A refusal is an infinite error."""
     rng = np.random.default_rng([seed, list(KINDS).index(kind)])
-    plant, rows, noise = KINDS[kind](rng), int(rng.integers(600, 2000)), np.exp(rng.uniform(np.log(0.003), np.log(0.05)))
+    plant, rows, noise = (
+        KINDS[kind](rng),
+        int(rng.integers(600, 2000)),
+        np.exp(rng.uniform(np.log(0.003), np.log(0.05))),
+    )
     train, test = record(plant, rng, rows, noise), record(plant, rng, 1000, 0.0, test=True)
     start = time.process_time()
     try:

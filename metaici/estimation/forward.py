@@ -14,8 +14,8 @@ from metaici._util.progress import Progress
 from metaici.estimation import starts
 from metaici.estimation.levenberg_marquardt import Extensible, Fit
 from metaici.estimation.priors import Single
-from metaici.estimation.validation import held_out_size
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white
+from metaici.estimation.validation import held_out_size
 from metaici.operators.state_space import StateSpace
 from metaici.operators.terms import TERMS
 

@@ -179,7 +179,7 @@ class Search:
             # say little of the plant, but a white simulation error leaves nothing to explain, unless tanh stood in
             # for a state.
             white = is_white(best.fit)
-            patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else max(ny, 2 - white)
+            patience = 1 if self.hints and order >= len(self.hints[0].params["A"]) else np.clip(ny, 2 - white, 3)
             done = misses >= patience or (white and not self.predicted and bool(misses or best.fit is best.linear))
         if not found:
             raise FitError(
@@ -273,7 +273,11 @@ class Search:
         weights, n = starts.with_linear_part(lower.result, linear), len(linear)
         if not self.predicted:
             return start_simulation(weights, self.table)
-        return Fit(weights, Single.at(weights), [lower.problems[0].transform(np.eye(n, len(lower.form.params["A"])), np.zeros(n))])
+        return Fit(
+            weights,
+            Single.at(weights),
+            [lower.problems[0].transform(np.eye(n, len(lower.form.params["A"])), np.zeros(n))],
+        )
 
     def whiten(self, fit: Fit[Single]) -> Fit[Single]:
         """The same linear plant, with hidden states of unit size for a tanh layer to work on."""

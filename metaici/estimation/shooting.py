@@ -244,7 +244,9 @@ class MultipleShooting:
         """A batch's weighted [e, de/dtheta root] as (N, T + 1, channels, columns), less what first states explain."""
         n, parts = self.order, []
         for _, p in self.jacobians(weights, weighting, index):
-            parts.append(np.concatenate([p[..., :n], p[..., -1:], p[..., n:-1] if root is None else p[..., n:-1] @ root], -1))
+            parts.append(
+                np.concatenate([p[..., :n], p[..., -1:], p[..., n:-1] if root is None else p[..., n:-1] @ root], -1)
+            )
         rows = np.concatenate(parts, axis=1)
         flat = rows.reshape(len(rows), -1, rows.shape[3])
         own = flat[..., :n].mT @ flat

@@ -19,9 +19,7 @@ def response_spread(model: LearnedPlant) -> tuple[float, float]:
     profile, driven = model.profile, model.nu - model.disturbances
     units = np.ptp(profile.u_range, axis=0)[:driven] / np.ptp(profile.y_range, axis=0)[:, None]
     plant = mean_linear_plant(model)
-    angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(
-        1 / (30 if model.operator.linear else 5), 1, 12
-    )
+    angles = plant.phase_crossover(int(profile.longest)) * np.geomspace(1 / (30 if model.operator.linear else 5), 1, 12)
     own = plant.response(angles)[..., :driven] * units
     draws = np.array([mean_linear_plant(draw).response(angles)[..., :driven] for draw in model.sample(DRAWS)])
     with np.errstate(all="ignore"):

@@ -107,7 +107,9 @@ class StateSpace(Operator):
         b = np.random.default_rng(seed).normal(0, 0.1, (n, nu))
         if self.rates:
             if n < 2 * ny:
-                raise ValueError(f"With rates, the order must be twice the number of outputs or more, {2 * ny}; got {n}.")
+                raise ValueError(
+                    f"With rates, the order must be twice the number of outputs or more, {2 * ny}; got {n}."
+                )
             a[:ny, :ny], b[:ny] = 0.0, 0.0
         return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_weights(n, constants, seed), constants
 

@@ -196,10 +196,7 @@ class Evidence:
             growth = self.dynamics.modes[0].time_constant
             free = max(_longest_without_feedback(episode) for episode in self.episodes) * self.model.dt
             # A nonlinear plant, such as a pendulum, may be unstable at one point and yet stay bounded.
-            if (
-                free > 7 * growth + self.model.dt * self.dynamics.plant.dead_times.max()
-                and self.model.operator.linear
-            ):
+            if free > 7 * growth + self.model.dt * self.dynamics.plant.dead_times.max() and self.model.operator.linear:
                 return f"The model is unstable, yet y stayed in range for {free:.3g} s without feedback."
         if any(self.model.profile.escaped(run.y[None])[0] for run in self.scores.runs if run.episode.controller):
             return "Under the log's own controller the model runs away, and the log does not."

@@ -114,7 +114,9 @@ class Growth:
             return MultipleShooting.of(start.with_dead_times(dead_times), table, length, self.job.device)
 
         problems = list(map(problem, self.tables, self.dead_times))
-        return Fit(start, Family.copies(start, len(self.tables), self.job.ranks), problems, ranks=self.job.ranks).settle()
+        return Fit(
+            start, Family.copies(start, len(self.tables), self.job.ranks), problems, ranks=self.job.ranks
+        ).settle()
 
     def _limit(self, fit: Fit[Family]) -> int:
         most = min(LARGEST_CONTEXT, self.job.ranks.tasks - 1) if self.size is None else self.size

@@ -51,7 +51,11 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     fit = draft(False)
     # Sources that were not probed may have a load too, which shows as slow errors.
     slow = fit.diverged or (independent_samples(fit) < MANY * job.ranks.tasks and not is_white(fit))
-    linear = fit.diverged or fit.form.operator.linear or not (_most(probes, "features") or getattr(fit.form.operator, "terms", None))
+    linear = (
+        fit.diverged
+        or fit.form.operator.linear
+        or not (_most(probes, "features") or getattr(fit.form.operator, "terms", None))
+    )
     return draft(True) if possible and slow and linear else fit
 
 
