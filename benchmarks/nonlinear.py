@@ -1,10 +1,11 @@
-"""The defaults on random plants beyond the linear class: python -m benchmarks.nonlinear [FIRST LAST] [--kinds ...]
+"""The defaults on random plants beyond the linear class: python -m benchmarks.nonlinear [FIRST LAST] [--family]
 
 Each plant is fitted on one noisy record. The test is a fresh one with a fifth more amplitude and, in closed loop, under
 other gains. The error is that of a free run against the noise-free output, as a share of its standard deviation.
 """
 
 import argparse
+import contextlib
 import time
 import warnings
 from collections.abc import Callable
@@ -97,9 +98,9 @@ def friction(rng: np.random.Generator) -> Plant:
     return Plant(step, 2, 0.02, gain=rng.uniform(1, 2))
 
 
-def backlash(rng: np.random.Generator, gap: float | None = None) -> Plant:
+def backlash(rng: np.random.Generator) -> Plant:
     """A motor that drives its load through a gap and a stiff shaft."""
-    gap, lag, load = gap or rng.uniform(0.05, 0.15), rng.uniform(3, 8), rng.uniform(0.3, 1)
+    gap, lag, load = rng.uniform(0.05, 0.3), rng.uniform(3, 8), rng.uniform(0.3, 1)
 
     def slope(y: float, v: float, z: float, w: float, u: float) -> tuple[float, ...]:
         twist = z - y - np.clip(z - y, -gap, gap)
@@ -180,12 +181,28 @@ def trial(kind: str, seed: int, **settings: Any) -> tuple[float, float, str]:
     return error(model, test), seconds, repr(model.operator)
 
 
+def family(kind: str, seed: int, **settings: Any) -> np.ndarray:
+    """The errors of `adapt` and of `fit` on 4 plants, as (plant, 100 or 600 rows, way). There are 8 sources."""
+    rng = np.random.default_rng([seed, list(KINDS).index(kind), 1])
+    plants = [KINDS[kind](rng) for _ in range(12)]
+    prior = metaici.meta_fit([[record(p, rng, 600, 0.01)] for p in plants[:8]], progress=False, **settings)
+    print(f"{kind} {seed}: {prior.operator}", flush=True)
+    found = np.full((4, 2, 2), np.inf)
+    for own, plant in zip(found, plants[8:], strict=True):
+        train, test = record(plant, rng, 600, 0.01), record(plant, rng, 1000, 0.0, test=True)
+        for i, j in np.ndindex(own.shape):
+            with contextlib.suppress(metaici.FitError):
+                own[i, j] = error((prior.adapt, metaici.fit)[j](train[: (100, 600)[i]], progress=False), test)
+    return found
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 3])
     parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=list(KINDS))
     parser.add_argument("--effort", type=float)
     parser.add_argument("--linear", action="store_true", help="fit StateSpace(features=0)")
+    parser.add_argument("--family", action="store_true", help="adapt from a prior of 8 plants of the kind")
     args = parser.parse_args()
     warnings.simplefilter("ignore", metaici.FitWarning)
     options: dict[str, Any] = {} if args.effort is None else {"effort": args.effort}
@@ -193,6 +210,11 @@ if __name__ == "__main__":
     errors = []
     for name in args.kinds:
         for number in range(*args.seeds):
+            if args.family:
+                table = family(name, number, **options)
+                errors += list(table[:, 1, 0])
+                print("  median % by adapt and fit, from 100 and from 600 rows:", *np.median(100 * table, 0).round(1))
+                continue
             miss, cpu, operator = trial(name, number, **options)
             errors.append(miss)
             print(f"{name} {number}: {miss:.1%} in {cpu:.1f} s, {operator}", flush=True)

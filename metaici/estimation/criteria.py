@@ -18,6 +18,7 @@ from metaici.estimation.priors import GaussianPrior, Single
 from metaici.estimation.search import Choice, Search, choose
 from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import best_predictor, follow, start_simulation, train
+from metaici.estimation.widening import widen
 from metaici.estimation.windows import Table
 from metaici.operators.state_space import StateSpace
 from metaici.operators.weights import Weights
@@ -65,7 +66,7 @@ def select(first: Weights, table: Table, seed: int, device: str, effort: float, 
         with contextlib.suppress(*[FitError] * bool(found)):
             candidates = other.try_orders(True, progress.part(0.15, 0.3))
             best = choose(other.try_input_features(candidates, progress.part(0.3, 0.35)))
-            simulated = Selection(other.try_terms(best, effort, progress.part(0.35, 0.9)), other)
+            simulated = Selection(widen(other, best, effort, progress.part(0.35, 0.9)), other)
         if simulated and not found:
             return simulated
         if (

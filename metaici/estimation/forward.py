@@ -21,8 +21,8 @@ from metaici.operators.terms import TERMS
 
 P = TypeVar("P", bound=Extensible)
 
-# The multiplications that an effort of 1 allows: about two minutes of one core.
-WORK = 2.5e12
+# The multiplications that an effort of 1 allows: about a minute and a half of one core.
+WORK = 1.6e12
 # Those that the interpreter's time in one step on one task is worth.
 OVERHEAD = 2e7
 FEATURE_STEP = 4

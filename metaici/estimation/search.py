@@ -15,7 +15,6 @@ import numpy as np
 from metaici._util.errors import ADVICE, FitError
 from metaici._util.progress import SILENT, Progress
 from metaici.estimation import arx, starts
-from metaici.estimation.forward import WORK, ForwardSelection, most_promising
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
@@ -73,48 +72,6 @@ class Search:
         form = Weights(replace(blank, **wanted.alignment._asdict()), {}, first.constants, traced=first.traced)
         return cls(wanted, form, table.aligned(wanted.alignment), seed, predicted, hints)
 
-    def forward(self, effort: float) -> ForwardSelection | None:
-        """None if there is nothing to seek, or no effort to spend."""
-        if not effort or self.predicted or self.wanted.features is not None or len(self.table.y) < FEWEST_FOR_TANH:
-            return None
-        return ForwardSelection(self.wanted, self.longest_dead_time, self.seed, effort * WORK)
-
-    def try_terms(self, chosen: Choice, effort: float, progress: Progress) -> Choice:
-        """The best that forward selection makes of the chosen plant, and of linear ones that are nearly as good."""
-        if (forward := self.forward(effort)) is None or (is_white(chosen.fit) and chosen.fit is chosen.linear):
-            return chosen
-        if is_white(chosen.fit):
-            rivals = forward.products(self.plain(chosen.linear, self.seed_method(chosen.linear)))
-            return choose([chosen, *(chosen._replace(fit=fit) for fit in rivals)], most_promising)
-        least = self.wanted.dead_times(self.table.u.shape[1])
-        undelayed = [fit for fit in self.linears if (fit.problems[0].dead_times == least).all()]
-        # A predictor sees fast states that the distortion hides from a linear simulation.
-        hinted = [fit for fit in self.linears if self.hints and fit.problems[0].order == len(self.hints[0].params["A"])]
-        linears = dict.fromkeys([*hinted[:1], *([best_of(undelayed)] if undelayed else []), chosen.linear])
-        seeds = [Choice(self.plain(fit, self.seed_method(fit)), fit) for fit in linears]
-        if mechanisms := [train(start_simulation(w, self.table), 25) for w in self.mechanisms()]:
-            seeds.insert(0, Choice(best_of(mechanisms), chosen.linear))
-        near = [s for s in seeds if not s.fit.diverged and s.fit.residuals.size < chosen.linear.residuals.size + NEAR]
-        seeds = near + [chosen] * (not chosen.fit.form.operator.linear or not near)
-        grown = zip(forward.best(chosen.fit, [seed.fit for seed in seeds], progress), seeds, strict=False)
-        return choose([chosen, *(seed._replace(fit=fit) for fit, seed in grown)], most_promising)
-
-    def mechanisms(self) -> list[Weights]:
-        """Linear plants in the `rates` form. A zero spoils those of that order, so one of half the order helps out."""
-        ny, h, found = self.table.y.shape[1], float(self.form.constants["h"]), []
-        if self.wanted.rates is not None or self.wanted.order not in (None, 2 * ny):
-            return []
-        for fit in self.linears:
-            if self.suits_rates(fit):
-                found.append(self.with_layer(fit, self.methods(fit)[0], 0, False, True))
-            elif fit.problems[0].order == ny:  # Its dead time may stand for the lag of an inertia.
-                least = self.wanted.dead_times(self.table.u.shape[1])
-                lag = h * (2 + (fit.problems[0].dead_times - least).min())
-                linear = starts.behind_lag(starts.linear_part(fit.weights[0]), 1 / lag)
-                settings = {"method": self.wanted.method or "rk4", "rates": True, "terms": self.wanted.terms or ()}
-                found.append(starts.with_linear_part(self.form, linear, **settings).with_dead_times(least))
-        return [weights.with_noise_model(None) for weights in found]
-
     def try_layers(self, found: list[Choice], progress: Progress) -> list[Choice]:
         """Those that `try_orders` found without tanh layers, and the best with one, and that with a state less."""
         best = _best(found).linear
@@ -161,7 +118,7 @@ class Search:
         lower, done = self.below(orders[0]), False
         for i, order in enumerate(orders):
             # Modes come in pairs and hide behind each other, so a subspace method may see states where the steps end.
-            if done and order != self.subspace_order:
+            if done and order != self.rival_order:
                 continue
             part = progress.part(i / (i + 4), (i + 1) / (i + 5))
             part.report(0, f"order {order}")
@@ -202,8 +159,8 @@ class Search:
         return Subspace(self.table, self.form.constants, self.wanted.dead_times(self.table.u.shape[1]))
 
     @cached_property
-    def subspace_order(self) -> int:
-        """The order that the subspace method finds; or that of the other criterion's best plant."""
+    def rival_order(self) -> int:
+        """That of the other criterion's best plant, or else the one that the subspace method finds."""
         return len(self.hints[0].params["A"]) if self.hints else self.subspace.best_order(self.orders())
 
     def linear(self, order: int, lower: Fit[Single] | None) -> list[Fit[Single]]:
@@ -334,11 +291,6 @@ class Search:
         usable = ["rk4"] * (speed < RK4_REACH) + ["euler"] * (speed > RK4_REACH / 2)
         return [self.wanted.method] if self.wanted.method else usable
 
-    def seed_method(self, linear: Fit[Single]) -> str:
-        """A plant of high order is a black box, which Euler's step serves as well at a quarter of the work."""
-        high = linear.problems[0].order > 2 * self.table.y.shape[1]
-        return self.wanted.method or ("euler" if high else self.methods(linear)[0])
-
     def suits_rates(self, linear: Fit[Single]) -> bool:
         """Whether this plant has one hidden state for each output."""
         return len(linear.form.params["A"]) == 2 * self.table.y.shape[1]
@@ -350,8 +302,8 @@ class Search:
             matrices = starts.continuous(matrices, h)
         settings = {"method": method, "features": features, "input_features": input_features}
         settings["terms"] = self.wanted.terms or ()
-        rates = rates and self.suits_rates(linear)
-        matrices = starts.in_rates(matrices) if rates else matrices
+        rates = rates and len(matrices) >= 2 * self.table.y.shape[1]
+        matrices = starts.in_rates(matrices, self.table.y.shape[1]) if rates else matrices
         weights = starts.with_linear_part(linear.result, matrices, self.seed, rates=rates, **settings)
         return starts.restrain(weights, starts.growth(linear.weights[0])) if features else weights
 

@@ -88,13 +88,13 @@ def transform(linear: np.ndarray, matrix: np.ndarray, shift: np.ndarray) -> np.n
     return np.column_stack([a, moved[:, n:-1], moved[:, -1] - a @ shift])
 
 
-def in_rates(linear: np.ndarray) -> np.ndarray:
-    """[A B c] with the outputs' rates as the hidden states, of which there are as many. u's direct part is dropped."""
-    n, ny = len(linear), len(linear) // 2
+def in_rates(linear: np.ndarray, ny: int) -> np.ndarray:
+    """[A B c] with the rates of the ny outputs as the first hidden states. u's direct part is dropped."""
+    n = len(linear)
     rates = linear[:ny] + 1e-6 * np.eye(ny, linear.shape[1], ny)  # Even where no hidden state reaches an output.
     sizes = np.linalg.norm(rates[:, ny:n], axis=1, keepdims=True)
-    rates = rates / sizes
-    moved = transform(linear, np.vstack([np.eye(ny, n), rates[:, :n]]), np.append(np.zeros(ny), rates[:, -1]))
+    rates, others = rates / sizes, np.pad(np.linalg.svd(rates[:, ny:n])[2][ny:], ((0, 0), (ny, 0)))
+    moved = transform(linear, np.vstack([np.eye(ny, n), rates[:, :n], others]), np.pad(rates[:, -1], (ny, n - 2 * ny)))
     moved[:ny] = sizes * np.eye(ny, linear.shape[1], ny)
     return moved
 

@@ -39,7 +39,7 @@ def _log_growth(fit: Fit[Single]) -> float:
     if not abs(grams.sum()) < 1e40:
         return np.inf
     rest = (grams.sum(axis=0) - grams)[:, 1:, 1:] + np.diag(fit.point.prior.std**-2.0)
-    steps = [damped_solve(matrix, gram[1:, 0], 0.0) for matrix, gram in zip(rest, grams, strict=True)]
-    steps = np.column_stack([np.ones(FOLDS), steps])
+    moves = [damped_solve(matrix, gram[1:, 0], 0.0) for matrix, gram in zip(rest, grams, strict=True)]
+    steps = np.column_stack([np.ones(FOLDS), moves])
     growth = np.sum(steps[..., None] * grams * steps[:, None], axis=(1, 2)) / (grams[:, 0, 0] + 1e-300)
     return float(np.log(np.maximum(growth, 1)).mean() / 2)

@@ -57,7 +57,7 @@ def fit(
     operator: by default `StateSpace()`; or `Network()` for a nonlinear plant of 8 outputs or more, or one with angles.
     learner: by default the operator's usual one.
     order: the number of states. None leaves it to the operator; `StateSpace` chooses it from the data.
-    effort: bounds the search for nonlinear terms. 1 allows the work of about two minutes, which only a long, clean,
+    effort: bounds the search for nonlinear terms. 1 allows the work of a minute or two, which only a long, clean,
         nonlinear record uses up; 0 leaves that search out. It counts work and not time, so results repeat.
     device: where torch does the training, such as "cuda".
     checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.

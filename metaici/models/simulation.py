@@ -66,7 +66,7 @@ def simulate_loop(
         levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
         target = np.broadcast_to(levels[:, None], target.shape)
     if latency := model.operator.alignment.latency:  # Setpoints from before the start are still on their way.
-        logged = as_episodes(history) if past else []
+        logged = [] if history is None else as_episodes(history)
         sent = [e.setpoint[np.arange(e.steps - latency, e.steps).clip(0)] for e in logged if e.controller is not None]
         early = np.stack(sent) if sent and len(sent) == len(logged) else target[:, :1]
         early = np.broadcast_to(early, (len(target), latency, model.ny))

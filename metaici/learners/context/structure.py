@@ -15,9 +15,9 @@ from metaici.estimation.diagnostics import controllers_are_exact
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
-from metaici.estimation.search import Search
+from metaici.estimation.search import NEAR, Search
 from metaici.estimation.selection import best_of, is_white
-from metaici.estimation.staging import start_simulation, train
+from metaici.estimation.widening import forward_selection, mechanism
 from metaici.estimation.windows import Table
 from metaici.learners.context.family import Family
 from metaici.learners.context.growth import Growth
@@ -36,27 +36,25 @@ def draft_family(first: Weights, tasks: list[list[Episode]], size: int | None, j
     tables = (Table.of(excerpt(task, PROBE_ROWS), as_loop) for task in tasks)
     possible, exact = np.all(job.ranks.gather([(can_predict(t), controllers_are_exact(t)) for t in tables]), axis=0)
 
-    def draft(predicted: bool) -> Fit[Family]:
+    def draft(predicted: bool) -> tuple[Fit[Family], bool]:
+        """The family, and whether forward selection took much off its errors."""
         # Under a load, a few rows say little of a source.
         rows = max(PROBE_ROWS if predicted else 300, FAMILY_ROWS // job.ranks.tasks)
         tables, progress = [Table.of(excerpt(task, rows), as_loop) for task in tasks], job.progress.part(0.2, 0.65)
         growth = Growth(tables, [first.operator.dead_times(tasks[0][0].nu)] * len(tasks), predicted, size, job)
-        if isinstance(first.operator, StateSpace):
-            fit = _best_structure(growth, probes, progress.part(0, 0.5))
-            return _with_terms(growth, fit, cast(Search, probes[(len(probes) - 1) // 2].search), progress.part(0.5, 1))
-        return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress)
+        if not isinstance(first.operator, StateSpace):
+            return growth.in_stages(probes[0].choice.fit.weights[0] if probes else first, progress), False
+        fit = _best_structure(growth, probes, progress.part(0, 0.5))
+        wider = _widen(growth, fit, cast(Search, probes[(len(probes) - 1) // 2].search), progress.part(0.5, 1))
+        return wider, wider is not fit and wider.residuals.size < fit.residuals.size - NEAR
 
     if possible and (not exact or _needs_prediction(probes)):
-        return draft(True)
-    fit = draft(False)
+        return draft(True)[0]
+    fit, widened = draft(False)
     # Sources that were not probed may have a load too, which shows as slow errors.
     slow = fit.diverged or (independent_samples(fit) < MANY * job.ranks.tasks and not is_white(fit))
-    linear = (
-        fit.diverged
-        or fit.form.operator.linear
-        or not (_most(probes, "features") or getattr(fit.form.operator, "terms", None))
-    )
-    return draft(True) if possible and slow and linear else fit
+    linear = fit.diverged or fit.form.operator.linear or not _most(probes, "features")
+    return draft(True)[0] if possible and slow and linear and not widened else fit
 
 
 def _best_structure(growth: Growth, probes: list[Selection], progress: Progress) -> Fit[Family]:
@@ -90,16 +88,16 @@ def _best_structure(growth: Growth, probes: list[Selection], progress: Progress)
     return best_of(found)
 
 
-def _with_terms(growth: Growth, fit: Fit[Family], search: Search, progress: Progress) -> Fit[Family]:
+def _widen(growth: Growth, fit: Fit[Family], search: Search, progress: Progress) -> Fit[Family]:
     """The best that forward selection makes of this family, and of a linear one of mechanisms."""
-    forward = replace(search, predicted=growth.predicted).forward(growth.job.effort)
-    if forward is None or is_white(fit):
+    forward = forward_selection(search, growth.job.effort)
+    if forward is None or growth.predicted or is_white(fit):
         return fit
     seeds, least = [fit], search.wanted.dead_times(search.table.u.shape[1])
     forward.longest = min(forward.longest, *growth.job.ranks.gather([t.steps.max() // 8 for t in growth.tables]))
     growth = replace(growth, dead_times=[least] * len(growth.tables), longest=None)
-    if mechanisms := [train(start_simulation(w.with_dead_times(least), search.table), 25) for w in search.mechanisms()]:
-        seeds.insert(0, growth.linear(best_of(mechanisms).result, SILENT))
+    if (start := mechanism(search)) and not start.diverged:
+        seeds.insert(0, growth.linear(start.result, SILENT))
     best = best_of([fit, *forward.best(fit, seeds, progress)])
     return best if best is fit else growth.grow(best, SILENT)
 
