@@ -26,6 +26,8 @@ WORK = 1.6e12
 # Those that the interpreter's time in one step on one task is worth.
 OVERHEAD = 2e7
 FEATURE_STEP = 4
+# Steps that stand for one physical effect. They come first, or a flexible term would imitate it within the data.
+NARROW = ("latency", "friction", "limits")
 # No step leads to more weights than this.
 MOST_WEIGHTS = 400
 
@@ -53,18 +55,26 @@ class ForwardSelection:
         return [self._minimise(start, 25, 3e-3) for name, start in self._steps(linear) if name == "products"]
 
     def _grow(self, fit: Fit[P], kept: float, progress: Progress) -> Fit[P]:
+        """Until `kept` of the work is left."""
         first = self.work
-        while not (fit.diverged or is_white(fit)) and self.work > kept:
-            # The plant goes on too, or a step would get the credit for mere iterations.
-            fit, trials = self._minimise(fit, 30, 1e-3), []
-            for name, start in self._steps(fit):
+
+        def trials(steps: list[tuple[str, Fit[P]]]) -> Iterator[Fit[P]]:
+            for name, start in steps:
                 if self.work > kept:
                     progress.report((first - self.work) / (first - kept), f"trying {name}")
-                    trials.append(self._minimise(start, 25, 3e-3))
-            larger = self._minimise(most_promising(trials), 30, 1e-3) if trials else fit
-            if advantage(larger, fit) <= 0 or most_promising([fit, larger]) is fit:
+                    yield self._minimise(start, 25, 3e-3)
+
+        while not (fit.diverged or is_white(fit)) and self.work > kept:
+            # The plant goes on too, or a step would get the credit for mere iterations.
+            steps = list(self._steps(fit := self._minimise(fit, 30, 1e-3)))
+            for narrow in (True, False):
+                tried = list(trials([step for step in steps if (step[0] in NARROW) == narrow]))
+                larger = self._minimise(most_promising(tried), 30, 1e-3) if tried else fit
+                if advantage(larger, fit) > 0 and most_promising([fit, larger]) is not fit:
+                    fit = self._with_best_dead_times(larger)
+                    break
+            else:
                 break
-            fit = self._with_best_dead_times(larger)
         return fit
 
     def _minimise(self, fit: Fit[P], iterations: int, tolerance: float) -> Fit[P]:

@@ -50,7 +50,7 @@ class Prior:
         task, notes = prepare(self.operator, task)
         task, notes = behind_valve(task, notes) if isinstance(self.operator, StateSpace) else (task, notes)
         if all(episode.controller is None for episode in task):
-            require_excitation(task)
+            require_excitation([self.operator.alignment(episode) for episode in task])
         require_measured_state(self.weights, [task])
         with progress_bar("adapt", progress) as bar:
             weights = self.learner.adapt(self.weights, in_order(self.learner, task), job := Job(progress=bar))

@@ -55,6 +55,6 @@ def walls(y: np.ndarray, u: np.ndarray) -> np.ndarray:
     found = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1))
     for i, side in np.ndindex(found.shape):
         there = np.abs(y[:, i] - extremes[i, side]) < 0.002 * np.ptp(extremes[i])
-        if there.sum() > max(8, 0.01 * len(y)) and u[there].std(axis=0).max() > 0.2:
+        if there.sum() > max(8, 0.01 * len(y)) and u[there].std(axis=0).max() > 0.1:
             found[i, side] = extremes[i, side]
     return found
