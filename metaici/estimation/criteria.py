@@ -11,7 +11,13 @@ from typing import NamedTuple, TypeVar
 
 from metaici._util.errors import FitError
 from metaici._util.progress import Progress
-from metaici.estimation.diagnostics import controllers_are_exact, has_feedthrough, hidden_feedback, residual_tests
+from metaici.estimation.diagnostics import (
+    controllers_are_exact,
+    has_feedthrough,
+    hidden_feedback,
+    looks_open,
+    residual_tests,
+)
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import GaussianPrior, Single
@@ -113,9 +119,9 @@ def _may_simulate_better(predicted: Fit) -> bool:
         return False
     if predicted.diverged or min(residual_tests(predicted)) < LEVEL or (rival := _simulation_of(predicted)).diverged:
         return True
-    better, episodes = rival.minimise(4, 1e-2), predicted.problems[0].table.episodes
+    better = rival.minimise(4, 1e-2)
     # With no controller to fight it, a misfit is as slow as a load. Only a larger model can tell them apart.
-    telling = independent_samples(better) > MANY or all(episode.controller is None for episode in episodes)
+    telling = independent_samples(better) > MANY or looks_open(predicted)
     return advantage(better, rival, old_is_free=True) > 0 or (telling and not is_white(better))
 
 

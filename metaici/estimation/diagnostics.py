@@ -56,15 +56,20 @@ def hidden_feedback(fit: Fit) -> bool:
     return bool(np.any(_coupling(fit, 1) < -3.5))
 
 
-def has_feedthrough(fit: Fit) -> bool:
-    """Whether, in data with no sign of a controller, the innovations of a prediction-error fit go with u's own row.
-
-    Under feedback they do too, but against the plant's gain. That must hold at length, past any inverse response.
-    """
-    if fit.diverged or any(e.controller is not None or e.referenced for e in fit.problems[0].table.episodes):
+def looks_open(fit: Fit) -> bool:
+    """Whether the data of a prediction-error fit have no controller, no setpoint, and not even a hint of feedback."""
+    episodes = fit.problems[0].table.episodes
+    if fit.diverged or any(episode.controller is not None or episode.referenced for episode in episodes):
         return False
-    scores = np.array([_coupling(fit, horizon) for horizon in (1, 10)])
-    return bool(scores.min(initial=0) > -3.5 and scores.min(axis=0).max(initial=0) > 6)
+    return bool(np.all(_coupling(fit, 1) > -2))
+
+
+def has_feedthrough(fit: Fit) -> bool:
+    """Whether, in open-loop data, the innovations of a prediction-error fit go with u's own row.
+
+    Under feedback they do too, but against the plant's gain. So the sign must hold past any inverse response.
+    """
+    return looks_open(fit) and bool(np.any(np.minimum(_coupling(fit, 1), _coupling(fit, 10)) > 6))
 
 
 def _coupling(fit: Fit, horizon: float) -> np.ndarray:
