@@ -11,7 +11,7 @@ from metaici.estimation.forward import WORK, ForwardSelection, most_promising
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.priors import Single
 from metaici.estimation.search import FEWEST_FOR_TANH, NEAR, Choice, Search, choose
-from metaici.estimation.selection import best_of, is_white
+from metaici.estimation.selection import advantage, best_of, is_white
 from metaici.estimation.staging import start_simulation, train
 
 
@@ -32,7 +32,9 @@ def widen(search: Search, chosen: Choice, effort: float, progress: Progress) -> 
         seeds = _seeds(search, chosen)
         fits = forward.best(chosen.fit, [seed.fit for seed in seeds], progress)
         grown = [seed._replace(fit=fit) for fit, seed in zip(fits, seeds, strict=False)]
-    return choose([chosen, *grown], most_promising)
+    # As at each step, a larger plant must have both the evidence and the held-out errors on its side.
+    worthy = [each for each in grown if each.fit.freedom <= chosen.fit.freedom or advantage(each.fit, chosen.fit) > 0]
+    return choose([chosen, *worthy], most_promising)
 
 
 def mechanism(search: Search) -> Fit[Single] | None:
