@@ -34,6 +34,7 @@ def peltier(folder: Path, seed: int) -> dict[str, float]:
     return {
         "open loop, from rest": in_celsius(rest),
         "open loop, warm": in_celsius(warm),
+        "closed loop, from rest": np.median([model.evaluate(test, warmup=0).fit_y[0] for test in tests]),
         "u, from rest": np.median([model.evaluate(test, warmup=0).fit_u[0] for test in tests]),
     }
 

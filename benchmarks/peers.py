@@ -58,24 +58,37 @@ def ours(train: list[metaici.Episode], seed: int) -> Trained:
     return Trained(predictor(lambda: model), seconds, drafts=drafts)
 
 
-def jax_sysid(train: list[metaici.Episode], seed: int) -> Trained:
-    """A residual network, with 1000 steps of Adam and 1000 of L-BFGS. Compiling is timed by a run of one step each."""
+def jax_sysid(
+    train: list[metaici.Episode],
+    seed: int,
+    states: int = STATES,
+    cpu: float | None = None,
+    warmup: int = WARMUP,
+    direct: bool = False,
+) -> Trained:
+    """A residual network, with 1000 steps of Adam and 1000 of L-BFGS, or as many as take `cpu` seconds.
+
+    Compiling is timed by a run of one step each. With `direct`, y[k] has a linear term in u[k].
+    """
     import jax
     from jax_sysid.models import Model
 
-    rng = np.random.default_rng(seed)
+    rng, ny, nu = np.random.default_rng(seed), train[0].ny, train[0].nu
     y, u = ([getattr(e, name)[: e.steps] for e in train] for name in "yu")
-    (y_mean, y_std), (u_mean, u_std) = ((np.mean(a), np.std(a)) for a in (y, u))
-    first = [0.5 * np.eye(STATES), np.zeros(NEURONS), np.zeros(STATES)]
-    sizes = [(0.1, STATES, 1), (0.1, 1, STATES), (0.1, NEURONS, STATES), (0.5, NEURONS, 1), (0.5, STATES, NEURONS)]
-    first += [size * rng.normal(size=shape) for size, *shape in sizes]
+    (y_mean, y_std), (u_mean, u_std) = ((np.vstack(a).mean(axis=0), np.vstack(a).std(axis=0)) for a in (y, u))
+    first = [0.5 * np.eye(states), np.zeros(NEURONS), np.zeros(states)]
+    sizes = [(0.1, states, nu), (0.1, ny, states), (0.1, NEURONS, states), (0.5, NEURONS, nu), (0.5, states, NEURONS)]
+    first += [size * rng.normal(size=shape) for size, *shape in sizes] + [np.zeros((ny, nu))]
 
     def advance(x, v, params):
-        a, inner_bias, outer_bias, b, _, from_state, from_input, out = params
+        a, inner_bias, outer_bias, b, _, from_state, from_input, out, _ = params
         return a @ x + b @ v + out @ jax.nn.sigmoid(from_state @ x + from_input @ v + inner_bias) + outer_bias
 
+    def output(x, v, params):
+        return params[4] @ x + direct * params[8] @ v
+
     def trained(steps: int) -> Model:
-        model = Model(STATES, 1, 1, state_fcn=jax.jit(advance), output_fcn=jax.jit(lambda x, v, params: params[4] @ x))
+        model = Model(states, ny, nu, state_fcn=jax.jit(advance), output_fcn=jax.jit(output))
         model.init(params=first)
         model.loss(rho_x0=1e-4, rho_th=1e-4)
         model.optimization(adam_epochs=steps, lbfgs_epochs=steps, iprint=-1)
@@ -84,19 +97,22 @@ def jax_sysid(train: list[metaici.Episode], seed: int) -> Trained:
         return model
 
     trained(1)
-    compiling, (model, seconds) = timed(trained, 1)[1], timed(trained, 1000)
+    start, compiling, steps = time.process_time(), timed(trained, 1)[1], 1000
+    if cpu is not None:
+        trial, middle = int(np.clip(2e6 // sum(map(len, y)), 10, 1000)), time.process_time()
+        trained(trial)
+        steps = max(1, round(trial * cpu / max(time.process_time() + start - 2 * middle, 0.1)))
+    model, seconds = timed(trained, steps)
 
     @jax.jit
     def simulate(x0, v):
-        return jax.lax.scan(lambda x, row: (advance(x, row, model.params), model.params[4] @ x), x0, v)[1]
+        return jax.lax.scan(lambda x, row: (advance(x, row, model.params), output(x, row, model.params)), x0, v)[1]
 
     def predict(episode: metaici.Episode) -> np.ndarray:
-        v, start = (
-            (np.vstack([episode.u, [0]])[: len(episode.y)] - u_mean) / u_std,
-            (episode.y[:WARMUP] - y_mean) / y_std,
-        )
-        x0 = scipy.optimize.least_squares(lambda x: np.ravel(simulate(x, v[:WARMUP]) - start), np.zeros(STATES)).x
-        return y_mean + y_std * np.array(simulate(x0, v))[WARMUP:]
+        v = (np.vstack([episode.u, np.zeros(nu)])[: len(episode.y)] - u_mean) / u_std
+        start = (episode.y[:warmup] - y_mean) / y_std
+        x0 = scipy.optimize.least_squares(lambda x: np.ravel(simulate(x, v[:warmup]) - start), np.zeros(states)).x
+        return y_mean + y_std * np.array(simulate(x0, v))[warmup:]
 
     return Trained(predict, seconds - compiling, compiling)
 

@@ -15,11 +15,21 @@ from functools import partial
 from pathlib import Path
 
 import metaici
-from benchmarks import measured
+from benchmarks import measured, nonlinear
 from benchmarks.regression import families, process, records
-from benchmarks.regression.figures import Figure, Figures, Trial
+from benchmarks.regression.figures import Figure, Figures, Trial, count, error
 
 STORED = Path(__file__).with_name("stored.json")
+
+
+def beyond_linear(trial: Trial) -> Figures:
+    """One plant of each kind in `benchmarks.nonlinear` for each seed."""
+    found = {(kind, seed): nonlinear.trial(kind, seed) for seed in trial.seeds for kind in nonlinear.KINDS}
+    for plant, (miss, seconds, operator) in found.items():
+        trial.say(*plant, f"{miss:.1%} in {seconds:.1f} s, {operator}")
+    percent = [100 * miss for miss, _, _ in found.values()]
+    return {"median error, %": error(percent), "over 10% off": count([each > 10 for each in percent], "lower")}
+
 
 # Each section, with its usual number of seeds.
 Sections = dict[str, tuple[Callable[[Trial], Figures], int]]
@@ -29,6 +39,7 @@ SIMULATED: Sections = {
     "pairs": (process.pairs, 5),
     "fleets": (process.fleets, 1),
     "intervals": (process.intervals, 30),
+    "nonlinear": (beyond_linear, 1),
     "bias": (families.bias, 3),
     "lienard": (families.lienard, 1),
     "pendulum": (families.pendulum, 1),

@@ -1,7 +1,6 @@
 """Sections on measured data. docs/accuracy.md describes the sets."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import scipy.ndimage
 
 import metaici
 from benchmarks import datasets, measured
-from benchmarks.regression.figures import Figure, Figures, Trial, error, fit
+from benchmarks.regression.figures import Figure, Figures, Trial, count, error, fit
 
 # The sample time, the training rows, and the rows of each test.
 OPEN_LOOP = {
@@ -45,7 +44,7 @@ def go2(trial: Trial) -> Figures:
     return protocol(lambda folder, seed: measured.go2(folder, seed, legs=[seed % 4]), trial)
 
 
-def _forecast(model: metaici.Model, log: metaici.Episode, first: int, start: int, end: int) -> np.ndarray:
+def forecast(model: metaici.Model, log: metaici.Episode, first: int, start: int, end: int) -> np.ndarray:
     """y[start:end] minus a free run, whose state comes from the rows first:start."""
     history = metaici.Episode(log.y[first:start], log.u[first : start - 1], dt=log.dt)
     return log.y[start:end] - model.simulate(log.u[start - 1 : end - 1], history=history)[1:]
@@ -59,7 +58,7 @@ def open_loop(name: str, trial: Trial) -> Figures:
     train = metaici.Episode(log.y[first:last], log.u[first:last], dt=dt)
     models, figures = [measured.fitted([train], seed) for seed in trial.seeds], {}
     for label, (start, end) in tests.items():
-        squares = np.array([np.mean(_forecast(m, log, start, start + WARMUP, end) ** 2, axis=0) for m in models])
+        squares = np.array([np.mean(forecast(m, log, start, start + WARMUP, end) ** 2, axis=0) for m in models])
         figures[f"{label}: FIT"] = fit(100 * np.mean(1 - np.sqrt(squares) / log.y[start + WARMUP : end].std(axis=0), 1))
         figures[f"{label}: rms"] = error(np.sqrt(squares.mean(axis=1)))
     return figures
@@ -81,7 +80,7 @@ def logs(trial: Trial) -> Figures:
                 trial.say(name, "refused:", refusal)
                 scores.append(-np.inf)
                 continue
-            misses = np.concatenate([_forecast(model, log, 0, *edges[i : i + 2]) for i in range(10)])
+            misses = np.concatenate([forecast(model, log, 0, *edges[i : i + 2]) for i in range(10)])
             scores.append(100 * (1 - np.sqrt(np.nanmean(misses**2)) / np.nanstd(log.y)))
             trial.say(f"{name}: FIT {scores[-1]:.1f}, {model.operator}", *model.notes)
         figures[f"{name}: FIT"] = fit(scores)
@@ -102,8 +101,9 @@ def servos(trial: Trial) -> Figures:
     loads, errors = datasets.servos(trial.data / "servo_pendulums"), {}
     for seed in trial.seeds:
         own = loads[seed % len(loads)]
-        prior = metaici.meta_fit([runs[8] + runs[24] for runs in loads if runs is not own], seed=seed, progress=False)
-        for way, learn in {"adapt": prior.adapt, "fit": partial(metaici.fit, seed=seed)}.items():
+        prior = metaici.meta_fit([runs[8] + runs[24] for runs in loads if runs is not own], progress=False)
+        trial.say(f"seed {seed}: {prior.operator}")
+        for way, learn in {"adapt": prior.adapt, "fit": metaici.fit}.items():
             for rows in (200, 590):
                 try:
                     model = learn(own[16][0][:rows], progress=False)
@@ -113,4 +113,6 @@ def servos(trial: Trial) -> Figures:
                     trial.say(f"seed {seed}, {way}, {rows} rows: refused:", refusal)
                     miss = np.inf
                 errors.setdefault(f"{way}, {rows / 100:g} s: mrad", []).append(miss)
-    return {label: error(values) for label, values in errors.items()}
+    adapted, alone = np.split(np.array(list(errors.values())), 2)
+    figures = {label: error(values) for label, values in errors.items()}
+    return figures | {"adapt over 20% worse than fit": count((adapted > 1.2 * alone).any(axis=0), "lower")}

@@ -111,6 +111,13 @@ def test_a_prior_and_a_model_of_format_version_3_open():
     assert list(prior.weights.learned["dead_times"]) == [4, 9, 16, 22]
 
 
+def test_a_prior_and_a_model_of_format_version_4_open():
+    prior, model = (metaici.load(KEPT / f"v4-context-{kind}.safetensors") for kind in ("prior", "model"))
+    assert (prior.operator.terms, prior.operator.latency) == (("products", "friction"), 2)
+    y = model.simulate_loop(setpoint=np.sin(np.arange(40) / 8), y0=0.0).y
+    assert y[[10, 25, 40], 0] == pytest.approx([0.13789979, 0.96043244, 0.19901983])
+
+
 def test_a_network_and_its_prior_of_format_version_3_open():
     prior, model = (metaici.load(KEPT / f"v3-network-{kind}.safetensors") for kind in ("prior", "model"))
     assert model.operator.circles == ((0, 1),)
