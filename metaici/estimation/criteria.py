@@ -144,10 +144,12 @@ def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
     if predicted.diverged or simulated.diverged:
         return predicted.diverged
     rival, errors = _simulation_of(predicted), simulated.residuals
-    unloaded = errors.correlation_time < BRIEF and errors.size < rival.residuals.size + 0.02
+    many = independent_samples(simulated) > MANY
+    # A u that was computed from the logged y carries the logger's noise and timing, which a predictor takes as exact.
+    assumed = all(episode.u_assumed for episode in simulated.problems[0].table.episodes)
+    unloaded = (errors.correlation_time < BRIEF or (many and assumed)) and errors.size < rival.residuals.size + 0.02
     # Errors that are mostly a slow load make a poor test, since a fit shortens their correlation time too.
-    margin = PLAUSIBLE * (1 if independent_samples(simulated) > MANY else 3)
-    return unloaded or advantage(simulated, rival, old_is_free=True) > margin
+    return unloaded or advantage(simulated, rival, old_is_free=True) > PLAUSIBLE * (1 if many else 3)
 
 
 def is_better(new: Fit, old: Fit) -> bool:
