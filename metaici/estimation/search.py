@@ -115,14 +115,18 @@ class Search:
         """
         orders, ny, misses, white = self.orders(), self.table.y.shape[1], 0, False
         found: list[Choice] = []
-        lower, done = self.below(orders[0]), False
+        lower, done, usual = self.below(orders[0]), False, min(4 if ny == 1 else 3 * ny, ny + 8)
         for i, order in enumerate(orders):
             # Modes come in pairs and hide behind each other, so a subspace method may see states where the steps end.
             if done and order != self.rival_order:
                 continue
             part = progress.part(i / (i + 4), (i + 1) / (i + 5))
             part.report(0, f"order {order}")
-            if not (fits := self.linear(order, self.linears[-1] if self.linears else lower)):
+            fits = self.linear(order, self.linears[-1] if self.linears else lower)
+            if order > usual and (low := [fit for fit in self.linears if fit.form.params["A"].shape[0] <= usual]):
+                # Many states can always gain a little on a logger's jitter, and then fail under another controller.
+                fits, done = [fit for fit in fits if fit.residuals.size < best_of(low).residuals.size - NEAR], True
+            if not fits:
                 continue
             new = [] if self.wanted.features else [Choice(self.plain(fit), fit) for fit in fits]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.

@@ -13,6 +13,10 @@ from metaici.estimation.priors import Single
 from metaici.estimation.search import FEWEST_FOR_TANH, NEAR, Choice, Search, choose
 from metaici.estimation.selection import advantage, best_of, is_white
 from metaici.estimation.staging import start_simulation, train
+from metaici.estimation.validation import held_out_size
+
+# Held-out errors that differ by less than this, in their logarithm, are alike.
+CLEARLY = 0.05
 
 
 def forward_selection(search: Search, effort: float) -> ForwardSelection | None:
@@ -34,6 +38,7 @@ def widen(search: Search, chosen: Choice, effort: float, progress: Progress) -> 
         grown = [seed._replace(fit=fit) for fit, seed in zip(fits, seeds, strict=False)]
     # As at each step, a larger plant must have both the evidence and the held-out errors on its side.
     worthy = [each for each in grown if each.fit.freedom <= chosen.fit.freedom or advantage(each.fit, chosen.fit) > 0]
+    worthy = [each for each in worthy if held_out_size(each.fit) < held_out_size(chosen.fit) - CLEARLY]
     return choose([chosen, *worthy], most_promising)
 
 
