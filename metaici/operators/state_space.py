@@ -59,7 +59,6 @@ class StateSpace(Operator):
     feedthrough: bool | None = None
     latency: int | None = None
 
-    adaptable: ClassVar[tuple[str, ...]] = ("A", "B", "c", "V", *TERMS)
     widening: ClassVar[tuple[str, ...]] = ("W", "b")  # Friction needs far sharper features than a spring does.
 
     def __post_init__(self) -> None:
@@ -79,6 +78,10 @@ class StateSpace(Operator):
                 if self.rates is False:
                     raise ValueError("Friction acts on the outputs' rates, so it cannot go with rates=False.")
                 object.__setattr__(self, "rates", True)
+
+    @property
+    def adaptable(self) -> tuple[str, ...]:  # type: ignore[override]
+        return "A", "B", "c", "V", *(self.terms or ())
 
     @property
     def alignment(self) -> Alignment:

@@ -111,7 +111,7 @@ def test_bad_data_are_refused_with_the_reason(episodes, message):
         (lambda: metaici.meta_fit([GOOD, GOOD]), "list of lists"),
         (lambda: metaici.meta_fit([[GOOD], []]), r"tasks\[1\] is empty"),
         (lambda: metaici.fit(GOOD, order=0), "order"),
-        (lambda: metaici.fit(GOOD, operator=StateSpace(3, rates=True)), "twice the number of outputs"),
+        (lambda: metaici.fit(GOOD, operator=StateSpace(1, rates=True)), "twice the number of outputs"),
         (lambda: metaici.fit(GOOD, operator=metaici.REN), "must be an Operator"),
         (lambda: metaici.fit(oven_episode(), operator=metaici.REN()), "integrates.*StateSpace"),
         (lambda: metaici.fit(metaici.sample_transitions(GOOD, 20), order=2), "measured state"),
