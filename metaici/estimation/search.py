@@ -123,10 +123,11 @@ class Search:
             part = progress.part(i / (i + 4), (i + 1) / (i + 5))
             part.report(0, f"order {order}")
             fits = self.linear(order, self.linears[-1] if self.linears else lower)
-            if order > usual and (low := [fit for fit in self.linears if fit.form.params["A"].shape[0] <= usual]):
+            if order > usual and (low := [fit for fit in self.linears if len(fit.form.params["A"]) <= usual]):
                 # Many states can always gain a little on a logger's jitter, and then fail under another controller.
-                fits, done = [fit for fit in fits if fit.residuals.size < best_of(low).residuals.size - NEAR], True
+                fits = [fit for fit in fits if fit.residuals.size < best_of(low).residuals.size - NEAR]
             if not fits:
+                done = done or order >= usual
                 continue
             new = [] if self.wanted.features else [Choice(self.plain(fit), fit) for fit in fits]
             # tanh is dear, so it is spent only where the new state has already paid off in the linear plant.
