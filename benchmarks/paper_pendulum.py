@@ -208,7 +208,7 @@ def main() -> None:
     plants["true equations"] = [true_equations("Pendulum", transitions(seed), **ranges) for seed in seeds]
     rollouts = {name: [pendulum_rollouts(plant) for plant in group] for name, group in plants.items()}
     tables(rollouts, args.out)
-    figure(rollouts, ["our start, as printed", "our start, L-BFGS", "full data", "default method"], args.out)
+    figure(rollouts, ["torch's start, as printed", "our start, L-BFGS", "full data", "default method"], args.out)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class HybridMAML:
     held_out, validate_every, adapt_steps: this share of the sources is not trained on. It chooses the
         checkpoint, and how many steps up to `adapt_steps` a target gets. If that is none, the training sources do.
     quasi_newton: a target gets this many L-BFGS iterations on the error of its transitions in place of those
-        steps, with the learned rates as the metric. 0 gives the published steps, which fall far short.
+        steps, with the learned rates as the metric. 0 gives the published steps, which may diverge.
     fit_rate, fit_batch, epochs: Adam on one plant's rollouts in `fit`, which holds out that share of its episodes.
     """
 
