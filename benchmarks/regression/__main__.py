@@ -51,7 +51,7 @@ SIMULATED: Sections = {
 MEASURED: Sections = {
     **{run.__name__: (partial(records.protocol, run), 1) for run in (measured.peltier, measured.emps, measured.qube)},
     "go2": (records.go2, 1),
-    "servos": (records.servos, 1),
+    "servos": (records.servos, 8),
     **{name: (partial(records.open_loop, name), 1) for name in records.OPEN_LOOP},
     "logs": (records.logs, 1),
 }

@@ -39,7 +39,8 @@ def advantage(new: Fit, old: Fit, old_is_free: bool = False) -> float:
     if layers[0] != layers[1] and isinstance(new.problems[0], PredictionError):
         # A predictor's tanh layer can learn a few steps of a load by heart, whose bursts are then most of its gain.
         gain /= 2 * max(min(a.bursts[:ny].mean(), b.bursts[:ny].mean()) / time, 1.0)
-    return float(gain - _price(new, samples) + _price(old, samples, old_is_free))
+    price = _price(new, samples)  # It is infinite where the sensitivities blow up, as they may in both.
+    return float(gain - price + _price(old, samples, old_is_free)) if price < np.inf else -np.inf
 
 
 def _longest_dead_time(fit: Fit) -> int:
