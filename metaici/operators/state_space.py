@@ -152,9 +152,9 @@ class StateSpace(Operator):
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
         """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
-        wide, loose = max(3.0, 0.3 / float(constants["h"])), params.keys() & {"A", "B", "c", "friction", "limits"}
-        found = {name: (params[name], wide) for name in loose} | {"products": (0.0, 0.1)}
-        return found | {"V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
+        wide = max(3.0, 0.3 / float(constants["h"]))
+        narrow = {"products": (0.0, 0.1), "V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
+        return {name: narrow.get(name, (value, wide)) for name, value in params.items()}
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
         """Under `rates`, the outputs' rows; and the limits that are none."""

@@ -107,8 +107,10 @@ def test_no_bound_is_claimed_under_limits():
     assert weights.operator.certificate(weights.params, weights.constants)[0].status == "not proved"
 
 
-def test_every_term_keeps_the_operators_contract():
-    metaici.check_operator(metaici.StateSpace(2, 1, 0, "euler", terms=("products", "friction", "limits")), NOISE)
+# Products go without a hidden state: under random ones a plant may have no rest, and then `init` has no slope.
+@pytest.mark.parametrize(("order", "terms"), [(1, ("products", "limits")), (2, ("friction", "limits"))])
+def test_every_term_keeps_the_operators_contract(order, terms):
+    metaici.check_operator(metaici.StateSpace(order, 1, 0, "euler", terms=terms), NOISE)
 
 
 def test_rest_is_found_under_products():
