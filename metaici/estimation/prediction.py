@@ -7,6 +7,7 @@ and independent of the past, so feedback does not bias the fit, and the controll
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -158,7 +159,8 @@ class PredictionError(MultipleShooting):
             log det (the information about a first state) = sum over k from 1 to T of (trace F^k)^2 / k,
 
         F being the predictor's mean Jacobian. Without it, a slow or unstable predictor could use a finely set first
-        state to foresee the noise. The sum is taken at the powers of 2.
+        state to foresee the noise. The sum is taken at four k in each octave. At the powers of 2 alone, three unstable
+        poles can cancel each other's traces, and a fit with several outputs finds them.
         """
         if self.__dict__.get("_start_cost", (None,))[0] is not weights:
             with np.errstate(all="ignore"):
@@ -172,21 +174,25 @@ class PredictionError(MultipleShooting):
         times = np.arange(4) * drive.steps[0] // 4
         z, inputs = self._runs(weights)[0][0].states[0, times], drive.forced[0, times]
         inputs[:, -self._matched :] = 1.0
-        powers, scale = [system.jacobian("step", z, inputs).sum(axis=0) / len(z)], (np.log(2) * len(self.starts)) ** 0.5
-        for _ in range(int(drive.steps[0]).bit_length() - 1):
-            powers.append(powers[-1] @ powers[-1])
-        errors = scale * np.trace(powers, axis1=1, axis2=2)
+        n, steps = z.shape[1], int(drive.steps[0])
+        strides = [system.jacobian("step", z, inputs).sum(axis=0) / len(z)]
+        for _ in range(steps.bit_length() - 3):
+            strides.append(strides[-1] @ strides[-1])
+        # k = m 2^j, and each k stands for 2^j of them.
+        powers = np.array([*accumulate([np.array(strides)] * 7, np.matmul, initial=np.eye(n) + 0 * np.array(strides))])
+        m, j = np.ogrid[1:8, : len(strides)]
+        kept = ((m > 3) | (j == 0)) & (m << j <= steps)
+        scale = np.sqrt(len(self.starts) / m * kept)[kept]
+        errors = scale * np.trace(powers[1:], axis1=2, axis2=3)[kept]
         if not with_slopes:
             return errors, errors[:0]
         # d trace F^k = k trace(F^(k-1) dF), and column j of dF is the change of the weights' Jacobian along state j.
-        n, below = z.shape[1], [np.eye(z.shape[1])]
-        for power in powers[:-1]:
-            below.append(2 * below[-1] @ power)
+        below = (powers[:-1] @ np.array([*accumulate(strides[:-1], np.matmul, initial=np.eye(n))]))[kept]
         nudge = 1e-5 * np.append(self.table.variation[: self._matched], np.ones(n))[:n] + 1e-7 * np.abs(z).max(axis=0)
         shifted = z + np.eye(n + 1, n, -1)[:, None] * nudge
         slopes = system.jacobian("step", shifted, inputs + 0 * shifted[..., :1], of_weights=True)[..., n:].sum(axis=1)
         change = (slopes[1:] - slopes[0]) / (len(z) * nudge[:, None, None])
-        return errors, scale * np.reshape(below, (len(below), -1)) @ change.reshape(n * n, -1)
+        return errors, (scale * (m << j)[kept])[:, None] * below.reshape(len(below), -1) @ change.reshape(n * n, -1)
 
 
 def _inputs(table: Table, rows: np.ndarray) -> np.ndarray:

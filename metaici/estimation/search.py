@@ -181,7 +181,8 @@ class Search:
         fits = [self.start(estimate) for estimate in {id(estimate): estimate for estimate in picks}.values()]
         fits += [start_simulation(hint, self.table) for hint in hints]
         if not hints and FIRST_SUBSPACE_ORDER <= order <= self.subspace.highest:
-            fits.append(self.start(arx.Estimate(0.0, self.subspace.estimate(order), least, POLES[0], False)))
+            # Its states already hold the disturbances, of which there may be far fewer than one for each output.
+            fits.append(self.start(arx.Estimate(0.0, self.subspace.estimate(order), least, POLES[1], False), False))
         if lower is not None:
             poles = [starts.fast_pole(self.form.constants), -0.1][: 1 if self.predicted or hints else 2]
             fits += [self.with_further_states(lower, order, pole) for pole in poles]
@@ -219,12 +220,12 @@ class Search:
             found += regressions[i].scan(scans[i][0].dead_times, grid, echo=True)
         return sorted(found, key=lambda estimate: estimate.error)
 
-    def start(self, estimate: arx.Estimate) -> Fit[Single]:
+    def start(self, estimate: arx.Estimate, loaded: bool = True) -> Fit[Single]:
         """A fit from a least-squares estimate."""
         weights = starts.with_linear_part(self.form, estimate.linear).with_dead_times(estimate.dead_times)
         if not self.predicted:
             return start_simulation(weights, self.table)
-        problem = PredictionError.start(weights, self.table, (max(estimate.pole, POLES[0]), True))
+        problem = PredictionError.start(weights, self.table, (max(estimate.pole, POLES[0]), loaded))
         return Fit(weights, Single.at(weights), [problem]).settle(iterations=1)
 
     def with_further_states(self, lower: Fit[Single], order: int, pole: float) -> Fit[Single]:
