@@ -21,10 +21,10 @@ from metaici.estimation.diagnostics import (
 from metaici.estimation.levenberg_marquardt import Fit, Point
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import GaussianPrior, Single
+from metaici.estimation.profiling import strays
 from metaici.estimation.search import Choice, Search, choose
 from metaici.estimation.selection import PLAUSIBLE, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import best_predictor, follow, start_simulation, train
-from metaici.estimation.validation import departure
 from metaici.estimation.widening import widen
 from metaici.estimation.windows import Table
 from metaici.operators.state_space import StateSpace
@@ -38,8 +38,6 @@ LEVEL = 0.01
 MANY = 35
 # And those with a correlation time below this hold none.
 BRIEF = 2.0
-# A `departure` beyond this is no correction of the predictor's plant.
-FAR = 1.5
 
 
 class Selection(NamedTuple):
@@ -153,7 +151,7 @@ def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
     unloaded = (errors.correlation_time < BRIEF or (many and assumed)) and errors.size < rival.residuals.size + 0.02
     # Errors that are mostly a slow load make a poor test, since a fit shortens their correlation time too.
     gains = advantage(simulated, rival, old_is_free=True) > PLAUSIBLE * (1 if many else 3)
-    return unloaded or (gains and (rival.diverged or departure(simulated, rival) < FAR))
+    return unloaded or (gains and not strays(simulated, rival))
 
 
 def is_better(new: Fit, old: Fit) -> bool:

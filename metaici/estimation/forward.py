@@ -1,7 +1,7 @@
 """Forward selection: a plant on the simulation error takes the one step up that pays best, until none does.
 
-A step is a term, a few features, a state or a sample of latency. It starts out silent, so the larger plant begins
-where the smaller one ended. Such small steps find far better minima than a fit of the final structure from scratch.
+A step is a term, a few features, a state or a sample of latency. It starts out silent, or nearly, so the larger
+plant begins where the smaller one ended. Such steps find far better minima than a fit of the final structure does.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,6 @@ from metaici.estimation.priors import Single
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white
 from metaici.estimation.validation import held_out_size
 from metaici.operators.state_space import StateSpace
-from metaici.operators.terms import TERMS
 
 P = TypeVar("P", bound=Extensible)
 
@@ -27,7 +26,7 @@ WORK = 1.6e12
 OVERHEAD = 2e7
 FEATURE_STEP = 4
 # Steps that stand for one physical effect. They come first, or a flexible term would imitate it within the data.
-NARROW = ("latency", "friction", "limits")
+NARROW = ("latency", "friction", "limits", "overflow")
 # No step leads to more weights than this.
 MOST_WEIGHTS = 400
 
@@ -109,7 +108,11 @@ class ForwardSelection:
         wanted, units, has = self.wanted, fit.form.constants, own.terms or ()
         if wanted.terms is None:
             possible = {"products": True, "friction": bool(own.rates), "limits": "walls" in units}
-            yield from ((name, {"terms": (*has, name)}) for name in TERMS if possible[name] and name not in has)
+            yield from ((name, {"terms": (*has, name)}) for name in possible if possible[name] and name not in has)
+            n, ny = fit.problems[0].order, len(units["y_scale"])
+            if "overflow" not in has and isinstance(fit.point, Single) and ny < n <= 2 * ny:
+                for brim in starts.brims(fit.weights[0], fit.problems[0].states(fit.weights[0])):
+                    yield "overflow", {"terms": (*has, "overflow"), "first": {"overflow": brim}}
         features = (own.features or 0) + FEATURE_STEP
         if not wanted.input_features or own.input_features:
             yield "features", {"features": features}

@@ -11,6 +11,7 @@ from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError
 from metaici.estimation.residuals import FLOOR
 from metaici.estimation.staging import follow
+from metaici.estimation.windows import LONGEST_WINDOW
 from metaici.operators.scaling import pace
 from metaici.systems.loops import Drive, run, split_delay
 from metaici.systems.profile import Profile, data_range, leading, move_energy, operating_point, under_leading
@@ -19,6 +20,8 @@ from metaici.systems.stability import Loop
 KEPT_STATES = 64
 # The filter's process noise, as a share of the variance of each state's step. The first is the default.
 PROCESS_NOISE = np.array([1e-2, 1e-6, 1e-4, 1.0, 1e2])
+# See `strays`.
+ORDERS, FAR = 10, 1.5
 
 
 def profile_of(plant: System, fit: Fit, tuned: bool = True) -> Profile:
@@ -94,6 +97,24 @@ def runs_away(fit: Fit) -> bool:
         return is_fragile(fit)
     profile = profile_of(plant := fit.result.system, fit, tuned=False)
     return Loop(plant, controller, profile.setpoint, profile).diverges()
+
+
+def strays(fit: Fit, simpler: Fit) -> bool:
+    """Whether, under the logged u in other orders, two plants differ by `FAR` times the simpler one's simulation error.
+
+    The ratio is 1 if `fit` explains that error. A plant that has learned its data by heart is right on one path only.
+    This is for data with no controller, which leave `runs_away` no loop to run on.
+    """
+    table, predicted = fit.problems[0].table, isinstance(simpler.problems[0], PredictionError)
+    if fit is simpler or predicted or simpler.diverged or leading(table.episodes).controller is not None:
+        return False
+    u, y0 = table.u[:LONGEST_WINDOW], np.tile(table.y.mean(axis=0), (ORDERS, 1))
+    inputs = np.stack([np.roll(u[:: (-1) ** k], len(u) * k // ORDERS, axis=0) for k in range(ORDERS)])
+    with np.errstate(all="ignore"):
+        one, two = (
+            run(p, p.init(y0), Drive.open(inputs, len(y0.T))).y for p in (fit.result.system, simpler.result.system)
+        )
+        return not np.mean(np.var(one - two, axis=1) / simpler.residuals.loss[: len(y0.T)]) < FAR**2
 
 
 def is_fragile(fit: Fit) -> bool:

@@ -18,7 +18,7 @@ from metaici.estimation import arx, starts
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.prediction import PredictionError, can_predict
 from metaici.estimation.priors import Single
-from metaici.estimation.profiling import runs_away
+from metaici.estimation.profiling import runs_away, strays
 from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white, with_best_decay
 from metaici.estimation.staging import POLES, best_predictor, follow, start_simulation, train, window_lengths
 from metaici.estimation.subspace import Subspace
@@ -328,9 +328,9 @@ class Search:
 
 
 def choose(found: list[Choice], rule: Rule = best_of) -> Choice:
-    """The best. One whose loop runs away past the data is chosen only if all do."""
+    """The best. One that runs away past the data is chosen only if all do."""
     first = _best(found, rule)
-    while found and runs_away((chosen := _best(found, rule)).fit):
+    while found and (runs_away((chosen := _best(found, rule)).fit) or strays(*chosen)):
         found = [choice for choice in found if choice.fit is not chosen.fit]
     return chosen if found else first
 

@@ -19,8 +19,13 @@ def with_linear_part(form: Weights, linear: np.ndarray, seed: int = 0, **setting
     return Weights(operator, params, form.constants, traced=form.traced)
 
 
-def extend(weights: Weights, seed: int, pole: float | None = None, **settings: Any) -> Weights:
-    """The same plant under settings that give it further terms or features, or with one more state at `pole`."""
+def extend(
+    weights: Weights, seed: int, pole: float | None = None, first: Arrays | None = None, **settings: Any
+) -> Weights:
+    """The same plant under settings that give it further terms or features, or with one more state at `pole`.
+
+    first: the weights of a term that cannot start out silent.
+    """
     linear, n = linear_part(weights), len(weights.params["A"])
     larger = with_linear_part(weights, linear if pole is None else add_state(linear, pole, seed), seed, **settings)
     for name in weights.params.keys() - {"A", "B", "c"}:
@@ -28,7 +33,20 @@ def extend(weights: Weights, seed: int, pole: float | None = None, **settings: A
         if name == "W":
             old, new[: len(old)] = old if pole is None else np.insert(old, n, 0.0, axis=1), 0.0
         new[tuple(map(slice, old.shape))] = old
-    return larger
+    return replace(larger, params=larger.params | (first or {}))
+
+
+def brims(weights: Weights, states: np.ndarray) -> list[np.ndarray]:
+    """Starts for an overflow: either end of each mode, where the `states` spend a tenth of their time.
+
+    What flows on downstream does not act back on a level, which makes that level a mode.
+    """
+    units, n = weights.constants, len(weights.params["A"])
+    ny, x = len(units["y_scale"]), states[np.isfinite(states).all(axis=1), :n]
+    x[:, :ny] = (x[:, :ny] - units["y_offset"]) / units["y_scale"]
+    poles, vectors = np.linalg.eig(weights.params["A"].T)
+    levels = [sign * w / (np.std(x @ w) + 1e-9) for w in vectors.T[poles.imag >= 0].real for sign in (1, -1)]
+    return [np.append(np.quantile(x @ w, 0.9), w) for w in levels]
 
 
 def fast_pole(units: Arrays) -> float:

@@ -10,8 +10,6 @@ import numpy as np
 
 from metaici.estimation.levenberg_marquardt import Fit, damped_solve
 from metaici.estimation.priors import Single
-from metaici.estimation.windows import LONGEST_WINDOW
-from metaici.systems.loops import Drive, run
 
 FOLDS = 10
 
@@ -26,22 +24,6 @@ def held_out_size(fit: Fit[Single]) -> float:
     if "held_out_size" not in fit.__dict__:
         fit.__dict__["held_out_size"] = fit.residuals.size + _log_growth(fit)
     return fit.__dict__["held_out_size"]
-
-
-def departure(fit: Fit, other: Fit) -> float:
-    """How far two plants differ under the logged u, shifted in time, over the rms error of `other` in the data.
-
-    It is about 1 if `fit` explains that error. A plant that has learned a load by heart is right on one path only.
-    """
-    table = fit.problems[0].table
-    if any(episode.controller is not None for episode in table.episodes):
-        return 0.0  # `profiling.runs_away` tests a loop past its data.
-    u, y0 = table.u[:LONGEST_WINDOW], np.tile(table.y.mean(axis=0), (FOLDS, 1))
-    drive = Drive.open(np.stack([np.roll(u, len(u) * k // FOLDS, axis=0) for k in range(FOLDS)]), y0.shape[1])
-    with np.errstate(all="ignore"):
-        one, two = (run(plant, plant.init(y0), drive).y for plant in (fit.result.system, other.result.system))
-        shares = np.var(one - two, axis=1).mean(axis=0) / other.residuals.loss[: y0.shape[1]]
-    return float(np.nan_to_num(shares.mean() ** 0.5, nan=np.inf))
 
 
 def _log_growth(fit: Fit[Single]) -> float:

@@ -18,7 +18,17 @@ from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.scaling import pace, standard_units
-from metaici.operators.terms import NO_LIMIT, REACH, TERMS, dry_friction, first_weights, limited, products, walls
+from metaici.operators.terms import (
+    NO_LIMIT,
+    REACH,
+    TERMS,
+    dry_friction,
+    first_weights,
+    limited,
+    products,
+    spilled,
+    walls,
+)
 from metaici.systems.certificate import Claim
 
 FEATURES = 16
@@ -44,7 +54,7 @@ class StateSpace(Operator):
     rates: whether the first hidden states are the outputs' rates, as in a mechanism. The order is then at least twice
         the number of outputs, and `Context` holds the outputs' own equations as they are.
     terms: any of "products" of two entries of (x, u); dry "friction" on the `rates`, which grows with |u|;
-        and "limits", at which the data show an output to stop.
+        "limits", at which the data show an output to stop; and an "overflow", at which a hidden level does.
     feedthrough: whether, in open-loop data, y[k] already answers u[k].
     latency: where u was not logged, how many samples pass before the controller sees a logged setpoint.
     """
@@ -157,10 +167,12 @@ class StateSpace(Operator):
         return {name: narrow.get(name, (value, wide)) for name, value in params.items()}
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
-        """Under `rates`, the outputs' rows; and the limits that are none."""
-        rows = (np.arange(len(params["A"])) < len(constants["y_scale"])) & bool(self.rates)
+        """Under `rates`, the outputs' rows; the limits that are none; and the scale of an overflow's level."""
+        n, ny = len(params["A"]), len(constants["y_scale"])
+        rows = (np.arange(n) < ny) & bool(self.rates)
         unlimited = np.abs(params.get("limits", 0)) > NO_LIMIT / 2
-        return {"c": rows, "limits": unlimited} | dict.fromkeys(("A", "B", "V", "products"), rows[:, None])
+        held = {"c": rows, "limits": unlimited, "overflow": np.arange(1 + n) == 1 + ny}
+        return held | dict.fromkeys(("A", "B", "V", "products"), rows[:, None])
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
@@ -213,8 +225,8 @@ class StateSpace(Operator):
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
         """x+ = Phi x + Gamma (u, 1, the nonlinear terms of each stage): a linear system with a bounded input."""
-        if "limits" in params:
-            return [Claim("bounded", "not proved", "The proof for the open loop does not cover limits on the outputs.")]
+        if {"limits", "overflow"} & params.keys():
+            return [Claim("bounded", "not proved", "The proof for the open loop does not cover limits or an overflow.")]
         (n, nu), ny, tableau = params["B"].shape, len(constants["y_scale"]), TABLEAUS[self.method or "rk4"]
         # Each column is pushed by at most 1; but those of the friction that grows with u by |u| / its scale.
         levels = np.abs(params.get("friction", np.zeros((ny, 1 + nu))))
@@ -276,7 +288,8 @@ class _Plant:
             slope = partial(slope, force=force @ like(np.eye(ny, x.shape[-1], ny), x))
         scaled = runge_kutta(slope, scaled, u, units["h"], self.method)
         y = limited(p["limits"], scaled[..., :ny]) if "limits" in p else scaled[..., :ny]
-        return join(units["y_offset"] + units["y_scale"] * y, scaled[..., ny:])
+        hidden = spilled(p["overflow"], scaled, ny) if "overflow" in p else scaled[..., ny:]
+        return join(units["y_offset"] + units["y_scale"] * y, hidden)
 
     def init(self, y0: Array) -> Array:
         return y0 if y0.shape[-1] == len(self.params["A"]) else join(y0, self._rest(y0)[0])

@@ -4,7 +4,7 @@ import numpy as np
 
 from closedloop_envs.arrays import Array, join, like, namespace
 
-TERMS = ("products", "friction", "limits")
+TERMS = ("products", "friction", "limits", "overflow")
 # Products see their factors clipped at this many standard deviations, so that they are bounded as tanh is.
 REACH = 6.0
 # A limit this far out is none.
@@ -14,11 +14,12 @@ CREEP = 0.02
 
 
 def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Each has its term's name. Limits start at any `walls`, and the other terms do nothing."""
+    """Each has its term's name. Limits start at any `walls`, and the other terms do next to nothing."""
     ny, nu = len(units["y_scale"]), len(units["v_scale"])
     weights = {"products": np.zeros((n, (nu + n) * (nu + n + 1) // 2))}
     weights["friction"] = np.zeros((ny, 1 + nu))
     weights["limits"] = np.array(units.get("walls", [[-NO_LIMIT, NO_LIMIT]] * ny))
+    weights["overflow"] = np.append(2.0, np.eye(1, n, ny))
     return {name: weights[name] for name in terms}
 
 
@@ -46,15 +47,29 @@ def limited(limits: Array, y: Array) -> Array:
     return xp.minimum(xp.maximum(y, limits[:, 0]), limits[:, 1])
 
 
+def spilled(brim: Array, x: Array, ny: int) -> Array:
+    """The hidden states, moved the least that keeps the level w'x at or below b, for the (1 + n,) `brim` [b w].
+
+    The level is any mix of the states, since the hidden ones have no meaning of their own.
+    """
+    xp, hidden = namespace(x), brim[1 + ny :]
+    excess = xp.maximum(x @ brim[1:, None] - brim[0], like(np.zeros(1), x))
+    return x[..., ny:] - excess * hidden / ((hidden**2).sum() + 1e-9)
+
+
 def walls(y: np.ndarray, u: np.ndarray) -> np.ndarray:
     """(ny, 2): each output's lowest and highest value if it stays there while u moves on, and else `NO_LIMIT`.
 
-    Both are scaled. A level that was merely the furthest setpoint must not pass for one.
+    Both are scaled. A level that was merely the furthest setpoint must not pass for one, and nor must a smooth peak,
+    which spends 2.4 times as long in a band at its top as in the next.
     """
     extremes = np.column_stack([y.min(axis=0), y.max(axis=0)])
     found = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1))
+    # The second differences of white noise have a median size of 1.65 standard deviations.
+    noise = np.median(np.abs(np.diff(y, 2, axis=0, prepend=y[:1], append=y[-1:])), axis=0) / 1.65
     for i, side in np.ndindex(found.shape):
-        there = np.abs(y[:, i] - extremes[i, side]) < 0.002 * np.ptp(extremes[i])
-        if there.sum() > max(8, 0.01 * len(y)) and u[there].std(axis=0).max() > 0.1:
-            found[i, side] = extremes[i, side]
+        depth = np.abs(y[:, i] - extremes[i, side]) / (0.002 * np.ptp(extremes[i]) + 5 * noise[i] + 1e-300)
+        there, below = depth < 1, (depth >= 1) & (depth < 2)
+        if there.sum() > max(8, 0.01 * len(y), 2.5 * below.sum()) and u[there].std(axis=0).max() > 0.1:
+            found[i, side] = np.median(y[there, i])
     return found
