@@ -5,7 +5,7 @@ import pytest
 import scipy.signal
 
 import metaici
-from benchmarks import nonlinear
+from benchmarks import disturbed, nonlinear
 from metaici.estimation.levenberg_marquardt import Fit
 from metaici.estimation.priors import Single
 from metaici.estimation.shooting import MultipleShooting
@@ -36,6 +36,18 @@ def test_an_overflow_becomes_a_limit(overflowing):
     assert nonlinear.error(model, overflowing[1]) < 0.02
 
 
+def test_a_hidden_tank_overflows_in_the_model_and_in_its_samples(tmp_path):
+    def step(x, u):
+        return np.array([0.9 * x[0] + 0.1 * x[1], min(0.8 * x[1] + 0.2 * u, 0.5)])
+
+    train, test = records(nonlinear.Plant(step, 2, 0.1))
+    metaici.fit(train).save(tmp_path / "tanks.safetensors")
+    model = metaici.load(tmp_path / "tanks.safetensors")
+    assert "overflow" in model.operator.terms
+    for each in [model, *model.sample(5)]:
+        assert nonlinear.error(each, test) < 0.03
+
+
 def test_no_effort_seeks_no_terms(overflowing):
     assert metaici.fit(overflowing[0], effort=0).operator.terms == ()
     for bad in (-1, np.nan, np.inf, "high"):
@@ -55,6 +67,12 @@ def test_no_term_learns_a_load_by_heart():
     model = metaici.fit(train)
     assert model.operator.linear
     assert nonlinear.error(model, test) < 0.06
+
+
+def test_a_plant_that_is_right_on_one_path_only_loses_to_the_predictors():
+    miss, _, model = disturbed.trial(10)
+    assert model.operator.linear
+    assert miss < 0.4
 
 
 @pytest.fixture(scope="module")

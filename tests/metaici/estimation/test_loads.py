@@ -8,10 +8,13 @@ import scipy.signal
 from plants import FirstOrder, Lag, joint, process_log, record, white
 
 import metaici
+from benchmarks import disturbed
 from metaici import Episode, FitWarning, Gain, StateSpace
 from metaici.estimation.prediction import PredictionError
 from metaici.estimation.windows import Table
 from metaici.models.linearization import frequency_response
+from metaici.operators.weights import Weights
+from metaici.systems.disturbance import Channels, NoiseModel
 
 ANGLES = np.geomspace(0.01, 0.2, 20)
 
@@ -190,3 +193,19 @@ def test_a_predictor_pays_for_the_memory_of_its_first_state(loaded):
     quick, slow = (PredictionError.start(weights, table, (pole, True)).start_cost(weights) for pole in (0.25, 0.985))
     unstable = weights.noise_model._replace(gain=np.array([[-0.1], [0.0]]))
     assert quick < slow < 30 < 1e6 < PredictionError.start(weights, table, unstable).start_cost(weights)
+
+
+def test_unstable_poles_of_a_predictor_cannot_hide_each_other():
+    """At every power of 2 from 64 on, these three are cube roots of one number, and their sum is 0."""
+    log, turn = process_log(), 2 * np.pi / 3 / 64
+    first = Weights.first(metaici.StateSpace(3, 0, 0, "euler"), [[log]], 0)
+    f = 1.01 * np.array([[1, 0, 0], [0, np.cos(turn), np.sin(turn)], [0, -np.sin(turn), np.cos(turn)]])
+    weights = replace(first, params=first.params | {"A": (f - np.eye(3)) / first.constants["h"]})
+    blind = NoiseModel(Channels(1, 1, 0, 1), np.ones(0), np.zeros((3, 1)))
+    assert PredictionError.start(weights, Table.of([log]), blind).start_cost(weights) > 1e6
+
+
+def test_outputs_that_share_a_disturbance_need_no_load_each():
+    train, test = disturbed.records(5)
+    model = metaici.fit(train, operator=metaici.StateSpace(features=0), effort=0)
+    assert disturbed.error(model.simulate(test.u[:-1], y0=test.y[0]) - test.y, test) < 0.17

@@ -77,6 +77,17 @@ def test_a_wall_is_where_y_stays_while_u_moves():
     np.testing.assert_array_equal(walls(np.minimum(u, 0.6), u), [[-NO_LIMIT, 0.6]])
     steps = np.repeat([0.0, 1.0, 0.0, -1.0], 100)[:, None]
     np.testing.assert_array_equal(walls(steps, steps), [[-NO_LIMIT, NO_LIMIT]])
+    np.testing.assert_array_equal(walls(u, np.roll(u, 30)), [[-NO_LIMIT, NO_LIMIT]], "a smooth peak is none")
+    noisy = np.minimum(u, 0.6) + 0.02 * np.random.default_rng(0).normal(size=u.shape)
+    np.testing.assert_allclose(walls(noisy, u), [[-NO_LIMIT, 0.6]], atol=0.01)
+
+
+def test_an_overflow_holds_its_level_and_lets_go_at_once():
+    weights = mass(0.0)
+    plant = weights.operator.build(weights.params | {"overflow": np.array([1.0, 0.1, 2.0])}, weights.constants)
+    level = run(plant, np.zeros(2), np.repeat([2.0, -1.0], 30)) @ [0.1, 2.0]
+    assert level[2] < 1 and level[31] < 0.9
+    np.testing.assert_allclose(level[5:31], 1)
 
 
 @pytest.mark.parametrize(
@@ -102,13 +113,14 @@ def test_the_bound_holds_under_products_and_friction(seed):
     assert np.abs(y - claim.constants["y_centre"]).max() <= claim.constants["bound"] + 30 * claim.constants["gain"]
 
 
-def test_no_bound_is_claimed_under_limits():
-    weights = drawn(order=2, features=0, terms=("limits",))
+@pytest.mark.parametrize("term", ["limits", "overflow"])
+def test_no_bound_is_claimed_where_a_state_is_clipped(term):
+    weights = drawn(order=2, features=0, terms=(term,))
     assert weights.operator.certificate(weights.params, weights.constants)[0].status == "not proved"
 
 
 # Products go without a hidden state: under random ones a plant may have no rest, and then `init` has no slope.
-@pytest.mark.parametrize(("order", "terms"), [(1, ("products", "limits")), (2, ("friction", "limits"))])
+@pytest.mark.parametrize(("order", "terms"), [(1, ("products", "limits")), (2, ("friction", "limits", "overflow"))])
 def test_every_term_keeps_the_operators_contract(order, terms):
     metaici.check_operator(metaici.StateSpace(order, 1, 0, "euler", terms=terms), NOISE)
 
@@ -126,8 +138,9 @@ def test_exports_run_every_term(tmp_path):
     params = weights.params | {
         "products": np.array([[0.0] * 6, [0, 0.05, 0, 0, 0, 0]]),
         "limits": np.array([[-9, 0.7]]),
+        "overflow": np.array([0.1, 0.1, 1.0]),
     }
-    model = model_of(Weights(metaici.StateSpace(2, 0, 0, "rk4", terms=tuple(params)[-3:]), params, weights.constants))
+    model = model_of(Weights(metaici.StateSpace(2, 0, 0, "rk4", terms=tuple(params)[-4:]), params, weights.constants))
     x, u = RNG.normal(size=(50, 2)) * [1, 0.05], RNG.normal(size=(50, 1))
     wanted = model.plant.step(x, u)
     assert 0 < np.mean(wanted[:, 0] == 0.7) < 1
