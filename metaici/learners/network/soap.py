@@ -32,4 +32,5 @@ def soap(state: dict[str, torch.Tensor], gradient: torch.Tensor, done: int) -> t
 
     m = state["m"].lerp_(gradient, 1 - MOMENTUM) / (1 - MOMENTUM ** (done + 1))
     v = state["v"].lerp_(rotated(gradient) ** 2, 1 - MEMORY) / (1 - MEMORY ** (done + 1))
-    return rotated(rotated(m) / (v.sqrt() + 1e-12), back=True)
+    # Just after the axes turn, v is still that of the old ones, and the ratio can reach thousands.
+    return rotated((rotated(m) / (v.sqrt() + 1e-12)).clamp(-1, 1), back=True)
