@@ -15,6 +15,7 @@ from metaici.data.episode import Episode
 from metaici.logs.wrapping import unwrap
 from metaici.operators.angles import find_circles, find_turns, find_wraps, jumps
 from metaici.operators.contract import Arrays, Operator
+from metaici.operators.stops import contact, find_stops
 from metaici.systems.certificate import Claim
 
 # The layers see (y, u) up to this share of the data's range beyond it, and are flat from there on.
@@ -25,10 +26,11 @@ TRUSTED = 0.05
 
 @dataclass(frozen=True)
 class Network(Operator):
-    """y+ = y + H (a, h_depth),  h_i = silu(W_i (a, h_(i-1))),  a = (y, u, z, 1), in scaled units.
+    """y+ = y + H (a, h_depth),  h_i = silu(W_i (a, h_(i-1))),  a = (y, u, c, z, 1), in scaled units.
 
-    The state is y, so y must hold the rates too. z is the plant's context. The last layer is gated: a second linear
-    map multiplies it, since forces and rotations are products. A setting left at None is chosen from the data.
+    The state is y, so y must hold the rates too. z is the plant's context, and c says how this step runs into the
+    hard stops that the data show. The last layer is gated: a second linear map multiplies it, since forces and
+    rotations are products. A setting left at None is chosen from the data.
 
     width, depth: of the layers.
     context: the length of z.
@@ -94,6 +96,7 @@ class Network(Operator):
             period[i], wraps[i] = value, jumps(episodes, i, value)
         low, high = (np.append(f(y, axis=0), f(u, axis=0)) for f in (np.min, np.max))
         change = np.concatenate([np.diff(continuous(e.y_filled, wraps * period), axis=0) for e in episodes])
+        stops = find_stops(episodes)
         constants = {
             "offset": np.append(y.mean(axis=0), u.mean(axis=0)),
             # A force that is zero but for rare contacts has next to no standard deviation.
@@ -104,8 +107,10 @@ class Network(Operator):
             "period": period,
             "wrap": wraps * period,
             "wrap_from": np.where(low[:ny] < -period / 4, -period / 2, 0.0),
+            "stops": stops[:, period[stops[0].astype(int)] == 0],
         }
-        params, inputs = {"context": np.zeros(size)}, len(low) + 2 * len(own.angles) + size + 1
+        params = {"context": np.zeros(size)}
+        inputs = len(low) + 2 * len(own.angles) + 3 * constants["stops"].shape[1] + size + 1
         for i in range(self.depth):
             shape = width * (1 + (i == self.depth - 1)), inputs + width * (i > 0)
             params[f"layer{i}"] = rng.normal(0, 0.7 * shape[1] ** -0.5, shape)
@@ -150,7 +155,8 @@ class NetworkPlant:
     constants: Arrays
 
     def __post_init__(self) -> None:
-        self._angles, self._has_circles, self._wraps  # noqa: B018 (An exporter cannot follow a choice made on a tensor.)
+        # An exporter cannot follow a choice made on a tensor.
+        self._angles, self._has_circles, self._wraps, self._stopped  # noqa: B018
 
     def init(self, y0: Array) -> Array:
         return y0
@@ -170,12 +176,17 @@ class NetworkPlant:
     def features(self, x: Array, v: Array) -> Array:
         """(a, h_depth), on which the step depends linearly, for x on its circles."""
         c, xp, layers = self.constants, namespace(x), len(self.params) - 2
-        a = (join(x, v).clip(c["reach"][0], c["reach"][1]) - c["offset"]) * self._gain
-        one, waves = 1 + 0 * a[..., :1], []
+        within = join(x, v).clip(c["reach"][0], c["reach"][1])
+        a = (within - c["offset"]) * self._gain
+        one, extra = 1 + 0 * a[..., :1], []
         if self._angles:
             phase = 2 * np.pi * x[..., self._angles] / c["period"][self._angles]
-            waves = [xp.cos(phase), xp.sin(phase)]
-        h = a = join(a, *waves, one * self.params["context"], one)
+            extra += [xp.cos(phase), xp.sin(phase)]
+        if self._stopped:
+            (positions, rates), (period, low, high) = self._stopped, c["stops"][2:]
+            unit = period * (spread := c["scale"][rates])
+            extra += contact(within[..., positions] / unit, within[..., rates] / spread, low / unit, high / unit)
+        h = a = join(a, *extra, one * self.params["context"], one)
         for i in range(layers - 1):
             h = join(a, _silu(h @ self.params[f"layer{i}"].T))
         both = h @ self.params[f"layer{layers - 1}"].T
@@ -199,6 +210,12 @@ class NetworkPlant:
     @cached_property
     def _angles(self) -> list[int]:
         return np.flatnonzero(self.constants["period"].tolist()).tolist()
+
+    @cached_property
+    def _stopped(self) -> list[list[int]]:
+        """The outputs that have stops, and their rates; or nothing, as in files of format version 3."""
+        pairs = self.constants["stops"][:2].tolist() if "stops" in self.constants else []
+        return [[int(i) for i in row] for row in pairs if row]
 
     @cached_property
     def _has_circles(self) -> bool:

@@ -10,9 +10,11 @@ import metaici
 from metaici import Minibatch, Network
 from metaici.learners import checkpoint
 from metaici.learners.network.forecasts import Rows, forecast
+from metaici.learners.network.soap import soap
 from metaici.learners.network.training import Training
 from metaici.models.choice import needs_network
 from metaici.operators.angles import find_circles, find_turns, find_wraps
+from metaici.operators.stops import find_stops
 from metaici.systems.loops import Drive, run
 
 QUICK = {"operator": Network(16, 2), "learner": Minibatch(200, 64, 2, 0.02)}
@@ -32,6 +34,16 @@ def rotor(seed, steps=300, torque=(-2, 6)):
         rate = y[-1][1] + 0.1 * (push - 3 * np.sin(y[-1][0]) - 0.5 * y[-1][1])
         y.append(np.array([y[-1][0] + 0.1 * rate, rate]))
     return metaici.Episode(np.array(y) * [180 / np.pi, 1], u, dt=0.1)
+
+
+def cart(seed, wall=1.0):
+    """(place, speed) of a cart on a weak spring, which stops dead at a wall on one side."""
+    u, y = np.repeat(np.random.default_rng(seed).uniform(-3, 3, 60), 10), [np.zeros(2)]
+    for push in u:
+        speed = y[-1][1] + 0.1 * (push - y[-1][0] - 0.3 * y[-1][1])
+        place = y[-1][0] + 0.1 * speed
+        y.append(np.array([place, speed] if place < wall else [wall, 0]))
+    return metaici.Episode(np.array(y), u, dt=0.1)
 
 
 def wrapped(episode):
@@ -77,6 +89,16 @@ def test_an_angle_is_followed_over_many_turns(view):
     y = model.simulate(test.u[1400:1420], history=test[:1400])[:, 0]
     assert (y - test.y[1400:1421, 0] + 180) % 360 - 180 == pytest.approx(0, abs=15)
     assert (0 <= y.min() <= y.max() < 360) == (view is wrapped)
+
+
+def test_a_hard_stop_is_found_and_learned(monkeypatch, tmp_path):
+    episodes, test = [cart(0), cart(1)], cart(9)
+    assert find_stops(episodes).ravel() == pytest.approx([0, 1, 0.1, -np.inf, 1], rel=0.1)
+    assert not find_stops([cart(0, wall=np.inf)]).size + find_stops([rotor(0)]).size
+    model = metaici.fit(episodes, **QUICK)
+    model.export_c(tmp_path / "cart.c")  # It checks its graph against the model.
+    monkeypatch.setattr("metaici.operators.network.find_stops", lambda _: np.zeros((5, 0)))
+    assert error(model, [test]) < 0.6 * error(metaici.fit(episodes, **QUICK), [test])
 
 
 def test_forecasts_run_under_the_controller(network):
@@ -129,6 +151,13 @@ def test_it_is_saved_exported_and_honest(network_prior, network, tmp_path):
     network.export_c(tmp_path / "swing.c")  # It checks its graph against the model.
     assert network.certificate()["bounded"].status == "not proved"
     metaici.check_operator(Network(8, 2), episode)
+
+
+def test_the_optimisers_step_is_bounded_while_its_axes_turn():
+    state, rng = {}, np.random.default_rng(0)
+    for done in range(6):
+        gradient = torch.tensor(np.outer(rng.normal(size=12), rng.normal(size=8)), dtype=torch.float32)
+        assert soap(state, gradient, done).square().mean() < 1.001
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
