@@ -20,6 +20,9 @@ ITERATIONS, FOLDS = 8, 5
 # What may be left of the prior precision of H, if these data are predicted better for it. The first leaves H as it
 # is, since it was trained on longer forecasts than this regression sees.
 LOOSENINGS = 10.0 ** np.array([6, 0, -0.5, -1, -1.5, -2, -2.5, -3])
+# The tightest prior wins whose error is within this factor of the least. A looser one also moves H where these data
+# never were, which no stretch of them can show.
+TOLERATED = 1.25
 
 
 def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) -> Weights:
@@ -129,7 +132,6 @@ def _head(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         for i, loosening in enumerate(LOOSENINGS):
             change = np.linalg.solve(loosening * prior + gram - own.T @ own, moment - own.T @ wanted)
             costs[i] += np.sum((wanted - own @ change) ** 2 / variance)
-    # The tightest prior that is about as good as any.
-    loosening = LOOSENINGS[np.argmax(costs <= 1.02 * costs.min())]
+    loosening = LOOSENINGS[np.argmax(costs <= TOLERATED * costs.min())]
     change = np.linalg.solve(loosening * prior + gram, moment) / np.where(step > 0, step, np.inf)
     return weights.params["head"] + change.T, min(loosening, 1) * prior + gram
