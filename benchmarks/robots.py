@@ -17,6 +17,7 @@ import metaici
 from benchmarks.common import options, spread
 from closedloop_envs.excitation import FilteredNoise
 from examples.learning_cycle import upright
+from metaici.control.mpc import DISCOUNT
 from metaici.operators.network import trusted_range
 
 SOURCES, EPISODES, STEPS, HORIZON = 12, 4, 200, 20
@@ -130,12 +131,16 @@ def swim(prior: metaici.Prior, targets: int) -> None:
     for seed in range(targets):
         env = member("Swimmer-v5", seed)
         model, true = prior.adapt(record(env, 1, seed), progress=False), TrueSwimmer(env)
-        same = trusted_range(model.weights.constants)
-        returns.append([drive(env, model, seed), drive(env, true, seed, output_limits=same), drive(env, true, seed)])
-        line = "Return through the model {:.1f}; through MuJoCo {:.1f} within the same limits on y, and {:.1f} without"
-        print(line.format(*returns[-1]), flush=True)
-    adapted, *exact = np.sum(returns, axis=0)
-    print("The model earns {:.0%} and {:.0%} of those".format(*adapted / np.array(exact)))
+        rivals = {
+            "with the same discount": {"discount": DISCOUNT},
+            "with none, within the data's range": {"output_limits": trusted_range(model.weights.constants)},
+            "with none, and free": {},
+        }
+        returns.append([drive(env, model, seed), *(drive(env, true, seed, **own) for own in rivals.values())])
+        print(f"Plant {seed}: return through the model {returns[-1][0]:.1f}", flush=True)
+    adapted, *exact = np.transpose(returns)
+    for label, values in zip(rivals, exact, strict=True):
+        print(f"MuJoCo {label}: {values.round(1)}. The model earns {adapted.sum() / values.sum():.0%} of that")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from closedloop_envs.checks import channel_limits, choice, count, finite, output
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
 from metaici._util.differences import jacobian
+from metaici.control.caution import Caution
 from metaici.control.checks import per_channel, require_match, require_model
 from metaici.control.disturbance import with_disturbances
 from metaici.control.like import (
@@ -34,7 +35,7 @@ from metaici.control.plants import batched
 from metaici.control.sampling import SamplingPlanner
 from metaici.models.choice import LARGE
 from metaici.models.model import Model
-from metaici.operators.network import Network, trusted_range
+from metaici.operators.network import Network
 from metaici.systems.disturbance import Disturbed
 from metaici.systems.equilibria import least_squares
 from metaici.systems.kalman import Estimate, KalmanFilter
@@ -43,6 +44,8 @@ Cost = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 # Better basins are sought at the first few steps, when the choice matters most, and now and then after that.
 SEARCH_FIRST, SEARCH_EVERY = 3, 20
+# For a large network. Without the discount, each plan puts off the unfamiliar steps to its end, and never takes them.
+CAUTION, DISCOUNT = 3.0, 0.97
 
 
 class _Knowledge(NamedTuple):
@@ -52,16 +55,16 @@ class _Knowledge(NamedTuple):
     y_range: np.ndarray
     u_range: np.ndarray
     y_usual: np.ndarray
-    trusted: np.ndarray | None = None  # (2, ny), of a `Network`
+    network: Model | None = None  # the model, if it is one
 
     @classmethod
     def of_model(cls, model: Model) -> "_Knowledge":
         require_model(model, "MPC")
         own = driven(model)
         profile, estimator = own.profile, with_queue(own)
-        trusted = trusted_range(model.weights.constants) if isinstance(model.operator, Network) else None
+        network = model if isinstance(model.operator, Network) else None
         estimator = replace(estimator, plant=batched([estimator.plant]))
-        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean, trusted)
+        return cls(estimator, profile.y_range, profile.u_range, profile.y_mean, network)
 
     @classmethod
     def of_equations(cls, plant: System, y_range: np.ndarray, u_range: np.ndarray, noise: Any) -> "_Knowledge":
@@ -116,7 +119,7 @@ class _Memory:
 class MPC:
     """At each step, minimise over the next `horizon` inputs, and apply the first:
 
-        sum_k cost(y[k+1], u[k], setpoint[k]) + move_weight |(u[k] - u[k-1]) / u_half|^2
+        sum_k discount^k cost(y[k+1], u[k], setpoint[k]) + move_weight |(u[k] - u[k-1]) / u_half|^2
               + output_weight |(y[k+1] beyond output_limits) / y_half|^2
 
     `y_half` and `u_half` are half the ranges of the model's data. No stability is proved.
@@ -135,8 +138,10 @@ class MPC:
     reserve: the share of the limits that a plan leaves unused after its first step, for feedback to make up for
         the model's errors. The best plan without it may only just succeed.
     move_weight: by default 0.1 with the default cost, and 0 with your own.
-    output_limits: (low, high) of y, with None or infinity for no limit. They are soft. Under a reward, a `Network`
-        of 8 outputs or more is by default kept to about the range of its data and its sources'.
+    output_limits: (low, high) of y, with None or infinity for no limit. They are soft.
+    caution: for a `Network` under a reward, what a step pays for being unlike the data. One like them pays about this
+        many times what the model's error changes the reward by. By default 3 when sampling for 8 outputs or more.
+    discount: step k's cost is weighted by discount^k. By default 0.97 where `caution` is on by default, and else 1.
     disturbance_steps: about how many steps it takes to learn a constant disturbance. None learns none, which
         is the default under a reward for a `Network` or 8 outputs or more. Otherwise it is 15.
     iterations: the most refinements of the plan in one step; by default 6, and 2 when sampling.
@@ -161,6 +166,8 @@ class MPC:
         move_weight: ArrayLike | None = None,
         output_limits: Any = None,
         output_weight: float = 1e4,
+        caution: float | None = None,
+        discount: float | None = None,
         disturbance_steps: float | Literal["auto"] | None = "auto",
         iterations: int | None = None,
         samples: int = 128,
@@ -175,7 +182,7 @@ class MPC:
         if (reward is not None or terminated is not None) and (cost is not None or reward is None):
             raise ValueError("Pass cost, or else reward with any terminated.")
         self._objective = None if reward is None else objective(reward, terminated, known.y_range, known.u_range)
-        is_robot = reward is not None and (known.trusted is not None or ny >= LARGE)
+        is_robot = reward is not None and (known.network is not None or ny >= LARGE)
         usual = "sampling" if (is_robot and ny >= LARGE) or terminated is not None else "ilqr"
         self._sampling = (choice("planner", planner, None, "ilqr", "sampling") or usual) == "sampling"
         if terminated is not None and not self._sampling:
@@ -195,10 +202,15 @@ class MPC:
         self._reserve = reserve
         move_weight = 0.1 * (cost is None and reward is None) if move_weight is None else move_weight
         self._move = per_channel("move_weight", move_weight, nu, zero=True) / self._u_half**2
-        if (
-            output_limits is None and is_robot and ny >= LARGE
-        ):  # A plan would go where the model has seen no joint's stop.
-            output_limits = known.trusted
+        wary = is_robot and ny >= LARGE and self._sampling and known.network is not None
+        self._discount = (DISCOUNT if wary else 1.0) if discount is None else discount
+        if not 0 < self._discount <= 1:
+            raise ValueError(f"discount must lie in (0, 1]; got {discount!r}.")
+        self._caution = None
+        if caution := CAUTION * wary if caution is None else caution:
+            if known.network is None or self._objective is None:
+                raise ValueError("caution needs a model whose operator is a Network, and a reward.")
+            self._caution = Caution.of(known.network, self._objective[0], positive("caution", caution))
         self._output_limits = None if output_limits is None else channel_limits("output_limits", output_limits, ny)
         self._output_weight = positive("output_weight", output_weight)
         self._scale = np.concatenate([known.estimator.state_scale, self._u_half])
@@ -390,8 +402,11 @@ class MPC:
             if terminated:
                 ends = terminated(last, u, y) > 0
                 cost = np.where(ends.cumsum(axis=-1) > ends, 0.0, cost)
+            if self._caution:  # It goes on after an ending, or a plan would end to be rid of it.
+                cost = cost + self._caution(last, u)
         else:
             cost = self._cost(y, u, np.broadcast_to(setpoint, y.shape))
+        cost = cost * self._discount ** np.arange(self.horizon)
         if self._output_limits is None:
             return cost
         return cost + self._output_weight * (((y - y.clip(*self._output_limits)) / self._y_half) ** 2).sum(axis=-1)

@@ -42,6 +42,13 @@ def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) ->
     return Weights(weights.operator, params, constants, learned)
 
 
+def head_root(weights: Weights) -> np.ndarray:
+    """R, with R R' = (P / n)^-1 / len(P) for the precision P of H from n steps: |f R|^2 averages up to 1 over those."""
+    precision, one = weights.learned["head_precision"], weights.params["layer0"].shape[1] - 1
+    steps = precision[one, one]  # That feature is always 1.
+    return np.linalg.inv(np.linalg.cholesky(precision * len(precision) / steps)).T
+
+
 def draws(weights: Weights, n: int, rng: np.random.Generator) -> list[Weights]:
     """z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, the variance of output i / precision)."""
 

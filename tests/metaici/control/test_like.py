@@ -141,6 +141,25 @@ def test_sampling_follows_a_reward_without_slopes_and_avoids_an_ending(network):
     assert 2 < top_speed(terminated=lambda y, u, after: np.abs(after[..., 2]) > 3) <= 3 < top_speed(planner="sampling")
 
 
+def test_caution_keeps_a_plan_like_the_data_in_any_units_of_reward(network):
+    def top_speed(unit=1.0, **settings):
+        task = {"reward": lambda y, u, after: unit * after[..., 2] ** 2, "limits": (-9, 9)}
+        mpc = MPC(network, planner="sampling", horizon=40, **task, **settings)
+        mpc.predict([-1.0, 0, 0])
+        return np.abs(mpc.plan[0][:, 2]).max()
+
+    assert top_speed(caution=30) < np.abs(network.profile.y_range[:, 2]).max() < top_speed()
+    assert top_speed(1024, caution=30) == pytest.approx(top_speed(caution=30))
+
+
+def test_a_discount_prefers_the_reward_at_hand(network):
+    def first_push(discount):  # A push costs at once, and its speed pays later.
+        task = {"reward": lambda y, u, after: y[..., 2] - 0.1 * u[..., 0], "limits": (-2, 2)}
+        return MPC(network, horizon=5, discount=discount, **task).predict([-1.0, 0, 0])[0][0]
+
+    assert (first_push(1), first_push(0.1)) == pytest.approx((2, -2))
+
+
 @pytest.mark.parametrize(
     ("call", "names"),
     [
@@ -155,6 +174,9 @@ def test_sampling_follows_a_reward_without_slopes_and_avoids_an_ending(network):
         (lambda m: MPC(m, reward=upright, terminated=too_fast, planner="ilqr"), "sampling"),
         (lambda m: MPC(m, reward=upright, cost=upright), "cost, or else reward"),
         (lambda m: MPC(m, planner="cem"), "planner"),
+        (lambda m: MPC(m, caution=1), "and a reward"),
+        (lambda m: MPC(m, reward=upright, caution=-1), "caution"),
+        (lambda m: MPC(m, discount=0), "discount"),
         (lambda m: metaici.collect(gym.make_vec("Pendulum-v1", 2), controller=SWING_GAIN), "single"),
     ],
 )
