@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
@@ -50,17 +49,17 @@ def head_root(weights: Weights) -> np.ndarray:
 
 
 def draws(weights: Weights, n: int, rng: np.random.Generator) -> list[Weights]:
-    """z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, the variance of output i / precision)."""
+    """z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, q_i R R'), with the R of `head_root`.
 
-    def deviations(precision: np.ndarray, rows: int) -> np.ndarray:
-        white = rng.normal(size=(len(precision), n * rows))
-        found = scipy.linalg.solve_triangular(np.linalg.cholesky(precision).T, white) if white.size else white
-        return found.T.reshape(n, rows, len(precision))
-
+    q_i is the variance of the error of a step, less the sensor's part. That error is the network's own, and recurs
+    wherever the state does. So more rows of data do not average it out, and a draw is off by about as much.
+    """
     learned, params, step = weights.learned, weights.params, weights.constants["step_scale"]
-    size = np.sqrt(learned["variance"][0]) / np.where(step > 0, step, np.inf)
-    contexts = params["context"] + deviations(learned["context_precision"], 1)[:, 0]
-    heads = params["head"] + size[:, None] * deviations(learned["head_precision"], len(step))
+    variance = learned["variance"][0] * (1 - np.diag(learned["doubt"]).clip(0, 1))
+    size = np.sqrt(variance) / np.where(step > 0, step, np.inf)
+    root = np.linalg.inv(np.linalg.cholesky(learned["context_precision"]))
+    contexts = params["context"] + rng.normal(size=(n, len(root))) @ root
+    heads = params["head"] + size[:, None] * (rng.normal(size=(n, *params["head"].shape)) @ head_root(weights).T)
     return [replace(weights, params=params | {"context": z, "head": h}) for z, h in zip(contexts, heads, strict=True)]
 
 

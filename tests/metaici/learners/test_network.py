@@ -91,11 +91,14 @@ def test_an_angle_is_followed_over_many_turns(view):
     assert (0 <= y.min() <= y.max() < 360) == (view is wrapped)
 
 
-def test_a_hard_stop_is_found_and_learned(monkeypatch, tmp_path):
+def test_a_hard_stop_is_found_and_learned_within_its_band(monkeypatch, tmp_path):
     episodes, test = [cart(0), cart(1)], cart(9)
     assert find_stops(episodes).ravel() == pytest.approx([0, 1, 0.1, -np.inf, 1], rel=0.1)
     assert not find_stops([cart(0, wall=np.inf)]).size + find_stops([rotor(0)]).size
     model = metaici.fit(episodes, **QUICK)
+    y, u = (np.stack([signal[k : k + 10] for k in range(0, 590, 10)]) for signal in (test.y, test.u))
+    low, high = model.band(u[:, :-1], y0=y[:, 0])
+    assert 0.75 < np.mean(((low <= y) & (y <= high))[:, 1:]) < 0.995
     model.export_c(tmp_path / "cart.c")  # It checks its graph against the model.
     monkeypatch.setattr("metaici.operators.network.find_stops", lambda _: np.zeros((5, 0)))
     assert error(model, [test]) < 0.6 * error(metaici.fit(episodes, **QUICK), [test])
