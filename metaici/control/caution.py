@@ -32,7 +32,9 @@ class Caution:
         y, u = np.tile(model.plant.output(profile.states), (TRIALS, 1)), np.tile(profile.inputs[:, :nu], (TRIALS, 1))
         misses = np.random.default_rng(0).normal(0, np.sqrt(weights.learned["variance"][0]), (2, *y.shape))
         change = np.nan_to_num(reward(y + misses[0], u, y + misses[1]) - reward(y, u, y), posinf=0, neginf=0)
-        plant = NetworkPlant(weights.params, weights.constants)
+        # The model's own layers are flat beyond their reach, where a plan could then go on at no further cost.
+        boundless = np.full_like(weights.constants["reach"], np.inf) * [[-1], [1]]
+        plant = NetworkPlant(weights.params, weights.constants | {"reach": boundless})
         return cls(plant, head_root(weights), profile.u_mean[nu:], weight * np.sqrt(np.mean(change**2)))
 
     def __call__(self, y: np.ndarray, u: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from stable_baselines3.common.env_checker import check_env as check_for_sb3
 
 import metaici
 from metaici import MPC
+from metaici.control.caution import Caution
 
 
 def too_fast(y, u, after):
@@ -150,6 +151,8 @@ def test_caution_keeps_a_plan_like_the_data_in_any_units_of_reward(network):
 
     assert top_speed(caution=30) < np.abs(network.profile.y_range[:, 2]).max() < top_speed()
     assert top_speed(1024, caution=30) == pytest.approx(top_speed(caution=30))
+    far, farther = Caution.of(network, upright, 1)(np.array([[1.0, 0, 50], [1.0, 0, 100]]), np.zeros((2, 1)))
+    assert farther > 2 * far
 
 
 def test_a_discount_prefers_the_reward_at_hand(network):
