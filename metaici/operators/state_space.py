@@ -110,7 +110,8 @@ class StateSpace(Operator):
         constants["h"] = np.array(pace(tasks))
         episodes = [episode for task in tasks for episode in task]
         y = (np.concatenate([e.y_filled[: len(e)] for e in episodes]) - constants["y_offset"]) / constants["y_scale"]
-        if (np.abs(found := walls(y, stack(episodes, "u") / constants["v_scale"])) < NO_LIMIT).any():
+        u, age = stack(episodes, "u") / constants["v_scale"], np.concatenate([np.arange(len(e)) for e in episodes])
+        if (np.abs(found := walls(y, u, age)) < NO_LIMIT).any():
             constants["walls"] = found
         ny, nu = episodes[0].ny, episodes[0].nu
         n = self.order or 2 * ny

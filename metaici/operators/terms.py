@@ -57,11 +57,11 @@ def spilled(brim: Array, x: Array, ny: int) -> Array:
     return x[..., ny:] - excess * hidden / ((hidden**2).sum() + 1e-9)
 
 
-def walls(y: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """(ny, 2): each output's lowest and highest value if it stays there while u moves on, and else `NO_LIMIT`.
+def walls(y: np.ndarray, u: np.ndarray, age: np.ndarray) -> np.ndarray:
+    """(ny, 2): each output's lowest and highest value if it comes to stay there while u moves on; else `NO_LIMIT`.
 
-    Both are scaled. A level that was merely the furthest setpoint must not pass for one, and nor must a smooth peak,
-    which spends 2.4 times as long in a band at its top as in the next.
+    Both are scaled, and `age` counts each episode's rows. These must not pass for one: the furthest setpoint; the rest
+    from which an episode starts; and a smooth peak, which spends 2.4 times as long in a band at its top as in the next.
     """
     extremes = np.column_stack([y.min(axis=0), y.max(axis=0)])
     found = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1))
@@ -70,6 +70,8 @@ def walls(y: np.ndarray, u: np.ndarray) -> np.ndarray:
     for i, side in np.ndindex(found.shape):
         depth = np.abs(y[:, i] - extremes[i, side]) / (0.002 * np.ptp(extremes[i]) + 5 * noise[i] + 1e-300)
         there, below = depth < 1, (depth >= 1) & (depth < 2)
+        rows = np.arange(len(y))
+        there &= rows - np.maximum.accumulate(np.where(there, -1, rows)) <= age
         if there.sum() > max(8, 0.01 * len(y), 2.5 * below.sum()) and u[there].std(axis=0).max() > 0.1:
             found[i, side] = np.median(y[there, i])
     return found

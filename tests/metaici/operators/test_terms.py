@@ -73,13 +73,16 @@ def test_mpc_breaks_a_stuck_load_free():
 
 
 def test_a_wall_is_where_y_stays_while_u_moves():
-    u = np.sin(np.arange(500) / 20)[:, None]
-    np.testing.assert_array_equal(walls(np.minimum(u, 0.6), u), [[-NO_LIMIT, 0.6]])
+    age = np.arange(500)
+    u = np.sin(age / 20)[:, None]
+    np.testing.assert_array_equal(walls(np.minimum(u, 0.6), u, age), [[-NO_LIMIT, 0.6]])
     steps = np.repeat([0.0, 1.0, 0.0, -1.0], 100)[:, None]
-    np.testing.assert_array_equal(walls(steps, steps), [[-NO_LIMIT, NO_LIMIT]])
-    np.testing.assert_array_equal(walls(u, np.roll(u, 30)), [[-NO_LIMIT, NO_LIMIT]], "a smooth peak is none")
+    np.testing.assert_array_equal(walls(steps, steps, age[:400]), [[-NO_LIMIT, NO_LIMIT]])
+    rise, step = (age[:, None] - 60.0).clip(0) / 400, 1.0 * (age[:, None] > 20)
+    np.testing.assert_array_equal(walls(rise, step, age), [[-NO_LIMIT, NO_LIMIT]], "nor is the wait in a step test")
+    np.testing.assert_array_equal(walls(u, np.roll(u, 30), age), [[-NO_LIMIT, NO_LIMIT]], "a smooth peak is none")
     noisy = np.minimum(u, 0.6) + 0.02 * np.random.default_rng(0).normal(size=u.shape)
-    np.testing.assert_allclose(walls(noisy, u), [[-NO_LIMIT, 0.6]], atol=0.01)
+    np.testing.assert_allclose(walls(noisy, u, age), [[-NO_LIMIT, 0.6]], atol=0.01)
 
 
 def test_an_overflow_holds_its_level_and_lets_go_at_once():
