@@ -15,7 +15,7 @@ from metaici.data.episode import Episode
 from metaici.logs.wrapping import unwrap
 from metaici.operators.angles import find_circles, find_turns, find_wraps, jumps
 from metaici.operators.contract import Arrays, Operator
-from metaici.operators.stops import contact, find_stops
+from metaici.operators.stops import contact, find_stops, position
 from metaici.systems.certificate import Claim
 
 # The layers see (y, u) up to this share of the data's range beyond it, and are flat from there on.
@@ -96,7 +96,7 @@ class Network(Operator):
             period[i], wraps[i] = value, jumps(episodes, i, value)
         low, high = (np.append(f(y, axis=0), f(u, axis=0)) for f in (np.min, np.max))
         change = np.concatenate([np.diff(continuous(e.y_filled, wraps * period), axis=0) for e in episodes])
-        stops = find_stops(episodes)
+        stops = find_stops(episodes, own.circles)
         constants = {
             "offset": np.append(y.mean(axis=0), u.mean(axis=0)),
             # A force that is zero but for rare contacts has next to no standard deviation.
@@ -183,9 +183,10 @@ class NetworkPlant:
             phase = 2 * np.pi * x[..., self._angles] / c["period"][self._angles]
             extra += [xp.cos(phase), xp.sin(phase)]
         if self._stopped:
-            (positions, rates), (period, low, high) = self._stopped, c["stops"][2:]
+            (*pairs, rates), (period, low, high) = self._stopped, c["stops"][3:]
+            places = join(*(position(within, *pair) for pair in zip(*pairs, strict=True)))
             unit = period * (spread := c["scale"][rates])
-            extra += contact(within[..., positions] / unit, within[..., rates] / spread, low / unit, high / unit)
+            extra += contact(places / unit, within[..., rates] / spread, low / unit, high / unit)
         h = a = join(a, *extra, one * self.params["context"], one)
         for i in range(layers - 1):
             h = join(a, _silu(h @ self.params[f"layer{i}"].T))
@@ -213,8 +214,8 @@ class NetworkPlant:
 
     @cached_property
     def _stopped(self) -> list[list[int]]:
-        """The outputs that have stops, and their rates; or nothing, as in files of format version 3."""
-        pairs = self.constants["stops"][:2].tolist() if "stops" in self.constants else []
+        """The outputs that have stops, their sines and their rates; or nothing, as in files of format version 3."""
+        pairs = self.constants["stops"][:3].tolist() if "stops" in self.constants else []
         return [[int(i) for i in row] for row in pairs if row]
 
     @cached_property

@@ -1,8 +1,10 @@
 """Hard stops, such as a joint's: finding them in data, and what a network is told of them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from closedloop_envs.arrays import Array
+from closedloop_envs.arrays import Array, namespace
 from metaici._util.differences import variation
 from metaici.data.episode import Episode
 
@@ -15,45 +17,62 @@ SLOW = 0.05
 LEVELS, ROWS = 200, 10_000
 
 
-def contact(position: Array, rate: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
+def contact(place: Array, rate: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
     """How far a step at this rate would end beyond the stops; the signed share of it spent there; and the rate lost.
 
     The rate is in units of its spread, and the other three in units of a step at that rate.
     """
-    depth = (ahead := position + rate) - ahead.clip(low, high)
+    depth = (ahead := place + rate) - ahead.clip(low, high)
     share = (depth / (abs(rate) + SLOW)).clip(-1, 1)
     return depth, share, abs(share) * rate
 
 
-def find_stops(episodes: list[Episode]) -> np.ndarray:
-    """A column (output, its rate, its step per unit of rate, low, high) for each output that runs into a stop.
+def find_stops(episodes: list[Episode], circles: Sequence[Sequence[int]] = ()) -> np.ndarray:
+    """A column (output, sine, rate, step per unit of rate, low, high) for each position that runs into a stop.
 
-    The stop is the level at which the rate lost in `contact` best explains what a linear model leaves of the next
-    rate. A side without one is at infinity.
+    A position is an output, and then `sine` is the same one; or the angle of a cosine and its sine. The stop is the
+    level at which the rate lost in `contact` best explains what a linear model leaves of the next rate. A side without
+    one is at infinity.
     """
     rows = np.concatenate([np.hstack([e.y_filled[1:], e.y_filled[:-1], e.u[: e.steps]]) for e in episodes])
     ny, rows = episodes[0].ny, rows[:: -(-len(rows) // ROWS)]
     after, now, spread = rows[:, :ny], rows[:, ny : 2 * ny], variation(rows[:, ny : 2 * ny])
     linear = np.column_stack([(rows[:, ny:] - rows[:, ny:].mean(axis=0)) / variation(rows[:, ny:]), np.ones(len(rows))])
     left = (after - linear @ np.linalg.lstsq(linear, after, rcond=1e-6)[0]) / spread
-    steps, means = after - now, (after + now) / 2
-    fits = (steps / variation(steps)).T @ ((means - means.mean(axis=0)) / variation(means)) / len(rows)
-    found = []
-    for i, j in enumerate(fits.argmax(axis=1)):
-        if i != j and fits[i, j] > PAIRED:
-            period = fits[i, j] * steps[:, i].std() / means[:, j].std()
+    # Of a pair's two orders, only (cosine, sine) turns the way of its rate.
+    pairs = [(i, i) for i in range(ny) if not any(i in group for group in circles)]
+    pairs += [(group[k], group[1 - k]) for group in circles if len(group) == 2 for k in (0, 1)]
+    means, found = (after + now) / 2, []
+    for i, sine in pairs:
+        path = np.hstack([position(y, i, sine) for y in (now, after)])
+        steps = np.diff(path if i == sine else np.unwrap(path))
+        fits = (steps / variation(steps))[:, 0] @ ((means - means.mean(axis=0)) / variation(means)) / len(rows)
+        if (j := fits.argmax()) != i and fits[j] > PAIRED:
+            period = fits[j] * steps.std() / means[:, j].std()
             unit = period * spread[j]
-            signals = np.stack([now[:, i] / unit, now[:, j] / spread[j], left[:, j]])
+            signals = np.stack([path[:, 0] / unit, now[:, j] / spread[j], left[:, j]])
             low, high = -unit * _upper_stop(*-signals), unit * _upper_stop(*signals)
             if np.isfinite([low, high]).any():
-                found.append((i, j, period, low, high))
-    return np.array(found, float).reshape(-1, 5).T
+                found.append((i, sine, j, period, low, high))
+    return np.array(found, float).reshape(-1, 6).T
 
 
-def _upper_stop(position: np.ndarray, rate: np.ndarray, error: np.ndarray) -> float:
-    levels = np.linspace((position.min() + position.max()) / 2, position.max(), LEVELS)
-    near = position + rate > levels[0]
-    lost = contact(position[near], rate[near], -np.inf, levels[:, None])[2]
+def position(y: Array, output: int, sine: int) -> Array:
+    """(..., 1): the output, or the angle of which it is the cosine."""
+    xp, c, s = namespace(y), y[..., output : output + 1], y[..., sine : sine + 1]
+    if sine == output:
+        return c
+    # ONNX Runtime has no arctangent in float64. On the circle, this is within 1e-7 of it.
+    angle = np.pi / 2 * xp.where(s < 0, c - 1, 1 - c)
+    for _ in range(2):
+        angle = angle + s * xp.cos(angle) - c * xp.sin(angle)
+    return angle
+
+
+def _upper_stop(place: np.ndarray, rate: np.ndarray, error: np.ndarray) -> float:
+    levels = np.linspace((place.min() + place.max()) / 2, place.max(), LEVELS)
+    near = place + rate > levels[0]
+    lost = contact(place[near], rate[near], -np.inf, levels[:, None])[2]
     power, moment = (lost**2).sum(axis=1) + 1, -lost @ error[near]
     explained = np.where(moment > HARD * power, moment**2 / power, 0)
     return levels[explained.argmax()] if explained.max() > EXPLAINED * (error @ error) else np.inf

@@ -93,15 +93,27 @@ def test_an_angle_is_followed_over_many_turns(view):
 
 def test_a_hard_stop_is_found_and_learned_within_its_band(monkeypatch, tmp_path):
     episodes, test = [cart(0), cart(1)], cart(9)
-    assert find_stops(episodes).ravel() == pytest.approx([0, 1, 0.1, -np.inf, 1], rel=0.1)
+    assert find_stops(episodes).ravel() == pytest.approx([0, 0, 1, 0.1, -np.inf, 1], rel=0.1)
     assert not find_stops([cart(0, wall=np.inf)]).size + find_stops([rotor(0)]).size
     model = metaici.fit(episodes, **QUICK)
     y, u = (np.stack([signal[k : k + 10] for k in range(0, 590, 10)]) for signal in (test.y, test.u))
     low, high = model.band(u[:, :-1], y0=y[:, 0])
     assert 0.75 < np.mean(((low <= y) & (y <= high))[:, 1:]) < 0.995
     model.export_c(tmp_path / "cart.c")  # It checks its graph against the model.
-    monkeypatch.setattr("metaici.operators.network.find_stops", lambda _: np.zeros((5, 0)))
+    monkeypatch.setattr("metaici.operators.network.find_stops", lambda *_: np.zeros((6, 0)))
     assert error(model, [test]) < 0.6 * error(metaici.fit(episodes, **QUICK), [test])
+
+
+def test_a_stop_is_found_on_an_angle_that_is_seen_as_its_sine_and_cosine():
+    def seen(e):
+        return metaici.Episode(np.column_stack([np.sin(e.y[:, 0] / 3), np.cos(e.y[:, 0] / 3), e.y[:, 1]]), e.u, dt=0.1)
+
+    model = metaici.fit([seen(cart(0)), seen(cart(1))], operator=Network(8, 1), learner=Minibatch(20, 16, 1))
+    assert model.weights.constants["stops"].ravel() == pytest.approx([1, 0, 2, 0.1 / 3, -np.inf, 1 / 3], rel=0.1)
+    y, u = np.array([np.sin(0.3), np.cos(0.3), 2]), np.ones(1)
+    assert model.to_torch()(torch.tensor(y), torch.tensor(u))[1].detach().numpy() == pytest.approx(
+        model.plant.step(y, u)
+    )
 
 
 def test_forecasts_run_under_the_controller(network):
