@@ -53,7 +53,7 @@ def controllers_are_exact(table: Table) -> bool:
 
 def hidden_feedback(fit: Fit) -> bool:
     """Whether, in episodes without a controller, u acts against the innovations of a prediction-error fit."""
-    return bool(np.any(_coupling(fit, 1) < -3.5))
+    return bool(np.any(_coupling(fit) < -3.5))
 
 
 def looks_open(fit: Fit) -> bool:
@@ -61,21 +61,22 @@ def looks_open(fit: Fit) -> bool:
     episodes = fit.problems[0].table.episodes
     if fit.diverged or any(episode.controller is not None or episode.referenced for episode in episodes):
         return False
-    return bool(np.all(_coupling(fit, 1) > -2))
+    return bool(np.all(_coupling(fit) > -2))
 
 
 def has_feedthrough(fit: Fit) -> bool:
     """Whether, in open-loop data, the innovations of a prediction-error fit go with u's own row.
 
-    Under feedback they do too, but against the plant's gain. So the sign must hold past any inverse response.
+    Under feedback they do too, but against the plant's gain.
     """
-    return looks_open(fit) and bool(np.any(np.minimum(_coupling(fit, 1), _coupling(fit, 10)) > 6))
+    return looks_open(fit) and bool(np.any(_coupling(fit) > 6))
 
 
-def _coupling(fit: Fit, horizon: float) -> np.ndarray:
+def _coupling(fit: Fit) -> np.ndarray:
     """For each input, in standard deviations, how far what is new in it goes with the innovations of the same row.
 
-    It is positive if the input would move y that way, within `horizon` units of the plant's own time.
+    It is positive if the input would move y that way, in one unit of the plant's own time. That outlasts an
+    inverse response, yet is too short for the slow modes, which the want of a direct term spoils.
     """
     (problem,), plant, errors = fit.problems, fit.weights[0].core, innovations(fit)
     table = problem.table
@@ -87,7 +88,7 @@ def _coupling(fit: Fit, horizon: float) -> np.ndarray:
         return np.zeros(0)
     x = np.tile(fit.form.operator.first_states(plant, table.y.mean(axis=0)[None]), (1 + table.u.shape[1], 1))
     u = table.u.mean(axis=0) + 0.01 * variation(table.u) * np.eye(len(x), len(x) - 1, -1)
-    for _ in range(int(horizon * np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
+    for _ in range(int(np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
         x = plant.step(x, u)
     effect = (plant.output(x)[1:] - plant.output(x)[0]) / table.variation[: errors.shape[1]]
     scores = []

@@ -16,7 +16,7 @@ CREEP = 0.02
 def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Each has its term's name. Limits start at any `walls`, and the other terms do next to nothing."""
     ny, nu = len(units["y_scale"]), len(units["v_scale"])
-    weights = {"products": np.zeros((n, (nu + n) * (nu + n + 1) // 2))}
+    weights: dict[str, np.ndarray] = {"products": np.zeros((n, (nu + n) * (nu + n + 1) // 2))}
     weights["friction"] = np.zeros((ny, 1 + nu))
     weights["limits"] = np.array(units.get("walls", [[-NO_LIMIT, NO_LIMIT]] * ny))
     weights["overflow"] = np.append(2.0, np.eye(1, n, ny))
