@@ -76,19 +76,17 @@ def select(first: Weights, table: Table, seed: int, device: str, effort: float, 
             simulated = Selection(widen(other, best, effort, progress.part(0.35, 0.9)), other)
         if simulated and not found:
             return simulated
-        if (
-            simulated
-            and independent_samples(simulated.choice.fit) > 4 * MANY
-            and simulation_wins(simulated.choice.fit, predicted.fit)
-        ):
+        if simulated and independent_samples(simulated.choice.fit) > 4 * MANY and _prevails(simulated, predicted.fit):
             return simulated
     if (layered := search.try_layers(found, progress.part(0.9, 1))) is not found:
         predicted = choose(layered)
-    return (
-        simulated
-        if simulated and simulation_wins(simulated.choice.fit, predicted.fit)
-        else Selection(predicted, search)
-    )
+    return simulated if simulated and _prevails(simulated, predicted.fit) else Selection(predicted, search)
+
+
+def _prevails(simulated: Selection, predicted: Fit) -> bool:
+    """A load that is not there leaves the plant's offset adrift, so the predictor also gets to try without it."""
+    fit = simulated.choice.fit
+    return simulation_wins(fit, predicted) and simulation_wins(fit, with_best_loads(predicted))
 
 
 def _select_criterion(first: Weights, table: Table, device: str, progress: Progress) -> Selection:
