@@ -34,7 +34,7 @@ RK4_REACH = 1.2
 FEWEST_FOR_TANH = 32
 # A tanh layer may stand in for a state that lowers the log rms error by less than this.
 NEAR = 0.2
-# Below this order, least squares on a few lags starts a fit as well as a subspace method.
+# Below this order, least squares on a few lags starts a fit as well as a subspace method, for one output.
 FIRST_SUBSPACE_ORDER = 5
 # How many least-squares estimates of each order are refined.
 REFINED = 2
@@ -180,7 +180,8 @@ class Search:
         picks = [*_distinct(estimates)[: REFINED if self.predicted else int(not hints)], *undelayed[:1]]
         fits = [self.start(estimate) for estimate in {id(estimate): estimate for estimate in picks}.values()]
         fits += [start_simulation(hint, self.table) for hint in hints]
-        if not hints and FIRST_SUBSPACE_ORDER <= order <= self.subspace.highest:
+        first = FIRST_SUBSPACE_ORDER if self.table.y.shape[1] == 1 else 0
+        if not hints and first <= order <= self.subspace.highest:
             # Its states already hold the disturbances, of which there may be far fewer than one for each output.
             fits.append(self.start(arx.Estimate(0.0, self.subspace.estimate(order), least, POLES[1], False), False))
         if lower is not None:
