@@ -86,7 +86,9 @@ def select(first: Weights, table: Table, seed: int, device: str, effort: float, 
 def _prevails(simulated: Selection, predicted: Fit) -> bool:
     """A load that is not there leaves the plant's offset adrift, so the predictor also gets to try without it."""
     fit = simulated.choice.fit
-    return simulation_wins(fit, predicted) and simulation_wins(fit, with_best_loads(predicted))
+    if not simulation_wins(fit, predicted):
+        return False
+    return (other := with_best_loads(predicted)) is predicted or simulation_wins(fit, other)
 
 
 def _select_criterion(first: Weights, table: Table, device: str, progress: Progress) -> Selection:
@@ -146,10 +148,11 @@ def simulation_wins(simulated: Fit, predicted: Fit) -> bool:
     many = independent_samples(simulated) > MANY
     # A u that was computed from the logged y carries the logger's noise and timing, which a predictor takes as exact.
     assumed = all(episode.u_assumed for episode in simulated.problems[0].table.episodes)
-    unloaded = (errors.correlation_time < BRIEF or (many and assumed)) and errors.size < rival.residuals.size + 0.02
+    if (errors.correlation_time < BRIEF or (many and assumed)) and errors.size < rival.residuals.size + 0.02:
+        return True
     # Errors that are mostly a slow load make a poor test, since a fit shortens their correlation time too.
     gains = advantage(simulated, rival, old_is_free=True) > PLAUSIBLE * (1 if many else 3)
-    return unloaded or (gains and not strays(simulated, rival))
+    return gains and not strays(simulated, rival)
 
 
 def is_better(new: Fit, old: Fit) -> bool:

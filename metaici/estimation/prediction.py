@@ -179,7 +179,10 @@ class PredictionError(MultipleShooting):
         for _ in range(steps.bit_length() - 3):
             strides.append(strides[-1] @ strides[-1])
         # k = m 2^j, and each k stands for 2^j of them.
-        powers = np.array([*accumulate([np.array(strides)] * 7, np.matmul, initial=np.eye(n) + 0 * np.array(strides))])
+        powers = np.empty((8, len(strides), n, n))
+        powers[0], powers[1] = np.eye(n), strides
+        for i in range(2, 8):
+            powers[i] = powers[i - 1] @ powers[1]
         m, j = np.ogrid[1:8, : len(strides)]
         kept = ((m > 3) | (j == 0)) & (m << j <= steps)
         scale = np.sqrt(len(self.starts) / m * kept)[kept]

@@ -41,10 +41,7 @@ def brims(weights: Weights, states: np.ndarray) -> list[np.ndarray]:
 
     What flows on downstream does not act back on a level, which makes that level a mode.
     """
-    units, n = weights.constants, len(weights.params["A"])
-    ny, x = len(units["y_scale"]), states[np.isfinite(states).all(axis=1), :n]
-    x[:, :ny] = (x[:, :ny] - units["y_offset"]) / units["y_scale"]
-    poles, vectors = np.linalg.eig(weights.params["A"].T)
+    x, (poles, vectors) = _scaled(weights, states), np.linalg.eig(weights.params["A"].T)
     levels = [sign * w / (np.std(x @ w) + 1e-9) for w in vectors.T[poles.imag >= 0].real for sign in (1, -1)]
     return [np.append(np.quantile(x @ w, 0.9), w) for w in levels]
 
@@ -85,9 +82,8 @@ def add_state(linear: np.ndarray, pole: float, seed: int) -> np.ndarray:
 
 def whitening(weights: Weights, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(T, t) such that in T x + t the hidden `states` have zero mean, unit variance and no part of y."""
-    units, n = weights.constants, len(weights.params["A"])
-    ny, x = len(units["y_scale"]), states[np.isfinite(states).all(axis=1), :n]
-    known = np.column_stack([(x[:, :ny] - units["y_offset"]) / units["y_scale"], np.ones(len(x))])
+    x, n, ny = _scaled(weights, states), len(weights.params["A"]), len(weights.constants["y_scale"])
+    known = np.column_stack([x[:, :ny], np.ones(len(x))])
     explained = np.linalg.lstsq(known, x[:, ny:], rcond=1e-6)[0]
     rest = x[:, ny:] - known @ explained
     covariance = rest.T @ rest / len(x)
@@ -97,6 +93,14 @@ def whitening(weights: Weights, states: np.ndarray) -> tuple[np.ndarray, np.ndar
     matrix[ny:] = whiten @ np.hstack([-explained[:-1].T, np.eye(n - ny)])
     shift[ny:] = -whiten @ explained[-1]
     return matrix, shift
+
+
+def _scaled(weights: Weights, states: np.ndarray) -> np.ndarray:
+    """The rows of `states` that are known, without any loads, in the units of A."""
+    units, ny = weights.constants, len(weights.constants["y_scale"])
+    x = states[np.isfinite(states).all(axis=1), : len(weights.params["A"])]
+    x[:, :ny] = (x[:, :ny] - units["y_offset"]) / units["y_scale"]
+    return x
 
 
 def transform(linear: np.ndarray, matrix: np.ndarray, shift: np.ndarray) -> np.ndarray:

@@ -64,13 +64,12 @@ def walls(y: np.ndarray, u: np.ndarray, age: np.ndarray) -> np.ndarray:
     from which an episode starts; and a smooth peak, which spends 2.4 times as long in a band at its top as in the next.
     """
     extremes = np.column_stack([y.min(axis=0), y.max(axis=0)])
-    found = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1))
+    found, rows = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1)), np.arange(len(y))
     # The second differences of white noise have a median size of 1.65 standard deviations.
     noise = np.median(np.abs(np.diff(y, 2, axis=0, prepend=y[:1], append=y[-1:])), axis=0) / 1.65
     for i, side in np.ndindex(found.shape):
         depth = np.abs(y[:, i] - extremes[i, side]) / (0.002 * np.ptp(extremes[i]) + 5 * noise[i] + 1e-300)
         there, below = depth < 1, (depth >= 1) & (depth < 2)
-        rows = np.arange(len(y))
         there &= rows - np.maximum.accumulate(np.where(there, -1, rows)) <= age
         if there.sum() > max(8, 0.01 * len(y), 2.5 * below.sum()) and u[there].std(axis=0).max() > 0.1:
             found[i, side] = np.median(y[there, i])
