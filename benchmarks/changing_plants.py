@@ -12,9 +12,9 @@ import metaici
 from closedloop_envs import Delayed, Jump, Ramp, System, sample_tasks
 from closedloop_envs.registry import get_family
 from metaici.baselines.pooled_arx import RIDGE, ARXModel, PooledARX, _regression
-from metaici.control.dynamics import CompiledDynamics
-from metaici.control.planning import Planner
-from metaici.control.quadratic_cost import Stencil
+from metaici.control.mpc.dynamics import CompiledDynamics
+from metaici.control.mpc.planning import Planner
+from metaici.control.mpc.quadratic_cost import Stencil
 from metaici.systems.compiled import Compiled, Equations
 
 # The parameters start to change at this step. A drift lasts for SCORED steps, and so does the scored stretch.

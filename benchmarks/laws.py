@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import metaici
-from metaici.data.wording import describe
+from metaici.recovery.wording import describe
 
 
 def counts(celsius: float) -> float:

@@ -14,10 +14,10 @@ import metaici
 from benchmarks import loops
 from benchmarks.common import prior, spread, target
 from benchmarks.mpc import run
-from metaici.control.sensitivity import LinearLoop, Responses
 from metaici.models.linearization import LinearPlant, frequency_response
 from metaici.report.verdict import Evidence
 from metaici.systems.equilibria import linear_part
+from metaici.tuning.sensitivity import LinearLoop, Responses
 
 DETUNED = metaici.PID(kp=0.1, ki=0.001, dt=3.0, limits=(0, 10))
 EPISODES = 5

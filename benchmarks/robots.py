@@ -17,7 +17,7 @@ import metaici
 from benchmarks.common import options, spread
 from closedloop_envs.excitation import FilteredNoise
 from examples.learning_cycle import upright
-from metaici.control.mpc import DISCOUNT
+from metaici.control.mpc.controller import DISCOUNT
 from metaici.operators.network import trusted_range
 
 SOURCES, EPISODES, STEPS, HORIZON = 12, 4, 200, 20

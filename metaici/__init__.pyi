@@ -4,12 +4,10 @@ from ._util.errors import FitError as FitError
 from ._util.errors import FitWarning as FitWarning
 from ._util.errors import NotApplicable as NotApplicable
 from .benchmarking.running import benchmark as benchmark
-from .control.diagnosis import diagnose as diagnose
 from .control.env import make_env as make_env
 from .control.env import make_vec_env as make_vec_env
 from .control.env import register_env as register_env
-from .control.mpc import MPC as MPC
-from .control.tuning import tune as tune
+from .control.mpc.controller import MPC as MPC
 from .data.collect import collect as collect
 from .data.collect import sample_transitions as sample_transitions
 from .data.controllers import PID as PID
@@ -17,16 +15,14 @@ from .data.controllers import Cascade as Cascade
 from .data.controllers import Gain as Gain
 from .data.controllers import LinearController as LinearController
 from .data.episode import Episode as Episode
-from .data.laws import check_law as check_law
-from .data.recovery import fit_controller as fit_controller
-from .data.recovery import split_by_controller as split_by_controller
+from .diagnosis.findings import diagnose as diagnose
 from .learners.bayes.learner import EmpiricalBayes as EmpiricalBayes
 from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
 from .learners.gradient.maml import MAML as MAML
 from .learners.network.learner import Minibatch as Minibatch
 from .loading import load as load
-from .logs.minari import read_minari as read_minari
+from .logs.formats.minari import read_minari as read_minari
 from .logs.reading import LogWarning as LogWarning
 from .logs.reading import read_log as read_log
 from .models.evaluation import fit_percent as fit_percent
@@ -43,10 +39,14 @@ from .operators.network import Network as Network
 from .operators.ren import REN as REN
 from .operators.sparse import Sparse as Sparse
 from .operators.state_space import StateSpace as StateSpace
+from .recovery.fitting import fit_controller as fit_controller
+from .recovery.fitting import split_by_controller as split_by_controller
+from .recovery.laws import check_law as check_law
 from .reduced.operator import Quadratic as Quadratic
 from .report.page import write_report as write_report
 from .systems.certificate import Certificate as Certificate
 from .systems.loops import close_loop as close_loop
 from .systems.loops import open_loop as open_loop
+from .tuning.search import tune as tune
 
 __version__: str

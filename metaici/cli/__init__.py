@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from metaici._util.errors import FitError
     from metaici.cli import commands
     from metaici.cli.limits import require_within_limits
-    from metaici.data.laws import LawError
+    from metaici.recovery.laws import LawError
 
     out = Output(options.json)
     try:

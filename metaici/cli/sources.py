@@ -13,12 +13,12 @@ from metaici.cli.controllers import stated
 from metaici.cli.options import signal
 from metaici.cli.output import Output
 from metaici.data.episode import Episode
-from metaici.data.laws import LawError, check_law
-from metaici.data.recovery import recover, recover_each
-from metaici.data.wording import describe, short
-from metaici.logs.clock import UnitAssumption
+from metaici.logs.clocks.seconds import UnitAssumption
 from metaici.logs.names import MissingColumn
 from metaici.logs.reading import Log, LogWarning, read_log
+from metaici.recovery.fitting import recover, recover_each
+from metaici.recovery.laws import LawError, check_law
+from metaici.recovery.wording import describe, short
 
 COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
 READING = ("manual", "auto", "dt", "time_unit", "resample", "period", "u_shift", "decimal", "sheet", "encoding")

@@ -24,10 +24,10 @@ from metaici.cli.learning import (
 from metaici.cli.options import SPEEDS
 from metaici.cli.output import BAD_INPUT, NO_GAINS, Output
 from metaici.cli.sources import read_all
-from metaici.control.diagnosis import KINDS
-from metaici.control.proposal import Request
+from metaici.diagnosis.findings import KINDS
 from metaici.report.tables import ASSUMED, Units, aligned, comparison, forms, step_sizes
 from metaici.report.verdict import NO, Evidence
+from metaici.tuning.proposal import Request
 
 
 def tune(options: Namespace, out: Output) -> int | None:

@@ -6,8 +6,8 @@ import pandas as pd
 from metaici.data.arrays import hold_gaps
 from metaici.data.dropouts import FASTER, failed_reads
 from metaici.data.repeats import frozen, oversampling
+from metaici.data.wrapping import find_period, nearest_turn, unwrap
 from metaici.logs.rows import Rows
-from metaici.logs.wrapping import find_period, nearest_turn, unwrap
 
 # The longest run of missing values within an episode. A model can run without y, but an input has to be made up.
 LONGEST_MISSING = {"y": 25, "setpoint": 25, "manual": 25, "u": 5, "r": 5, "disturbance": 5}

@@ -7,11 +7,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from metaici.logs.formats import Source, open_table
+from metaici.logs.formats.opening import Source, open_table
+from metaici.logs.formats.tags import value_columns
 from metaici.logs.names import Column, MissingColumn, Wanted, listing, matches, positions
 from metaici.logs.places import Places
 from metaici.logs.table import require_size
-from metaici.logs.tags import value_columns
 
 Sources: TypeAlias = Source | Sequence[Source]
 

@@ -5,7 +5,7 @@ import pandas as pd
 
 from metaici.logs.cells import as_text, numbers
 from metaici.logs.files import about
-from metaici.logs.formats import Source, open_table
+from metaici.logs.formats.opening import Source, open_table
 from metaici.logs.names import Wanted
 
 

@@ -12,7 +12,8 @@ from closedloop_envs.system import Controller
 from metaici.data.arrays import hold_gaps
 from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode
-from metaici.logs import cleaning, clock
+from metaici.logs import cleaning
+from metaici.logs.clocks.seconds import UNITS, UnitAssumption
 from metaici.logs.files import Sources, about
 from metaici.logs.names import Column
 from metaici.logs.selection import select
@@ -34,7 +35,7 @@ class Log(list[Episode]):
     """
 
     notes: tuple[str, ...] = ()
-    unit_assumption: clock.UnitAssumption | None = None
+    unit_assumption: UnitAssumption | None = None
 
 
 def read_log(
@@ -86,7 +87,7 @@ def read_log(
         raise ValueError("Give the mode column as `manual` or as `auto`, and not as both.")
     if not isinstance(u_shift, Integral):
         raise ValueError(f"u_shift must be a whole number of rows; got {u_shift!r}.")
-    unit = None if time_unit is None else choice("time_unit", time_unit, *clock.UNITS)
+    unit = None if time_unit is None else choice("time_unit", time_unit, *UNITS)
     step, resample = (None if v is None else positive(name, v) for name, v in (("dt", dt), ("resample", resample)))
     if y is None:
         raise ValueError("y must name the column of the plant's output; got None.")

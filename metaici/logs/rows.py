@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from metaici.data.repeats import first_update, oversampling
-from metaici.logs.clock import Clock, UnitAssumption
+from metaici.logs.clocks.sampling import resample
+from metaici.logs.clocks.seconds import Clock, UnitAssumption
 from metaici.logs.places import Places, count_rows
-from metaici.logs.sampling import resample
 from metaici.logs.table import require_size
 
 

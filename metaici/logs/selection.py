@@ -8,13 +8,13 @@ import pandas as pd
 
 from metaici.logs.cells import as_text
 from metaici.logs.channels import find_channels
-from metaici.logs.clock import UNITS
+from metaici.logs.clocks.joining import Stream, join
+from metaici.logs.clocks.seconds import UNITS
+from metaici.logs.clocks.streams import read_streams
 from metaici.logs.files import Files, Sources
-from metaici.logs.joining import Stream, join
 from metaici.logs.names import Wanted, terms
 from metaici.logs.places import PER_FILE
 from metaici.logs.rows import Rows
-from metaici.logs.streams import read_streams
 
 # The roles that loggers often write only when they change, and the share of empty cells that shows a column to be so.
 _STEADY, _SPARSE = ("setpoint", "manual"), 0.45

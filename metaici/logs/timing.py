@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from metaici.data.episode import same_period
-from metaici.logs.clock import UNITS, UnitAssumption
+from metaici.logs.clocks.sampling import AGREEMENT, Sampling, evidence_of_lost_rows, find_sampling
+from metaici.logs.clocks.seconds import UNITS, UnitAssumption
 from metaici.logs.places import PER_FILE, count_rows
 from metaici.logs.rows import Rows
-from metaici.logs.sampling import AGREEMENT, Sampling, evidence_of_lost_rows, find_sampling
 
 # The longest run of lost rows within an episode. Their inputs have to be made up.
 LONGEST_LOST = 2

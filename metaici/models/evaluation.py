@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metaici.data.episode import Episode, same_controller
-from metaici.data.laws import check_law
 from metaici.models.base import LearnedPlant
+from metaici.recovery.laws import check_law
 from metaici.systems.loops import Drive, run
 
 # The posterior draws behind a prediction band.

@@ -7,7 +7,7 @@ import numpy as np
 from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
-from metaici.logs.wrapping import find_period
+from metaici.data.wrapping import find_period
 
 # On a circle, the sum of squares varies by less than this share of what each square does.
 ROUND = 0.2

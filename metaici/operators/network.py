@@ -12,7 +12,7 @@ from closedloop_envs.checks import check_fields, count, outputs, positive
 from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
-from metaici.logs.wrapping import unwrap
+from metaici.data.wrapping import unwrap
 from metaici.operators.angles import find_circles, find_turns, find_wraps, jumps
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.stops import contact, find_stops, position

@@ -5,10 +5,10 @@ import numpy as np
 from metaici.data.checks import stack
 from metaici.data.dropouts import drop_failed_reads
 from metaici.data.episode import Episode, same_controller
-from metaici.data.laws import require_law
 from metaici.operators.contract import Operator
 from metaici.operators.network import Network
 from metaici.operators.weights import Weights
+from metaici.recovery.laws import require_law
 from metaici.systems.equilibria import integrates
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from metaici import __version__
 from metaici._util.writing import require_replaceable, write_file
 from metaici.data.episode import Episode
-from metaici.data.wording import describe, short
 from metaici.models.description import channel_names
 from metaici.models.evaluation import free_runs
 from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
+from metaici.recovery.wording import describe, short
 from metaici.report import figures
 from metaici.report.tables import ASSUMED, Units, comparison, number, process_models, shown_pairs, step_sizes
 from metaici.report.verdict import Evidence

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closedloop_envs.controllers import PID
-from metaici.control.proposal import Proposal
-from metaici.control.tuning import gains_of
 from metaici.models.description import channel_names
 from metaici.models.model import Model
 from metaici.models.process import ProcessModel
+from metaici.tuning.proposal import Proposal
+from metaici.tuning.search import gains_of
 
 # At most this many pairs of an output and an input are shown.
 PAIRS = 9

@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaici.control.diagnosis import Finding, findings
-from metaici.control.proposal import Proposal, Request
-from metaici.control.sensitivity import LinearLoop
-from metaici.control.tuning import gains_of
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
+from metaici.diagnosis.findings import Finding, findings
 from metaici.estimation.valve import BEHIND, Valve, valve_of_loop
 from metaici.models.evaluation import Evaluation
 from metaici.models.linearization import linear_plant
@@ -22,6 +19,9 @@ from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
 from metaici.report.residuals import ResidualTest, residual_test
 from metaici.systems.certificate import Certificate
+from metaici.tuning.proposal import Proposal, Request
+from metaici.tuning.search import gains_of
+from metaici.tuning.sensitivity import LinearLoop
 
 ANSWERS = NO, WITH_CARE, YES = "No", "With care", "Yes"
 RETUNING = "Retuning the controller"

@@ -17,7 +17,7 @@ from closedloop_envs import Jump
 from closedloop_envs.plants.pendulum import PENDULUM
 from metaici import MPC
 from metaici.codegen import cache
-from metaici.control.quadratic_cost import Stencil
+from metaici.control.mpc.quadratic_cost import Stencil
 
 SINE = 0.8 * np.sin(2 * np.pi * np.arange(400) / 60)
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_checker import check_env as check_for_sb3
 
 import metaici
 from metaici import MPC
-from metaici.control.caution import Caution
+from metaici.control.mpc.caution import Caution
 
 
 def too_fast(y, u, after):

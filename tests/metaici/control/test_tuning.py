@@ -10,14 +10,14 @@ from plants import OVEN, Proportional, record
 import metaici
 from benchmarks import loops, retuning
 from metaici import PID, Gain, tune
-from metaici.control.performance import Performance
-from metaici.control.proposal import Proposal, Request
-from metaici.control.robustness import _without_cycles
-from metaici.control.rules import lambda_rule, simc
-from metaici.control.sensitivity import LinearLoop, Responses
-from metaici.control.tuning import Tuner
 from metaici.models.linearization import LinearPlant, linear_plant
 from metaici.models.process import ProcessModel
+from metaici.tuning.performance import Performance
+from metaici.tuning.proposal import Proposal, Request
+from metaici.tuning.robustness import _without_cycles
+from metaici.tuning.rules import lambda_rule, simc
+from metaici.tuning.search import Tuner
+from metaici.tuning.sensitivity import LinearLoop, Responses
 
 SLOW = PID(0.05, 0.005, dt=1.0, limits=(0, 100), anti_windup="conditional")
 

@@ -6,7 +6,7 @@ cut where two such regressions explain it far better than one.
 
 import numpy as np
 
-from metaici.data.trials import Record, free_rows
+from metaici.recovery.trials import Record, free_rows
 
 # Each part needs this many rows for each term of the regression.
 ROWS_PER_TERM = 5

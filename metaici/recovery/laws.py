@@ -11,8 +11,8 @@ from metaici._util.differences import variation
 from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode, same_controller, saturated
-from metaici.data.trials import BETTER, Trial, busiest_stretches, wanders
-from metaici.data.wording import changes, describe, requirements, slower_than_log, suspicion
+from metaici.recovery.trials import BETTER, Trial, busiest_stretches, wanders
+from metaici.recovery.wording import changes, describe, requirements, slower_than_log, suspicion
 
 # Residuals are the rms of u minus the law's u, as a share of the standard deviation of u.
 CLOSE = 0.002  # Below this, a law is right.
@@ -108,7 +108,7 @@ def _check(task: list[Episode]) -> LawCheck:
 
 def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
     """Whether the episodes' one controller may stand, and what would explain its residual."""
-    from metaici.data.recovery import best_pid  # Exact logs never pay for importing its solvers.
+    from metaici.recovery.fitting import best_pid  # Exact logs never pay for importing its solvers.
 
     errors, dt = [(e.u - e.replayed.u)[:, : len(scale)] / scale for e in episodes], episodes[0].dt
     given = Trial(

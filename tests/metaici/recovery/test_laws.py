@@ -5,7 +5,7 @@ from plants import OVEN, PI, Lag, Proportional, family, measured, oven_episode, 
 
 from benchmarks.laws import emps_episode, peltier_episode
 from metaici import PID, Episode, FitError, FitWarning, Gain, check_law, fit, fit_controller
-from metaici.data.laws import require_law
+from metaici.recovery.laws import require_law
 
 LOG = oven_episode()
 STEPS = np.repeat(np.random.default_rng(1).uniform(-3, 3, 12), 50)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from metaici.logs.extras import optional
+from metaici.logs.formats.extras import optional
 from metaici.logs.names import TIME_WORDS, Wanted, letters, listing, matches
 from metaici.logs.table import Table, require_size
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from closedloop_envs.controllers import PID, Cascade, Gain, is_builtin
 from metaici.data.repeats import oversampling
-from metaici.data.trials import Trial
+from metaici.recovery.trials import Trial
 
 # Gains within this share of each other are the same law. A sensor's curvature moves them by a few percent.
 SAME = 0.1

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from python_calamine import CalamineWorkbook, CellError, SheetTypeEnum
 
-from metaici.logs.grids import Layout, grid_table, layout, merit
+from metaici.logs.formats.grids import Layout, grid_table, layout, merit
 from metaici.logs.names import NARROW, Wanted, columns_to_read, listing, matches
 from metaici.logs.table import HEAD_ROWS, Table, require_size
 

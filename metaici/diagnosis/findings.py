@@ -9,12 +9,12 @@ import numpy as np
 import scipy.fft
 
 from metaici._util.errors import FitWarning
-from metaici.control.proposal import Proposal, Request
 from metaici.data.checks import as_task, stack
 from metaici.data.episode import Episode
 from metaici.estimation.valve import Valve, valve_of_loop
 from metaici.models.fitting import fit
 from metaici.models.model import Model
+from metaici.tuning.proposal import Proposal, Request
 
 # Each kind of finding, worst first.
 KINDS = ("frozen sensor", "stiction", "backlash", "aggressive", "oscillation", "saturation", "sluggish", "noisy sensor")

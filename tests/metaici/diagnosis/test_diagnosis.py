@@ -3,7 +3,7 @@ import pytest
 
 import metaici
 from benchmarks import valves
-from metaici.control.diagnosis import findings
+from metaici.diagnosis.findings import findings
 from metaici.estimation.valve import Valve, find_valve
 
 SETPOINT = 50 + np.repeat([0, 6, -4, 3, -2], 200)

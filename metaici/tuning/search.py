@@ -16,11 +16,11 @@ from closedloop_envs.controllers import PID, BuiltinController, Cascade, Gain
 from metaici._util.errors import FitWarning
 from metaici.control.checks import per_channel, require_model
 from metaici.control.measured import narrowed
-from metaici.control.robustness import Uncertainty
-from metaici.control.scenarios import Scenarios
 from metaici.data.episode import check_controller
 from metaici.models.model import Model
 from metaici.models.simulation import recheck_code
+from metaici.tuning.robustness import Uncertainty
+from metaici.tuning.scenarios import Scenarios
 
 Tunable = TypeVar("Tunable", PID, Gain, Cascade)
 Focus = Literal["load", "setpoint", "both"]

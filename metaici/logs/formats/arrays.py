@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metaici.logs.extras import optional
+from metaici.logs.formats.extras import optional
 from metaici.logs.names import Wanted, columns_to_read, listing, matches
 from metaici.logs.table import Table, require_size
 

@@ -16,10 +16,10 @@ from metaici._util.differences import variation
 from metaici._util.errors import FitError, FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.data.forms import FEWEST_ROWS, Estimate, Form, Regression
 from metaici.data.repeats import update_period
-from metaici.data.retuning import likeliest_retuning
-from metaici.data.trials import (
+from metaici.recovery.forms import FEWEST_ROWS, Estimate, Form, Regression
+from metaici.recovery.retuning import likeliest_retuning
+from metaici.recovery.trials import (
     BETTER,
     EXACT,
     PRICE,
@@ -32,7 +32,7 @@ from metaici.data.trials import (
     misfit,
     with_sample_time,
 )
-from metaici.data.wording import changes, describe, requirements, slower_than_log, suspicion
+from metaici.recovery.wording import changes, describe, requirements, slower_than_log, suspicion
 
 # A recovered law that leaves more than this, beyond rounding, is not the one that ran.
 ACCEPTED = 0.1

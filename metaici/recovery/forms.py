@@ -21,9 +21,9 @@ from closedloop_envs.controllers import PID, Cascade
 from closedloop_envs.controllers.pid import dead_zone
 from metaici._util.filters import low_pass
 from metaici.data.arrays import bridge_gaps
-from metaici.data.least_squares import REJECTED, LeastSquares, solve
 from metaici.data.replay import anchors, replay
-from metaici.data.trials import (
+from metaici.recovery.least_squares import REJECTED, LeastSquares, solve
+from metaici.recovery.trials import (
     BETTER,
     EXACT,
     PRICE,

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from metaici.logs import cells
-from metaici.logs.clock import UNITS, Clock, is_stamped, read_counts, read_stamps
-from metaici.logs.joining import Stream
+from metaici.logs.clocks.joining import Stream
+from metaici.logs.clocks.seconds import UNITS, Clock, is_stamped, read_counts, read_stamps
 from metaici.logs.names import TIME_WORDS, Column, episode_column, matches, own_time, positions
 from metaici.logs.places import PER_FILE
 from metaici.logs.table import Table, require_size

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from metaici.codegen.jit import dense
-from metaici.control import riccati
-from metaici.control.dynamics import NO_FEEDBACK, Dynamics, Rollouts
-from metaici.control.quadratic_cost import Stencil
+from metaici.control.mpc import riccati
+from metaici.control.mpc.dynamics import NO_FEEDBACK, Dynamics, Rollouts
+from metaici.control.mpc.quadratic_cost import Stencil
 
 # The line search tries all these at once. With 0, the old plan competes too, under the new feedback.
 STRIDES = np.array([0.0, 1.0, 0.5, 0.2, 0.05])

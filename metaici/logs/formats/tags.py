@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from metaici.logs.cells import as_text
-from metaici.logs.clock import is_stamped
+from metaici.logs.clocks.seconds import is_stamped
 from metaici.logs.names import NARROW, Wanted, matches, plain, vector_of
 from metaici.logs.table import MAX_TAGS, Table, require_size
 

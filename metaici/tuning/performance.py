@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
-from metaici.control.tuning import Tuner
 from metaici.systems.equilibria import integrates
+from metaici.tuning.search import Tuner
 
 # A response has settled once it stays within this share of the step.
 SETTLED = 0.05

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from metaici.control.measured import Held
-from metaici.control.planned import Present
+from metaici.control.mpc.planned import Present
 from metaici.models.model import Model
 from metaici.models.online import OnlineEstimator
 from metaici.models.prior import Prior

@@ -15,10 +15,7 @@ from closedloop_envs import System
 from closedloop_envs.checks import channel_limits, choice, count, finite, outputs, positive, setpoint_table
 from closedloop_envs.signals import Schedule
 from closedloop_envs.wrappers import plant_env
-from metaici.control.caution import Caution
 from metaici.control.checks import per_channel, require_match
-from metaici.control.disturbance import with_disturbances, with_same_disturbances
-from metaici.control.knowledge import Knowledge
 from metaici.control.like import (
     OfStep,
     bounds_of,
@@ -30,11 +27,14 @@ from metaici.control.like import (
     require_reward,
 )
 from metaici.control.measured import driven
-from metaici.control.observers import AdaptingObserver, FixedObserver
-from metaici.control.planned import PlannedPlant
-from metaici.control.planning import Planner
-from metaici.control.quadratic_cost import Stencil
-from metaici.control.sampling import SamplingPlanner
+from metaici.control.mpc.caution import Caution
+from metaici.control.mpc.disturbance import with_disturbances, with_same_disturbances
+from metaici.control.mpc.knowledge import Knowledge
+from metaici.control.mpc.observers import AdaptingObserver, FixedObserver
+from metaici.control.mpc.planned import PlannedPlant
+from metaici.control.mpc.planning import Planner
+from metaici.control.mpc.quadratic_cost import Stencil
+from metaici.control.mpc.sampling import SamplingPlanner
 from metaici.models.choice import LARGE
 from metaici.models.model import Model
 from metaici.models.prior import Prior

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from metaici.logs.extras import optional
+from metaici.logs.formats.extras import optional
 from metaici.logs.names import Wanted, columns_to_read
 from metaici.logs.table import Table, require_size
 

@@ -15,13 +15,13 @@ import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from metaici.control.measured import narrowed
-from metaici.control.sensitivity import LinearLoop, Responses
 from metaici.models.linearization import LinearPlant, linear_plant
 from metaici.models.model import Model
 from metaici.models.operating import Point
 from metaici.systems.equilibria import linear_part
 from metaici.systems.loops import split_delay
 from metaici.systems.profile import OCTAVES
+from metaici.tuning.sensitivity import LinearLoop, Responses
 
 # The margin holds for all but the share `SPARED` of this many draws.
 DRAWS, SPARED = 60, 0.05

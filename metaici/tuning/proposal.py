@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closedloop_envs.controllers import PID, Gain
-from metaici.control import rules
 from metaici.control.measured import narrowed
-from metaici.control.performance import Performance
-from metaici.control.tuning import Focus, Tuner, UnsafeError
 from metaici.models.model import Model
 from metaici.models.process import ProcessModel
+from metaici.tuning import rules
+from metaici.tuning.performance import Performance
+from metaici.tuning.search import Focus, Tuner, UnsafeError
 
 # A new derivative is filtered over this share of its time.
 FILTER = 0.125

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from metaici.control.planning import Planner
+from metaici.control.mpc.planning import Planner
 
 # The share of the samples whose mean is the next plan.
 ELITE = 0.1

@@ -8,9 +8,9 @@ import numpy as np
 from closedloop_envs.arrays import Array, join
 from closedloop_envs.delay import Delayed
 from closedloop_envs.system import System
-from metaici.control.dynamics import CompiledDynamics, Dynamics
-from metaici.control.knowledge import Knowledge
 from metaici.control.measured import Held
+from metaici.control.mpc.dynamics import CompiledDynamics, Dynamics
+from metaici.control.mpc.knowledge import Knowledge
 from metaici.control.plants import batched
 from metaici.learners.registry import is_built_in
 from metaici.models.simulation import recheck_code

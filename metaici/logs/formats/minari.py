@@ -11,7 +11,7 @@ import numpy as np
 from closedloop_envs import registry
 from closedloop_envs.system import Controller
 from metaici.data.episode import Episode
-from metaici.logs.extras import optional
+from metaici.logs.formats.extras import optional
 from metaici.logs.names import listing
 from metaici.logs.table import require_size
 

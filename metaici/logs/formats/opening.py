@@ -10,16 +10,16 @@ from typing import TypeAlias
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from metaici.logs.arrays import read_hdf5, read_mat, read_npz
-from metaici.logs.frames import read_frame, read_parquet
-from metaici.logs.grids import read_delimited, text_layout
+from metaici.logs.formats.arrays import read_hdf5, read_mat, read_npz
+from metaici.logs.formats.frames import read_frame, read_parquet
+from metaici.logs.formats.grids import read_delimited, text_layout
+from metaici.logs.formats.pairs import holds_pairs, read_pairs
+from metaici.logs.formats.tags import spread_tags
+from metaici.logs.formats.ulog import read_ulog
+from metaici.logs.formats.vectors import spread_vectors
+from metaici.logs.formats.workbook import read_workbook
 from metaici.logs.names import Wanted
-from metaici.logs.pairs import holds_pairs, read_pairs
 from metaici.logs.table import Table, require_size
-from metaici.logs.tags import spread_tags
-from metaici.logs.ulog import read_ulog
-from metaici.logs.vectors import spread_vectors
-from metaici.logs.workbook import read_workbook
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 

@@ -1,0 +1,1 @@
+"""From the time stamps of logged signals to rows at one sample time."""

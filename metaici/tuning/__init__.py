@@ -1,0 +1,1 @@
+"""Better gains for the user's own controller, found on a learned model."""
