@@ -45,32 +45,32 @@ nav:
       - Adapt in flight: docs/tutorials/payload.md
       - Score your own method: docs/tutorials/benchmark.md
   - Guide:
-      - docs/data.md
-      - docs/logs.md
-      - The command: docs/command.md
-      - docs/controllers.md
-      - docs/environments.md
-      - docs/tasks.md
-      - docs/families.md
-      - docs/learning.md
-      - docs/equations.md
-      - docs/models.md
-      - docs/trust.md
-      - docs/online.md
-      - docs/control.md
-      - docs/robots.md
-      - docs/tuning.md
-      - docs/reduced.md
+      - docs/reference/data.md
+      - docs/guides/logs.md
+      - The command: docs/guides/command.md
+      - docs/guides/controllers.md
+      - docs/guides/environments.md
+      - docs/reference/tasks.md
+      - docs/reference/families.md
+      - docs/guides/learning.md
+      - docs/guides/equations.md
+      - docs/guides/models.md
+      - docs/guides/trust.md
+      - docs/guides/online.md
+      - docs/guides/control.md
+      - docs/guides/robots.md
+      - docs/guides/tuning.md
+      - docs/guides/reduced.md
   - Results:
-      - docs/benchmark.md
-      - docs/accuracy.md
-      - docs/performance.md
-      - docs/paper.md
+      - docs/reference/benchmark.md
+      - docs/reference/accuracy.md
+      - docs/reference/performance.md
+      - docs/reference/paper.md
       - benchmarks/README.md
   - Reference:
       - reference/metaici.md
       - reference/metaici.baselines.md
       - reference/metaici.reduced.md
       - reference/closedloop_envs.md
-      - docs/architecture.md
+      - docs/explanation/architecture.md
       - CHANGELOG.md

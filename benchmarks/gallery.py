@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/families.md: for each family, a rendered frame beside one closed-loop episode."""
+"""Draw the pictures of docs/reference/families.md: for each family, a rendered frame beside one closed-loop episode."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ from PIL import Image
 from closedloop_envs import families
 from closedloop_envs.rendering import OUTPUT, SETPOINT
 
-FOLDER = Path(__file__).resolve().parents[1] / "docs" / "families"
+FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference" / "families"
 
 
 def draw(name: str, seed: int = 3) -> None:

@@ -1,4 +1,4 @@
-"""Score baselines on both splits, keep the results in leaderboard.csv, and write the tables of docs/benchmark.md.
+"""Score baselines on both splits, keep the results in leaderboard.csv, and write docs/reference/benchmark.md.
 
 Each method learns once from a family's sources, and is then scored on "test" and on "beyond". The file is written after
 every family. Without a METHOD, only the tables are written.
@@ -21,7 +21,7 @@ from metaici.benchmarking.running import family_names
 from metaici.benchmarking.scoring import geometric_mean, score
 
 RESULTS = Path(__file__).with_suffix(".csv")
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmark.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "benchmark.md"
 KEYS = ["protocol", "method", "split", "family"]
 # The columns of the tables, in order. Any other method in the file follows under its own name.
 TITLES = {

@@ -1,6 +1,6 @@
 """The default settings on four measured plants: python -m benchmarks.measured FOLDER [SET ...]
 
-FOLDER holds peltier_pid, emps, qube_pendulum and go2_joints, as docs/accuracy.md describes them.
+FOLDER holds peltier_pid, emps, qube_pendulum and go2_joints, as docs/reference/accuracy.md describes them.
 """
 
 import warnings

@@ -4,7 +4,7 @@
 
 FOLDER holds controller_A.npz: 48 runs of a QUBE-Servo rotary inverted pendulum under PD control, recorded by
 Steven Dahdah and the DECAR group (github.com/decargroup/closed_loop_koopman, MIT licence).
-docs/accuracy.md lists the arrays in the file.
+docs/reference/accuracy.md lists the arrays in the file.
 """
 
 import argparse

@@ -93,7 +93,7 @@ CLAIMS = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(closedloop_envs, "sample_tasks", partial(few, closedloop_envs.sample_tasks))
@@ -113,7 +113,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
             del gym.registry[env_id]
 
 
-@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *MANUAL], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *MANUAL], ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

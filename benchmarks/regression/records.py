@@ -1,4 +1,4 @@
-"""Sections on measured data. docs/accuracy.md describes the sets."""
+"""Sections on measured data. docs/reference/accuracy.md describes the sets."""
 
 from collections.abc import Callable
 from pathlib import Path

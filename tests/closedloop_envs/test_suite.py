@@ -116,7 +116,7 @@ def test_one_episode_tells_the_parameters_apart(name):
 
 @pytest.mark.parametrize("address", BUILTIN)
 def test_the_gallery_gives_each_familys_parameters(address):
-    family, page = pkgutil.resolve_name(address), Path(__file__).parents[2] / "docs" / "families.md"
+    family, page = pkgutil.resolve_name(address), Path(__file__).parents[2] / "docs" / "reference" / "families.md"
     section = page.read_text("utf-8").split(f"### {family.name}\n")[1].split("##")[0]
     ranges = (f"`{key}` {p.default:g} [{p.low:g}, {p.high:g}]" for key, p in family.parameters.items())
     assert f"| Parameters | {', '.join(ranges)} |" in section
