@@ -5,7 +5,10 @@ from numpy.typing import ArrayLike
 
 
 def numbers(name: str, value: ArrayLike, gaps: bool = False) -> np.ndarray:
-    """A finite float64 copy. With `gaps` it may hold NaN, which is also what a masked cell becomes."""
+    """Return `value` as a new float64 array, and refuse values that are not finite.
+
+    With `gaps`, NaN is allowed, and masked cells become NaN.
+    """
     try:
         if np.iscomplexobj(value):
             raise TypeError("complex values")
@@ -22,7 +25,7 @@ def numbers(name: str, value: ArrayLike, gaps: bool = False) -> np.ndarray:
 
 
 def signal(name: str, value: ArrayLike, gaps: bool = False, optional: bool = False) -> np.ndarray:
-    """A (time, channel) copy; 1-D is one channel. With `gaps`, some cells of each channel may be NaN.
+    """Return `value` as a new (time, channel) array. A 1-D array is one channel, and `gaps` allows NaN in some cells.
 
     An `optional` signal may have rows but no channels, as the input of a system that has none does.
     """
@@ -40,7 +43,7 @@ def signal(name: str, value: ArrayLike, gaps: bool = False, optional: bool = Fal
 
 
 def bridge_gaps(rows: np.ndarray) -> np.ndarray:
-    """A (time, channel) signal with straight lines across its NaN, and level ones at its ends."""
+    """Return a (time, channel) signal with NaN interpolated linearly, and held constant at either end."""
     missing = np.isnan(rows)
     if not missing.any():
         return rows
@@ -51,7 +54,7 @@ def bridge_gaps(rows: np.ndarray) -> np.ndarray:
 
 
 def hold_gaps(rows: np.ndarray) -> np.ndarray:
-    """A (time, channel) signal with each NaN replaced by the value before it, or else by the first value."""
+    """Return a (time, channel) signal with each NaN replaced by the last value before it, or else by the first."""
     missing = np.isnan(rows)
     if not missing.any():
         return rows
@@ -60,11 +63,11 @@ def hold_gaps(rows: np.ndarray) -> np.ndarray:
 
 
 def is_constant(value: ArrayLike, channels: int) -> bool:
-    """Whether `value` is a number, or one number for each channel, and so has no time axis."""
+    """Return whether `value` has no time axis: it is one number, or one number for each channel."""
     return np.shape(value) in ((), (channels,))
 
 
 def held(name: str, value: ArrayLike, rows: int, channels: int) -> np.ndarray:
-    """A (time, channel) copy, in which a constant is held for `rows` rows."""
+    """Return `value` as a new (time, channel) array. A constant is repeated for `rows` rows."""
     array = numbers(name, value)
     return np.tile(array * np.ones(channels), (rows, 1)) if is_constant(array, channels) else signal(name, array)

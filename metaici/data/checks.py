@@ -10,7 +10,7 @@ from metaici.data.episode import Episode
 
 
 class Signature(NamedTuple):
-    """What all the data of one model must share."""
+    """The numbers of outputs and inputs and the sample time, which all the data of one model must share."""
 
     ny: int
     nu: int
@@ -21,7 +21,10 @@ class Signature(NamedTuple):
         return cls(episode.ny, episode.nu, episode.dt)
 
     def require(self, episode: "Episode | Signature", name: str, source: str) -> None:
-        """Refuse an episode, or another signature, that differs from `source`, whose signature this is."""
+        """Raise ValueError unless the episode has this signature.
+
+        `name` and `source` name the two sides in the message.
+        """
         if (episode.ny, episode.nu) != (self.ny, self.nu):
             raise ValueError(
                 f"{name} has {episode.ny} outputs and {episode.nu} inputs, but {source} has {self.ny} and "
@@ -35,7 +38,7 @@ class Signature(NamedTuple):
 
 
 def as_episodes(episodes: Episode | Iterable[Episode], name: str = "episodes") -> list[Episode]:
-    """A non-empty list of episodes of one signature. A single episode is a list of one."""
+    """Return the argument as a non-empty list of episodes with the same channels and sample time, or raise."""
     if isinstance(episodes, Episode):
         episodes = [episodes]
     if not isinstance(episodes, Iterable):
@@ -56,7 +59,10 @@ def as_episodes(episodes: Episode | Iterable[Episode], name: str = "episodes") -
 
 
 def require_disturbances(episode: Episode, disturbances: int, name: str, source: str) -> None:
-    """Refuse an episode that divides its inputs otherwise than `source` does: MPC would move a disturbance."""
+    """Raise ValueError unless the episode has this many measured disturbances among its inputs.
+
+    Otherwise MPC could take a disturbance for an input that it can move.
+    """
     if episode.disturbances != disturbances:
         raise ValueError(
             f"{name} has {episode.disturbances} measured disturbances among its inputs, but {source} has "
@@ -65,7 +71,10 @@ def require_disturbances(episode: Episode, disturbances: int, name: str, source:
 
 
 def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes", every_y: bool = True) -> list[Episode]:
-    """`as_episodes`, for data to learn from: every channel must move. Without `every_y`, one output will do."""
+    """Return the checked episodes of one plant, and refuse them if an input or an output is constant.
+
+    With `every_y=False`, constant outputs are allowed as long as one output varies.
+    """
     task = as_episodes(episodes, name)
     for symbol, rows in (("y", stack(task, "y_filled")), ("u", stack(task, "u"))):
         frozen = np.flatnonzero(np.ptp(rows, axis=0) <= 1e-12 * np.abs(rows).max(axis=0))
@@ -78,10 +87,10 @@ def as_task(episodes: Episode | Iterable[Episode], name: str = "episodes", every
 
 
 def stack(task: list[Episode], name: str) -> np.ndarray:
-    """One signal of all the episodes, end to end."""
+    """Return the signal `name` of all the episodes, concatenated in time."""
     return np.concatenate([getattr(episode, name) for episode in task])
 
 
 def in_fixed_order(task: list[Episode]) -> list[Episode]:
-    """The episodes sorted by their content, so that no result depends on the order in which they were given."""
+    """Return the episodes sorted by their content, so that no result depends on the order they were given in."""
     return sorted(task, key=lambda e: (e.steps, e.y_filled[:2].tolist(), e.y.tobytes(), e.u.tobytes()))

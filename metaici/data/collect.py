@@ -1,4 +1,4 @@
-"""Recording episodes from an environment, and scattering them into transitions."""
+"""Recording episodes from an environment, and drawing single transitions from episodes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -34,41 +34,47 @@ def collect(
     excitation: Excitation | ArrayLike | None = None,
     steps: int | None = None,
 ) -> list[Episode]:
-    """Run `episodes` episodes of an env from `closedloop_envs` or `make_env`, a `ClosedLoop`, or a batch of such.
+    """Run an environment, and return what was recorded as a list of `Episode`.
 
-    controller: runs any single env with Box spaces as a `ClosedLoop`. It may be an SB3 policy, `MPC` or a function of
-        y. If it has a `reset` method, that is called before each episode. The episodes keep it only if it is a
-        `Controller` or its action depends on y alone; otherwise they hold just y and u.
-    excitation: the actions, which are r under a controller and u without one. It is a function
-        (rng, episodes, steps) -> (episodes, steps, nu), a constant, a (steps, nu) array for every episode, or
-        an (episodes, steps, nu) array. The default is the family's, or random steps for a `ClosedLoop`.
-    steps: the length of each episode. The default is the array's length, or else the env's time limit.
-        An episode that the env ends sooner, as a `ClosedLoop` or `terminate_on` may, is shorter.
+    env: an env from `closedloop_envs` or `make_env`, a `ClosedLoop`, or a vector env of those. With `controller`, any
+        single Gymnasium env with Box spaces will do.
+    episodes: how many episodes to record. In an env with `tasks`, each one runs on a newly drawn plant.
+    controller: closes the loop around the env. It may be a `Controller`, an SB3 policy, `MPC` or a function of y. Its
+        `reset` method, if any, is called before each episode. The episodes keep it only if it is a `Controller` or its
+        action depends on y alone; otherwise they hold just y and u.
+    seed: seeds the initial states, the noise and the excitation.
+    excitation: the actions, which are r under a controller and u without one. It is a constant, a (steps, nu) array for
+        every episode, an (episodes, steps, nu) array, or a function (rng, episodes, steps) that returns such an array.
+        The default is the family's own excitation, or random steps for a `ClosedLoop`.
+    steps: the length of each episode. The default is the array's length, or else the env's time limit. An episode is
+        shorter if the env terminates it.
 
-    In an env with `tasks`, each episode runs on a member of its own. Loads are never part of the recorded u.
+    Unmeasured loads are never part of the recorded u.
+
+        episodes = metaici.collect(gym.make("Pendulum-ClosedLoop-v0"), episodes=4, seed=0)
     """
     episodes, rng = count("episodes", episodes), np.random.default_rng(seed)
     if controller is not None:
-        return _under(env, as_controller(controller), rng, episodes, excitation, steps)
+        return _record_with_controller(env, as_controller(controller), rng, episodes, excitation, steps)
     if isinstance(env, PlantVectorEnv):
-        return _roll_out(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
+        return _simulate_batch(env.template, env.max_episode_steps, rng, episodes, excitation, steps)
     if isinstance(env, VectorWrapper):
         raise ValueError(f"{type(env).__name__} might change the signals of the vector env. Pass env.unwrapped.")
     if isinstance(env, VectorEnv):
-        return _step_through(env, rng, episodes, excitation, steps)
+        return _record_by_stepping(env, rng, episodes, excitation, steps)
     if not any(isinstance(layer, ClosedLoop) for layer in layers(env)):
         if not isinstance(getattr(env, "unwrapped", env), PlantEnv):
             raise ValueError(_UNKNOWN.format(env))
         core, limit = plant_env(env, "env")
         if not added_layers(env):  # Under any other wrapper the env is stepped, as it may change what happens.
-            return _roll_out(core, limit, rng, episodes, excitation, steps)
-    return _step_through(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
+            return _simulate_batch(core, limit, rng, episodes, excitation, steps)
+    return _record_by_stepping(SyncVectorEnv([lambda: env]), rng, episodes, excitation, steps)
 
 
-def _roll_out(
+def _simulate_batch(
     env: PlantEnv, limit: int | None, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
 ) -> list[Episode]:
-    """All episodes at once."""
+    """Simulate all the episodes of a `PlantEnv` as one batch, without calling its `step`."""
     r = _actions(env.usual_excitation() if excitation is None else excitation, rng, episodes, steps, limit, env.task.nu)
     r = env.simulator.clip(r, episodes, r.shape[1])
     y, u, setpoint, controllers, lengths = record(env, r, rng, terminates=True)
@@ -78,26 +84,28 @@ def _roll_out(
     ]
 
 
-def _under(
+def _record_with_controller(
     env: Any, controller: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
 ) -> list[Episode]:
+    """Record episodes of any single env with `controller` closing the loop around it."""
     if not isinstance(env, gym.Env):
         raise ValueError(f"With a controller, env must be a single Gymnasium env; got {type(env).__name__}.")
     envs, found = SyncVectorEnv([lambda: ClosedLoop(env, controller)]), []
     if not isinstance(controller, Policy):
-        return _step_through(envs, rng, episodes, excitation, steps)
+        return _record_by_stepping(envs, rng, episodes, excitation, steps)
     forget = getattr(controller.policy, "reset", None)
     for law, dt, r, y, u, setpoint in _recordings(envs, rng, episodes, excitation, steps, forget):
         episode = None if forget else _episode(law, dt, r, y, u, setpoint)
-        found.append(episode if episode and _is_lawful(episode) else Episode(y, u, dt=dt))
+        found.append(episode if episode and _follows_controller(episode) else Episode(y, u, dt=dt))
     return found
 
 
-def _step_through(
+def _record_by_stepping(
     envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None
 ) -> list[Episode]:
+    """Record episodes by stepping a vector env, and check that their u follows the controller's law."""
     found = [_episode(*signals) for signals in _recordings(envs, rng, episodes, excitation, steps)]
-    if not all(map(_is_lawful, found)):
+    if not all(map(_follows_controller, found)):
         raise ValueError(
             "The env's u does not follow from its observations and actions by its controller's law. "
             "Remove any wrapper that changes them, or put it inside the ClosedLoop."
@@ -105,14 +113,15 @@ def _step_through(
     return found
 
 
-def _is_lawful(episode: Episode) -> bool:
+def _follows_controller(episode: Episode) -> bool:
+    """Return whether replaying the episode's controller reproduces its recorded u."""
     return np.allclose(episode.replayed.u, episode.u, rtol=1e-5, atol=1e-5 * np.ptp(episode.u))
 
 
 def _recordings(
     envs: Any, rng: np.random.Generator, episodes: int, excitation: Any, steps: int | None, before: Any = None
 ) -> Iterator[tuple[Any, ...]]:
-    """(controller, dt, r, y, u, setpoint) of each episode. `before` is called ahead of each batch.
+    """Yield (controller, dt, r, y, u, setpoint) for each episode. `before` is called ahead of each batch.
 
     Episode i runs in row i % num_envs, from a seed of its own, so the data do not depend on the batch's size.
     """
@@ -136,7 +145,7 @@ def _recordings(
 
 
 def _run(envs: Any, observation: np.ndarray, info: dict[str, Any], r: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-    """(r, y, u, setpoint) of the first episode in each row. Steps after its end belong to another, and are dropped."""
+    """Step a vector env, and return (r, y, u, setpoint) of the first episode of each of its sub-environments."""
     # Before Gymnasium 1.4, vector envs write their mode into metadata that they share with their env's class.
     mode = AutoresetMode(getattr(envs, "autoreset_mode", None) or envs.metadata["autoreset_mode"])
     ny = info["setpoint"].shape[1]
@@ -187,6 +196,7 @@ def _episode(controller: Any, dt: float, r: np.ndarray, y: np.ndarray, u: np.nda
 def _actions(
     excitation: Any, rng: np.random.Generator, episodes: int, steps: int | None, limit: int | None, nu: int
 ) -> np.ndarray:
+    """Return the (episodes, steps, nu) actions that the `excitation` argument of `collect` describes."""
     given = None if callable(excitation) else numbers("excitation", excitation)
     if given is not None and given.ndim:
         given = given[:, None] if given.ndim == 1 else given
@@ -201,7 +211,10 @@ def _actions(
 
 
 def sample_transitions(episodes: Episode | Iterable[Episode], n: int, *, seed: int = 0) -> list[Episode]:
-    """n different one-step episodes, drawn uniformly from all the steps of `episodes`."""
+    """Return n one-step episodes, drawn uniformly and without replacement from all the steps of `episodes`.
+
+    This makes the scattered (y[k], u[k], y[k + 1]) data on which few-shot methods are often tested.
+    """
     source = as_episodes(episodes)
     ends = np.cumsum([episode.steps for episode in source])
     if count("n", n) > ends[-1]:

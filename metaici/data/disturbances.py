@@ -14,14 +14,17 @@ GAINS: dict[type, tuple[str, ...]] = {PID: ("kp", "ki", "kd"), Gain: ("k",), Lin
 
 @dataclass(frozen=True)
 class Widened:
-    """A controller on the first `nu` inputs, with its feedforward from the others. On those, u = r."""
+    """A controller extended to measured disturbances, which follow its own `nu` inputs and pass through as u = r.
+
+    The controller's feedforward from those disturbances is added to its own inputs.
+    """
 
     controller: Controller
     nu: int
 
     @property
     def pure(self) -> bool:
-        """Whether it is known to depend on its arguments alone."""
+        """Whether the controller's result is known to depend on its arguments alone."""
         return getattr(self.controller, "pure", False) or isinstance(self.controller, Policy)
 
     def init(self, y0: Array, setpoint0: Array, u0: Array | None = None) -> Array:
@@ -34,7 +37,7 @@ class Widened:
 
 
 def feedforward(controller: Any, measured: Array, nu: int) -> Array:
-    """F d: what a controller adds to its `nu` inputs for the (..., disturbances) measured ones."""
+    """Return the feedforward F d that a controller adds to its `nu` inputs for the measured disturbances d."""
     gain, extra = getattr(controller, "feedforward", None), measured.shape[-1]
     if gain is None or not isinstance(controller, BuiltinController):
         return 0.0
@@ -47,7 +50,7 @@ def feedforward(controller: Any, measured: Array, nu: int) -> Array:
 
 
 def widened(controller: Any, ny: int, nu: int, extra: int) -> Controller:
-    """The controller of `nu` inputs, with `extra` more on which C = 0 and there is no limit."""
+    """Return the controller with `extra` more inputs, on which it gives no feedback and has no limit."""
     if type(controller) not in GAINS or {"feedforward", "rate_limit"} & set(controller.chosen_settings()):
         return Widened(controller, nu)
     changes: dict[str, Any] = {}

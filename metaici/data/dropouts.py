@@ -13,7 +13,8 @@ from metaici.data.arrays import hold_gaps
 from metaici.data.episode import Episode
 from metaici.data.replay import anchored_replay
 
-# A jump is this many times the upper quartile of the steps: 16 standard deviations of white noise.
+# A step counts as a jump above this many times the upper quartile of all the steps. For white noise, that is 16
+# standard deviations.
 JUMP = 10
 # A failed read jumps this many times as far as the signal does anywhere else.
 FASTER = 2
@@ -24,7 +25,7 @@ LONGEST_LAG = 50
 
 
 def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
-    """The episodes of one plant without their failed reads, and a sentence for each signal that had some.
+    """Return the episodes of one plant with their failed reads removed, and a note for each signal that had some.
 
     A failed y becomes a missing sample. The logged u of that row stays, since the controller may have acted on the
     bad value; a u that was not logged is computed anew, as if it had not. A failed u is filled from the law or held,
@@ -35,7 +36,7 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
     nu = task[0].nu - task[0].disturbances
 
     def column(arrays: list[np.ndarray]) -> np.ndarray:
-        """End to end on the rows of y, which may have one more."""
+        """Concatenate one signal of all the episodes, repeating a last row where y has one row more."""
         rows = np.concatenate(arrays)
         ends = np.cumsum([len(array) for array in arrays])[np.diff(starts) > [len(array) for array in arrays]]
         return np.insert(rows, ends, rows[ends - 1], axis=0)
@@ -63,10 +64,10 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
     alike = ((y[:, None] == u[..., None]) & lost[:, None]).any(axis=2) & (u != 0)
     y, blind = np.where(lost, np.nan, y), np.asarray(lost.any(axis=1))
 
-    failed = np.column_stack([_unheeded(target, u, blind, starts) for target in setpoint.T]) & ~assumed
+    failed = np.column_stack([_setpoint_glitches(target, u, blind, starts) for target in setpoint.T]) & ~assumed
     for i in np.unique(np.searchsorted(starts, np.nonzero(failed)[0], side="right") - 1):
         cells = failed[starts[i] : starts[i] + len(task[i])]
-        cells &= not _is_heeded_by_law(cleaned[i], cells)
+        cells &= not _controller_answers(cleaned[i], cells)
         failed[starts[i] + len(task[i]) : starts[i + 1]] &= cells[-1]
     drop("setpoint", setpoint, failed, "replaced by the value before")
     setpoint = hold_gaps(np.where(failed, np.nan, setpoint))
@@ -82,7 +83,7 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
     failed = failed & ~blind[:, None] | alike
     for i in np.unique(np.searchsorted(starts, _jumping_rows(u, starts), side="right") - 1):
         if task[i].controller is not None and task[i].referenced and not task[i].u_assumed:
-            failed[starts[i] : starts[i] + len(task[i])] = _unlawful(cleaned[i], task[i])
+            failed[starts[i] : starts[i] + len(task[i])] = _input_glitches(cleaned[i], task[i])
     drop("u", u, failed & ~assumed, "filled from the controller's law, or else held")
     return cleaned, notes
 
@@ -90,7 +91,7 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
 def failed_reads(
     y: np.ndarray, inputs: np.ndarray | None = None, starts: Sequence[int] | np.ndarray = (0,)
 ) -> np.ndarray:
-    """Which cells of a (time, channel) or (time,) measurement are failed reads. NaN is missing, and has not failed.
+    """Return a mask of the failed reads in a (time, channel) or (time,) measurement. NaN cells are not marked.
 
     inputs: (time, channel) signals that drive it. A fast plant answers a pulse with a pulse, which is kept.
     starts: the first row of each record, where several are laid end to end.
@@ -108,14 +109,14 @@ def failed_reads(
 
 
 def _steps(signal: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The change into each row; 0 into the first of a record, and next to a missing one."""
+    """Return the first difference of a signal, with 0 at the start of each record and next to a missing sample."""
     steps = np.nan_to_num(np.diff(signal, prepend=signal[0]))
     steps[bounds[:-1]] = 0
     return steps
 
 
 def _jumps(steps: np.ndarray, quantised: bool = True) -> np.ndarray:
-    """Which steps stand out. A sensor that flickers between neighbouring levels does not jump."""
+    """Return a mask of the steps that are far larger than usual. Flicker between quantisation levels does not count."""
     sizes = np.abs(steps)
     quantum = sizes.min(where=sizes > 0, initial=np.inf) if quantised else 0
     return sizes > JUMP * max(np.quantile(sizes, 0.75), quantum)
@@ -126,7 +127,10 @@ def _jumping_rows(signals: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 
 def _isolated(signal: np.ndarray, widths: float) -> np.ndarray:
-    """The cells of the lowest or highest value, if it lies further from all the others than `widths` of their range."""
+    """Return a mask of the cells at the signal's lowest or highest value, if that value is far from all the others.
+
+    Far means more than `widths` times the range of the other values.
+    """
     found = np.zeros(len(signal), dtype=bool)
     for extreme in (signal.min(), signal.max()):
         others = signal[signal != extreme]
@@ -136,7 +140,7 @@ def _isolated(signal: np.ndarray, widths: float) -> np.ndarray:
 
 
 def _excursions(signal: np.ndarray, bounds: np.ndarray, faster: float = FASTER, quantised: bool = True) -> np.ndarray:
-    """The runs of cells that are reached and left by jumps, `faster` times as large as any other step."""
+    """Return a mask of the stretches that the signal enters and leaves by jumps `faster` times any other step."""
     found, rows = np.zeros(len(signal), dtype=bool), np.flatnonzero(~np.isnan(signal))
     if len(rows) < 8:
         return found
@@ -169,7 +173,7 @@ def _excursions(signal: np.ndarray, bounds: np.ndarray, faster: float = FASTER, 
 
 
 def _suspects(values: np.ndarray, steps: np.ndarray, jumps: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each cell's distance from the running median, and whether it lies between jumps that took it off that course."""
+    """Return each cell's distance from the running median, and a mask of the cells that jumps took far from it."""
     distance = np.zeros(len(values))
     for i in np.unique(np.searchsorted(bounds, jumps, side="right") - 1):
         if len(part := values[bounds[i] : bounds[i + 1]]) > 4:
@@ -178,9 +182,9 @@ def _suspects(values: np.ndarray, steps: np.ndarray, jumps: np.ndarray, bounds: 
     cuts = np.union1d(bounds, jumps)
     first, lengths = cuts[:-1], np.diff(cuts)
     reach = np.maximum(np.abs(steps[first]), np.abs(steps[cuts[1:]]))
-    astray = (np.minimum.reduceat(distance, first) > reach / 2) & (lengths <= LONGEST_RUN)
+    off_course = (np.minimum.reduceat(distance, first) > reach / 2) & (lengths <= LONGEST_RUN)
     isolated = np.minimum.reduceat(_isolated(values, 3), first)
-    suspect = (astray | isolated) & (reach > 0)
+    suspect = (off_course | isolated) & (reach > 0)
     # At the end of a record there is only one jump to go by, as there is at a step.
     suspect &= isolated | (steps[first] != 0) & (steps[cuts[1:]] != 0)
     # Where one value keeps coming back, it alone is taken: many failures in a row would turn the median over.
@@ -193,13 +197,13 @@ def _suspects(values: np.ndarray, steps: np.ndarray, jumps: np.ndarray, bounds: 
 
 
 def _runs(cells: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """(runs, 2): the first row of each run of cells within a record, and the row after it."""
+    """Return the start row and the end row (exclusive) of each run of marked cells within a record, as (runs, 2)."""
     cuts = np.union1d(np.flatnonzero(np.diff(cells)) + 1, bounds)
     return np.column_stack([cuts[:-1], cuts[1:]])[cells[cuts[:-1]]]
 
 
 def _responds(signal: np.ndarray, cells: np.ndarray, causes: np.ndarray, bounds: np.ndarray) -> bool:
-    """Whether the steps of the signal are mostly copies of earlier steps of the causes."""
+    """Return whether the signal's steps are mostly delayed copies of the steps of the `causes`, and so are real."""
     steps, explained = _steps(signal, bounds), 0.0
     for cause in causes.T:
         pushes = _steps(cause, bounds)
@@ -213,14 +217,14 @@ def _responds(signal: np.ndarray, cells: np.ndarray, causes: np.ndarray, bounds:
 
 
 def _steps_at(signal: np.ndarray, rows: np.ndarray, lags: range, bounds: np.ndarray) -> bool:
-    """Whether, at one of the lags, the signal takes one of its large steps in most of `rows` + lag."""
+    """Return whether the signal takes a large step at most of `rows`, all shifted by one of the `lags`."""
     sizes = np.abs(_steps(signal, bounds))
     large = np.pad(sizes > min(3 * np.sqrt(np.mean(sizes**2)), sizes.max() / 2), 4)
     return any(2 * large[rows + 4 + lag].sum() > len(rows) for lag in lags)
 
 
-def _unheeded(setpoint: np.ndarray, u: np.ndarray, blind: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The excursions of a setpoint to which u does not react, or in which y failed too."""
+def _setpoint_glitches(setpoint: np.ndarray, u: np.ndarray, blind: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Return a mask of the setpoint's excursions to which u does not react, or during which y failed too."""
     cells = _excursions(setpoint, bounds, quantised=False)
     if not cells.any() or blind[cells].all():
         return cells
@@ -232,7 +236,7 @@ def _unheeded(setpoint: np.ndarray, u: np.ndarray, blind: np.ndarray, bounds: np
     return cells & (not any(_steps_at(column, runs[:, 0], range(3), bounds) for column in u.T))
 
 
-def _is_heeded_by_law(episode: Episode, suspect: np.ndarray) -> bool:
+def _controller_answers(episode: Episode, suspect: np.ndarray) -> bool:
     """Say whether the known controller gives the logged u far better with these cells of the setpoint than without.
 
     That shows an answer which is too gentle to stand out among the other steps of u.
@@ -248,7 +252,7 @@ def _is_heeded_by_law(episode: Episode, suspect: np.ndarray) -> bool:
 
 
 def _without_effect(signal: np.ndarray, y: np.ndarray, bounds: np.ndarray, causes: np.ndarray) -> np.ndarray:
-    """The cells of an input at one far-off value, if nothing caused them and y shows no trace of them.
+    """Return a mask of an input's outlying cells, if none of the `causes` explains them and y does not respond.
 
     Pulses are normal in an input, so only one that is far beyond everything else in it would have to show.
     """
@@ -268,8 +272,11 @@ def _without_effect(signal: np.ndarray, y: np.ndarray, bounds: np.ndarray, cause
     return cells
 
 
-def _unlawful(episode: Episode, raw: Episode) -> np.ndarray:
-    """The cells of u that jump to a code, where the law gives something else from the cleaned and from the raw y."""
+def _input_glitches(episode: Episode, raw: Episode) -> np.ndarray:
+    """Return a mask of the cells in which u jumps to an error code that the controller's law does not give.
+
+    The law is replayed on the cleaned y of `episode`, and on the y of `raw` as it was logged.
+    """
     nu, bounds = episode.nu - episode.disturbances, np.array([0, len(episode)])
     u, failed = episode.u[:, :nu], np.zeros((len(episode), nu), dtype=bool)
     for signal, found in zip(u.T, failed.T, strict=True):

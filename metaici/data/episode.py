@@ -1,5 +1,7 @@
 """One unbroken record of a plant, with the controller that it ran under."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,26 +20,30 @@ from metaici.data.replay import Replay, anchored_replay, replay
 
 
 class Episode:
-    """At step k, y[k] is measured and u[k] = clip(r[k] + C(setpoint, y)[k]) is held for `dt`.
+    """One unbroken record of a plant's inputs and outputs, with the controller that it ran under.
 
-    Arrays are (time, channel), and 1-D is one channel. y has as many rows as the inputs, or one more.
-    `r` and `setpoint` may be constants. Without a controller the record is open-loop data. Otherwise:
+    At step k, y[k] is measured, and then u[k] = clip(r[k] + C(setpoint, y)[k]) is held for `dt`. Arrays are
+    (time, channel) in your own units, and a 1-D array is one channel.
 
-    - with a setpoint and no r, r = 0;
-    - with r and no setpoint, the setpoint is 0;
-    - with neither, the setpoint is 0 and r = u - C(y). Rows with u at a limit then count as open loop;
-    - a missing u is computed from the law, and `u_assumed` says so.
+    y: the (T, ny) or (T + 1, ny) measured outputs. NaN marks a missing sample.
+    u: the (T, nu) inputs that the plant received. For a system with no input, pass shape (T, 0). If u is left out it is
+        computed from the controller, and `u_assumed` is True. NaN is filled in from the controller where that can be
+        replayed, and otherwise with the previous value.
+    r: the (T, nu) excitation that was added to the controller's output, or a constant.
+    setpoint: the (T, ny) setpoint, or a constant.
+    dt: the sample time, in seconds.
+    controller: the feedback law, such as a `PID`. Without one, the record is taken as open-loop data.
+    disturbance: (T, nd) measured signals that act on the plant. They become the last `disturbances` channels of u and
+        of r. The attribute `controller` is then extended to those channels, and `own_controller` is the one that was
+        passed.
+    names: the names of the channels, such as {"y": ["temp"], "u": ["pwm"]}.
 
-    A system with no input has a u of shape (steps, 0).
+    With a controller, whichever of r and the setpoint is left out is 0. If both are left out, the setpoint is 0 and r =
+    u - C(y), and rows with u at a limit count as open loop.
 
-    NaN in y is a missing sample. NaN in u is filled from the law, where that can be replayed; there and in the other
-    inputs it is otherwise replaced by the value before it.
+    An episode is immutable, and its arrays are read-only copies. `len(episode)` is T, and `episode[a:b]` is an episode.
 
-    disturbance: measured signals that act on the plant. They become the last `disturbances` channels of u and
-        of r, and `controller` gains as many idle outputs; `own_controller` is the one that was passed.
-    names: of the channels, such as {"y": ["temp"], "u": ["pwm"]}.
-
-    The arrays are read-only copies. `len(episode)` counts input rows, and `episode[a:b]` is an episode.
+        episode = metaici.Episode(temperature, power, setpoint=target, dt=1.0, controller=metaici.PID(2.0, 0.1))
     """
 
     y: np.ndarray
@@ -45,11 +51,11 @@ class Episode:
     u: np.ndarray
     r: np.ndarray
     setpoint: np.ndarray
-    closed: np.ndarray
+    closed: np.ndarray  # (T,): whether the loop was closed in each row
     dt: float
     controller: Any
-    u_assumed: bool
-    r_derived: bool
+    u_assumed: bool  # whether u was computed from the controller
+    r_derived: bool  # whether r was computed as u - C(y)
     referenced: bool  # whether r or a setpoint was given
     manual: bool  # whether `split` found the controller switched off
     disturbances: int
@@ -112,14 +118,14 @@ class Episode:
                 given["r"] = replay(controller, xc0, filled, given["setpoint"], given["u"], True).r - added
                 closed = ~saturated(controller, given["u"], ny)
             elif np.isnan(given["u"]).any():
-                lawful = anchored_replay(controller, outputs, given["setpoint"], added, given["u"]).u
-                given["u"] = signal("u", _fill_from(lawful, given["u"]))
+                replayed_u = anchored_replay(controller, outputs, given["setpoint"], added, given["u"]).u
+                given["u"] = signal("u", _fill_from(replayed_u, given["u"]))
         whole: Any = controller
         if extra:
             given |= {name: np.hstack([given[name], measured]) for name in ("u", "r")}
             whole = None if controller is None else widened(controller, ny, nu, extra)
         self._set(y=outputs, y_filled=filled, closed=closed, **given)
-        self.__dict__.update(
+        self._set(
             dt=dt,
             controller=whole,
             u_assumed=u is None,
@@ -131,10 +137,12 @@ class Episode:
             names=_names(names or {}, y=ny, u=nu, disturbance=extra),
         )
 
-    def _set(self, **arrays: np.ndarray) -> None:
-        for array in arrays.values():
-            array.flags.writeable = False
-        self.__dict__.update(arrays)
+    def _set(self, **attributes: Any) -> None:
+        """Set attributes of an episode that is still being built, and make the arrays among them read-only."""
+        for name, value in attributes.items():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+            object.__setattr__(self, name, value)
 
     @property
     def steps(self) -> int:
@@ -165,7 +173,7 @@ class Episode:
     def __len__(self) -> int:
         return len(self.u)
 
-    def __getitem__(self, rows: slice) -> "Episode":
+    def __getitem__(self, rows: slice) -> Episode:
         if not isinstance(rows, slice):
             raise TypeError(f"An episode is indexed by a slice such as [10:50]; got {rows!r}.")
         start, stop, stride = rows.indices(len(self))
@@ -175,27 +183,32 @@ class Episode:
         inputs = {name: getattr(self, name)[start:stop] for name in ("u", "r", "setpoint", "closed")}
         outputs = slice(start, stop + len(self.y) - len(self))
         part._set(y=self.y[outputs], y_filled=self.y_filled[outputs], **inputs)
-        part.__dict__["replayed"] = Replay(whole.xc[start : stop + 1], part.r, whole.u[start:stop])
+        part._set(replayed=Replay(whole.xc[start : stop + 1], part.r, whole.u[start:stop]))
         return part
 
-    def transition(self, k: int) -> "Episode":
-        """The one-step episode from y[k] to y[k + 1]."""
+    def transition(self, k: int) -> Episode:
+        """Return the one-step episode from y[k] to y[k + 1]."""
         part = self[k : k + 1]
         part._set(y=self.y[k : k + 2], y_filled=self.y_filled[k : k + 2])
         return part
 
-    def under(self, controller: Controller | None, *, bias: ArrayLike = 0.0) -> "Episode":
-        """The same signals under another controller, with `bias` added to r. A manual stretch stays open loop."""
+    def under(self, controller: Controller | None, *, bias: ArrayLike = 0.0) -> Episode:
+        """Return the same signals under another controller, with `bias` added to r.
+
+        A manual stretch stays open loop.
+        """
         return self if self.manual else self._remake(0, len(self), controller, bias)
 
-    def with_signals(self, **signals: ArrayLike) -> "Episode":
-        """The same record with another `y`, `u`, `r`, `setpoint` or `disturbance`."""
+    def with_signals(self, **signals: ArrayLike) -> Episode:
+        """Return a copy with the signals given by keyword replaced: `y`, `u`, `r`, `setpoint` or `disturbance`."""
         episode = self._remake(0, len(self), self.own_controller, **signals)
-        episode.__dict__["manual"] = self.manual
+        episode._set(manual=self.manual)
         return episode
 
-    def split(self, manual: ArrayLike) -> list["Episode"]:
-        """One episode for each stretch of one mode. `manual` marks the rows in which u was set by hand.
+    def split(self, manual: ArrayLike) -> list[Episode]:
+        """Split the episode where the loop switches between manual and automatic, and return the parts.
+
+        manual: (T,) booleans, True in the rows where u was set by hand.
 
         Manual stretches are open-loop data. An automatic one finds its controller's state from its own rows,
         so it does not matter how the controller took over.
@@ -208,12 +221,13 @@ class Episode:
             if np.isnan(self.y[start : stop + 1]).all(axis=0).any():  # Nothing was measured in this stretch.
                 continue
             parts.append(self._remake(start, stop, None if mode[start] else self.own_controller))
-            parts[-1].__dict__["manual"] = bool(mode[start])
+            parts[-1]._set(manual=bool(mode[start]))
         return parts
 
     def _remake(
         self, start: int, stop: int, controller: Controller | None, bias: ArrayLike = 0.0, **changes: Any
-    ) -> "Episode":
+    ) -> Episode:
+        """Build a new episode from rows `start` to `stop`, under `controller` and with some signals replaced."""
         nu, rows = self.nu - self.disturbances, slice(start, stop)
         signals: dict[str, Any] = {
             "y": self.y[start : stop + 1],
@@ -233,13 +247,16 @@ class Episode:
         )
 
 
-def _fill_from(lawful: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """u with its gaps filled from the law. What that misses u by is carried across, so a rough law leaves no notch."""
-    return np.where(np.isnan(u), lawful + bridge_gaps(u - lawful), u)
+def _fill_from(replayed_u: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """Return u with its gaps filled from the controller's replayed output.
+
+    The difference between the two is interpolated across each gap, so an inexact law leaves no notch in u.
+    """
+    return np.where(np.isnan(u), replayed_u + bridge_gaps(u - replayed_u), u)
 
 
 def _check_rows(y: np.ndarray, inputs: dict[str, np.ndarray]) -> int:
-    """The number of input rows."""
+    """Check that the inputs have as many rows as y or one fewer, and return their number of rows."""
     for name, array in inputs.items():
         if len(y) - len(array) not in (0, 1):
             raise ValueError(
@@ -262,7 +279,7 @@ def _names(names: Mapping[str, Sequence[str]], **sizes: int) -> dict[str, list[s
 
 
 def same_controller(a: Controller | None, b: Controller | None) -> bool:
-    """a == b. A user's dataclass with arrays in it has no answer to that, and then equals only itself."""
+    """Return whether two controllers are equal. One whose `==` raises, as it compares arrays, equals only itself."""
     try:
         return a is b or bool(a == b)
     except (ValueError, RuntimeError):
@@ -270,7 +287,7 @@ def same_controller(a: Controller | None, b: Controller | None) -> bool:
 
 
 def saturated(controller: Any, u: np.ndarray, ny: int) -> np.ndarray:
-    """The rows of u in which an input sits at a built-in controller's limit."""
+    """Return a mask of the rows of u in which an input sits at a limit of a built-in controller."""
     own = controller.controller if isinstance(controller, Widened) else controller
     if not is_builtin(own):
         return np.zeros(len(u), dtype=bool)

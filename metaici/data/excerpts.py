@@ -1,4 +1,4 @@
-"""The part of a long task on which its structure is chosen."""
+"""Choosing the informative parts of a long log, on which the model's structure is then selected."""
 
 import numpy as np
 
@@ -6,12 +6,12 @@ from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
 
-# The share of picks that goes to stretches whatever their excitation.
+# This share of the excerpt is spread evenly over the log, however little excitation there is.
 EVEN_SHARE = 0.1
 
 
 def excerpt(task: list[Episode], rows: int) -> list[Episode]:
-    """About `rows` steps, in whole episodes or long stretches, from all over the task.
+    """Return about `rows` steps from all over the data, as whole episodes or long stretches.
 
     A stretch is picked in proportion to how much r and the setpoint vary in it, since most of a long log is at rest.
     Going by y would pick the disturbances.
@@ -35,7 +35,7 @@ def excerpt(task: list[Episode], rows: int) -> list[Episode]:
 
 
 def even_pieces(lengths: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each length cut into the fewest like pieces of up to `longest`.
+    """Cut each of the `lengths` into the fewest nearly equal pieces of at most `longest`.
 
     Returns the number of pieces of each length, and then each piece's owner, start within it, and size.
     """

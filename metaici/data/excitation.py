@@ -32,7 +32,7 @@ def require_excitation(task: list[Episode]) -> None:
 
 
 def shortcomings(task: list[Episode]) -> list[str]:
-    """A sentence for each way in which the data leave part of the plant unseen."""
+    """Return a warning for each lack of excitation: no moving reference, a single sine, or a mostly saturated u."""
     found, long = [], sorted((e for e in task if e.steps >= SHORTEST), key=len)[-8:]
     if _unexcited(task):
         found.append(UNEXCITED)
@@ -47,8 +47,8 @@ def shortcomings(task: list[Episode]) -> list[str]:
     return [f"{sentence} {REMEDY}" for sentence in found]
 
 
-def _outside(episode: Episode) -> np.ndarray:
-    """The signals that drive an episode from outside."""
+def _external_signals(episode: Episode) -> np.ndarray:
+    """Return the signals that excite an episode: r and the setpoint, or u in open loop."""
     return episode.u if episode.controller is None else np.hstack([episode.r, episode.setpoint])
 
 
@@ -63,7 +63,7 @@ def _unexcited(task: list[Episode]) -> bool:
 def _one_sine(episodes: list[Episode]) -> bool:
     frequencies = []
     for episode in episodes:
-        signals = _outside(episode)[:LONGEST]
+        signals = _external_signals(episode)[:LONGEST]
         for column in signals.T[np.ptp(signals, axis=0) > 0]:
             size = scipy.fft.next_fast_len(32 * len(column), real=True)
             window = np.hanning(len(column))
@@ -79,7 +79,7 @@ def _one_sine(episodes: list[Episode]) -> bool:
 
 
 def _follows_y(episode: Episode) -> np.ndarray:
-    """For each input, whether a PID-like filter of y gives both its slow course and its every jump."""
+    """Return, for each input, whether a PID-like filter of y explains both its slow trend and its fast changes."""
     rows, fewest = len(episode) - LAGS, 4 * (LAGS + 2) * (episode.ny + episode.nu)
     if rows < fewest:
         return np.zeros(episode.nu, dtype=bool)
@@ -97,7 +97,7 @@ def _follows_y(episode: Episode) -> np.ndarray:
 
 
 def _unexplained(signals: np.ndarray, regressors: np.ndarray) -> np.ndarray:
-    """The share of each signal's standard deviation that is left by least squares with an offset."""
+    """Return the share of each signal's standard deviation that a linear regression with an offset leaves over."""
     if len(signals) <= regressors.shape[1] + 1:
         return np.ones(signals.shape[1])
     signals, regressors = ((a - a.mean(axis=0)) / variation(a) for a in (signals, regressors))

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-# Fewer equal rows than this are no freeze.
+# A logger counts as frozen only after this many equal rows.
 FROZEN_ROWS = 20
 
 
 def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first row and the length of each run of equal rows."""
+    """Return the first row and the length of each run of equal rows."""
     starts = np.flatnonzero(np.r_[True, (rows[1:] != rows[:-1]).any(axis=1)])
     return starts, np.diff(starts, append=len(rows))
 
 
 def oversampling(rows: np.ndarray) -> int:
-    """How many times nearly every row of a (time, channel) array stands in a row; 1 if rows differ as a rule."""
+    """Return how many times nearly every row of a (time, channel) array is repeated, or 1 if rows usually differ."""
     return _usual_length(_runs(rows)[1][1:-1])
 
 
@@ -43,12 +43,12 @@ def update_rows(rows: np.ndarray, period: int) -> np.ndarray:
 
 
 def first_update(rows: np.ndarray, times: int) -> int:
-    """Of the first `times` rows, the one at which an oversampled signal takes its new values."""
+    """Return the index, below `times`, of the first row at which an oversampled signal takes a new value."""
     return int(np.bincount(_runs(rows)[0] % times).argmax())
 
 
 def frozen(rows: np.ndarray) -> np.ndarray:
-    """Which rows repeat the one before, in a long run that interrupts a lively signal. y is the first channel.
+    """Return a mask of the rows in which the logger froze and repeated its last values. y is the first channel.
 
     A signal may stand still because it starts at rest, settles, sits at its highest or lowest value, or sticks at
     one of its sensor's levels. So a freeze has to stop several moving channels at once, or to end in a jump.

@@ -16,7 +16,7 @@ ANCHOR_ROWS = 250
 
 
 class Replay(NamedTuple):
-    """The controller's states, (T + 1, nc), and its signals, (T, nu)."""
+    """A controller's run along a record: its (T + 1, nc) states xc, and the (T, nu) signals r and u."""
 
     xc: np.ndarray
     r: np.ndarray
@@ -31,7 +31,10 @@ def replay(
     given: np.ndarray,
     given_is_u: bool = False,
 ) -> Replay:
-    """Feed the recorded y to the law. `given` is r or, with `given_is_u`, the u from which r = u - C(y)."""
+    """Run the controller from the state xc0 on the recorded y and setpoint.
+
+    `given` is the excitation r. With `given_is_u` it is the logged u, and r = u - C(y) is computed from it.
+    """
     (steps, nu), nc = given.shape, len(xc0)
     if program := controller_program(controller, nc, y.shape[1], nu, given_is_u):
         signals = np.concatenate([y[:steps], setpoint[:steps], given], axis=1)
@@ -52,7 +55,7 @@ def replay(
 def best_replay(
     controller: Controller, guess: np.ndarray, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray
 ) -> Replay:
-    """The replay from the first state that explains the logged u best, by Gauss-Newton from `guess`.
+    """Return the replay whose initial controller state reproduces the logged u best, by Gauss-Newton from `guess`.
 
     Cells of u that are NaN do not count.
     """
@@ -112,14 +115,16 @@ def quiet_cuts(cuts: np.ndarray, signals: np.ndarray, spacing: int) -> np.ndarra
 
 
 def anchors(signals: np.ndarray, every: int) -> np.ndarray:
-    """The rows at which a controller's state is fitted afresh: the first, and then about one in `every`."""
+    """Return the rows at which the controller's state is estimated anew: the first, then about one in `every`."""
     return quiet_cuts(np.arange(0, len(signals), every), signals, every)
 
 
 def anchored_replay(
     controller: Controller, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray, u: np.ndarray, every: int = ANCHOR_ROWS
 ) -> Replay:
-    """The law's states and u along a log that may start mid-run, and may have NaN in y and u.
+    """Replay the controller along a log, estimating its state anew about once in `every` rows.
+
+    The log may start in the middle of a run, and may have NaN in y and u.
 
     Nobody knows what the controller saw where y is missing. So the logged u stands there, and the state is found
     afresh after each gap.

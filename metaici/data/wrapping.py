@@ -9,7 +9,7 @@ _USUAL_PERIODS = sorted([2 * np.pi, 360.0, 3600.0, 36000.0, *(2.0**bits for bits
 
 
 def unwrap(y: np.ndarray, periods: np.ndarray, breaks: np.ndarray) -> np.ndarray:
-    """(time, channel) y plus the whole periods that make it continuous, counted afresh after each break."""
+    """Add whole periods to the (time, channel) signal y to make it continuous, starting anew after each break."""
     turns = np.nan_to_num(np.round(np.diff(hold_gaps(y), axis=0) / periods))
     total = np.vstack([np.zeros(len(periods)), np.cumsum(turns, axis=0)])
     starts = np.maximum.accumulate(np.where(np.r_[True, breaks], np.arange(len(y)), 0))
@@ -17,13 +17,13 @@ def unwrap(y: np.ndarray, periods: np.ndarray, breaks: np.ndarray) -> np.ndarray
 
 
 def nearest_turn(setpoint: np.ndarray, y: np.ndarray, periods: np.ndarray) -> np.ndarray:
-    """The setpoint within half a period of y, as a controller that takes the shorter way round sees it."""
+    """Return the setpoint shifted by whole periods to within half a period of y: the shorter way round."""
     turns = np.nan_to_num(np.round((hold_gaps(y) - setpoint) / periods))
     return setpoint + turns * np.where(np.isfinite(periods), periods, 0)
 
 
 def find_period(signal: np.ndarray) -> tuple[float, bool] | None:
-    """The period at which a signal seems to wrap, if any, and whether that is beyond doubt.
+    """Return the period at which a signal seems to wrap and whether that is certain, or None if it does not wrap.
 
     It wraps if its jumps from one end of its range to the other are ordinary steps, once a period is taken off.
     """

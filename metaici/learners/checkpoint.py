@@ -22,7 +22,7 @@ INTERVAL = 20.0
 
 @dataclass
 class Checkpoint:
-    """One file, which rank 0 reads and writes. Without a path nothing is kept.
+    """The file in which a long run keeps its progress. Only process 0 touches it, and with no path nothing is kept.
 
     A state is a JSON description and named arrays. `run` identifies the data and the settings.
     """
@@ -38,7 +38,7 @@ class Checkpoint:
     def of(
         cls, path: str | os.PathLike[str] | None, settings: str, tasks: list[list[Episode]], ranks: ProcessGroup
     ) -> "Checkpoint":
-        """The checkpoint of a run on these tasks, which are this rank's share."""
+        """Return the checkpoint of a run with these settings. `tasks` are the source plants that this process holds."""
         if path is None:
             return cls()
         if not all(ranks.gather([ranks.rank > 0 or Path(path).resolve().parent.is_dir()])):
@@ -51,7 +51,7 @@ class Checkpoint:
         return replace(self, name=type(operator).__name__)
 
     def load(self) -> State | None:
-        """The last state that was saved in this section, if any."""
+        """Return the state that was last saved in this section, or None. A checkpoint of another run is refused."""
         if self.path is None:
             return None
         found = self.ranks.gather([archive.read(self.path)] if self.ranks.rank == 0 and self.path.exists() else [])
@@ -67,7 +67,10 @@ class Checkpoint:
         return self.sections.get(self.name)
 
     def save(self, state: Callable[[], State], now: bool = False) -> None:
-        """Keep `state()` if `INTERVAL` has passed, or `now`. All ranks call `state`, so it may gather."""
+        """Save `state()` if `INTERVAL` seconds have passed or `now` is set.
+
+        Every process calls `state`, so it may gather.
+        """
         if self.path is not None and self.ranks.sum(now or time.monotonic() - self.saved >= INTERVAL):
             self.sections[self.name] = state()
             if self.ranks.rank == 0:
@@ -88,5 +91,5 @@ def _digest(task: list[Episode]) -> str:
 
 
 def stable_name(part: object) -> str:
-    """The repr, unless that is the default one, which holds an address that changes from run to run."""
+    """Return the object's repr, or its class name if the repr would hold an address that changes between runs."""
     return type(part).__qualname__ if type(part).__repr__ is object.__repr__ else repr(part)

@@ -1,4 +1,4 @@
-"""The contract of a learner."""
+"""The interface that every learning method implements: `fit`, `meta_fit` and `adapt`."""
 
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
@@ -16,7 +16,7 @@ from metaici.operators.weights import Learned, Weights
 
 @dataclass(frozen=True)
 class Job:
-    """How one call is to run. Only the seed and the effort may change its result.
+    """The settings of one call of a learner. Of these, only the seed and the effort may change the result.
 
     effort: a factor on the work that a search for the structure may do.
     warnings: the learner adds a sentence here for each thing that the user should be warned of.
@@ -35,26 +35,31 @@ class Job:
 
 @runtime_checkable
 class Learner(Protocol):
-    """A way to find an operator's weights. It is configuration only, and is handed checked data."""
+    """A method that estimates an operator's weights. A learner holds only settings, and receives checked data."""
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """The weights of one plant, from the operator's `first` ones and with no prior."""
+        """Return the weights that fit the episodes of one plant, starting from the `first` weights, with no prior."""
         ...
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """The prior of a family, the same on every rank. `tasks` are those of `job.ranks.share`.
+        """Return the prior of a family of plants. `tasks` holds the episodes of each source plant of this process.
+
+        Every process must return the same result.
 
         What `adapt` needs besides the parameters goes in `learned`.
         """
         ...
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """The weights of one more plant. A posterior N(theta, L L') goes in `learned["posterior"]` as L."""
+        """Return the weights of a new plant, given the family's prior and that plant's episodes.
+
+        A Gaussian posterior N(theta, L L') is returned by storing L in `learned["posterior"]`.
+        """
         ...
 
 
 def source_summary(tables: list[Table], ranks: ProcessGroup) -> Learned:
-    """Return what a prior keeps of where its sources' data lay. `tables` are those of this rank."""
+    """Return the sources' initial outputs, range of y and mean u, gathered from the `tables` of all processes."""
     starts, low, high, u = zip(
         *ranks.gather([(t.y[0], t.y.min(0), t.y.max(0), t.u.mean(0)) for t in tables]), strict=True
     )
@@ -63,5 +68,8 @@ def source_summary(tables: list[Table], ranks: ProcessGroup) -> Learned:
 
 
 def in_order(learner: Learner, task: list[Episode]) -> list[Episode]:
-    """Sorted for a learner that asks for it by `sorts`. Others split a task by position, which that would bias."""
+    """Return the episodes sorted by content if the learner's `sorts` asks for it, and else as they were given.
+
+    A learner that splits the episodes by position would be biased by sorting them.
+    """
     return in_fixed_order(task) if getattr(learner, "sorts", False) else task

@@ -12,10 +12,10 @@ NAMES = {
 
 
 def built_in(role: str, name: str) -> Any:
-    """The built-in class of that name, or None."""
+    """Return the built-in controller, operator or learner class of this name, or None."""
     return getattr(metaici, name) if name in NAMES[role] else None
 
 
 def is_built_in(role: str, part: object) -> bool:
-    """False for a user's own class, subclasses of ours included."""
+    """Return whether the object's class is a built-in one. A user's subclass of a built-in class is not."""
     return built_in(role, type(part).__name__) is type(part)

@@ -10,7 +10,13 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Claim:
-    """One statement about a model, with the constants that back it."""
+    """One statement about a model's stability.
+
+    name: a short key, such as "local".
+    status: "proved", "tested" (by simulation only) or "not proved".
+    statement: the claim in words.
+    constants: the numbers that back it, such as a spectral radius.
+    """
 
     name: str
     status: Literal["proved", "tested", "not proved"]
@@ -26,7 +32,7 @@ class Claim:
         return "\n".join(lines)
 
 
-# What no loop operator proves.
+# An operator that models the closed loop proves nothing about the plant that is rebuilt from that loop.
 REBUILT_PLANT = Claim(
     "bounded",
     "not proved",
@@ -36,7 +42,10 @@ REBUILT_PLANT = Claim(
 
 @dataclass(frozen=True)
 class Certificate:
-    """Claims about the model, never about the true plant. Iterate over them, or take `certificate["local"]`."""
+    """The stability claims about a model, which say nothing about the true plant.
+
+    Print it, iterate over its `Claim` objects, or look one up by name, as in `certificate["local"]`.
+    """
 
     claims: tuple[Claim, ...]
 

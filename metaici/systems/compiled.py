@@ -1,4 +1,7 @@
-"""Any system, with its Jacobians, as machine code. What cannot be traced runs as it is, and torch differentiates it."""
+"""Compiling any `System` and its Jacobians to machine code.
+
+A system that cannot be traced runs as Python, and torch or finite differences give its Jacobians.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +26,7 @@ ROUNDING = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Equations:
-    """The systems `build(theta)`, whose `init`, `output` and `step` are each traced once for all weights theta.
+    """A parametrised system `build(theta)`, whose `init`, `output` and `step` are compiled once for all weights theta.
 
     `build` takes a NumPy array, a torch tensor or symbols, and its system then runs on the same kind.
     of_input: whether `step` is differentiated in its input too.
@@ -35,7 +38,7 @@ class Equations:
     uses: dict[str, int] = field(default_factory=dict)
 
     def variables(self, method: str) -> int:
-        """How many of a method's arguments are differentiated."""
+        """Return how many of the method's leading arguments it is differentiated by."""
         return {"init": 0, "output": 1, "step": 1 + self.of_input}[method]
 
     def program(self, method: str, theta: np.ndarray, arguments: Sequence[np.ndarray]) -> Program | None:
@@ -98,26 +101,26 @@ def _key(method: str, arguments: Sequence[np.ndarray]) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """The system of these equations at the weights theta, on NumPy arrays."""
+    """A `System` on NumPy arrays that runs the compiled code of `equations` at the weights theta."""
 
     equations: Equations
     theta: np.ndarray
 
     @cached_property
     def source(self) -> System:
-        """The system as it was written."""
+        """The same system as uncompiled Python."""
         return self.equations.build(self.theta)
 
     def program(self, method: str, *arguments: np.ndarray) -> Program | None:
-        """See `Equations.program`."""
+        """Return the compiled code of a method for arguments of these widths, or None if it cannot be compiled."""
         return self.equations.program(method, self.theta, arguments)
 
     def confirm(self, method: str, *arguments: np.ndarray) -> bool:
-        """See `Equations.confirm`."""
+        """Compare a method's compiled code with its Python source at these arguments, and return whether they agree."""
         return self.equations.confirm(method, self.theta, arguments)
 
     def checked_program(self, method: str, *arguments: np.ndarray) -> Program | None:
-        """Return `program`, after comparing it with the source at these arguments if that is due."""
+        """Return a method's compiled code, after comparing it with the Python source if a periodic check is due."""
         if self.equations.is_due(method):
             self.confirm(method, *arguments)
         return self.program(method, *arguments)
@@ -137,7 +140,7 @@ class Compiled:
         return program(program.given(self.theta), *arguments) if program else getattr(self.source, method)(*arguments)
 
     def jacobian(self, method: str, *arguments: np.ndarray, of_weights: bool = False) -> np.ndarray:
-        """d method / d (state, input, theta), (..., outputs, columns), at (..., width) arguments.
+        """Return a method's Jacobian by (state, input, theta) at (..., width) arguments, as (..., outputs, columns).
 
         `init` has no columns for its argument, and neither has `step` for its input unless `of_input`. Those of
         theta need `of_weights`, and are left out where the method is known not to depend on theta.

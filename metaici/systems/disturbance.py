@@ -11,7 +11,7 @@ from closedloop_envs.system import System
 
 @dataclass(frozen=True, eq=False)
 class Offset:
-    """x+ = step(x, u + on_input),  y = output(x) + on_output."""
+    """A plant with constant offsets: x+ = step(x, u + on_input),  y = output(x) + on_output."""
 
     plant: System
     on_input: Array
@@ -29,7 +29,10 @@ class Offset:
 
 @dataclass(frozen=True, eq=False)
 class Disturbed:
-    """x+ = step(x, u + to_input d),  y = output(x) + to_output d,  d+ = decay d. The state is (x, d)."""
+    """A plant with unmeasured loads d as extra states, so that its state is (x, d).
+
+    x+ = step(x, u + to_input d),  y = output(x) + to_output d,  d+ = decay d
+    """
 
     plant: System
     to_input: np.ndarray  # (nu, nd)
@@ -37,7 +40,7 @@ class Disturbed:
     decay: Array = 1.0
 
     def split(self, state: Array) -> tuple[Offset, Array]:
-        """The plant under this d, and x."""
+        """Split a state (x, d), and return the plant with the loads d as fixed offsets, and x."""
         n = state.shape[-1] - self.to_input.shape[1]
         d = state[..., n:]
         return Offset(self.plant, d @ like(self.to_input, d).T, d @ like(self.to_output, d).T), state[..., :n]
@@ -56,7 +59,7 @@ class Disturbed:
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """z+ = step(z + gain e, u),  e = y - output(z): the one-step predictor of a plant with the state z = (x, d).
+    """The one-step predictor of a plant with loads: z+ = step(z + gain e, u), with e = y - output(z) and z = (x, d).
 
     Its input is (u, y, seen), where `seen` is 0 for a missing y and else 1. Its output is the predicted y, and then d.
     """
@@ -77,7 +80,7 @@ class Predictor:
 
 
 class Channels(NamedTuple):
-    """Where the loads act: on the first `on_inputs` of nu inputs, and the rest of them on the last of ny outputs."""
+    """Where a plant's `loads` act: the first `on_inputs` on its first inputs, and the others on its last outputs."""
 
     nu: int
     ny: int
@@ -90,17 +93,19 @@ class Channels(NamedTuple):
         return np.eye(self.ny, self.loads, self.loads - self.ny) * (np.arange(self.loads) >= self.on_inputs)
 
     def disturb(self, plant: System, decay: Array) -> Disturbed:
-        """The plant with these loads."""
+        """Return the plant with these loads added as states, each decaying by its factor `decay` in a sample."""
         to_input = np.eye(self.nu, self.loads) * (np.arange(self.loads) < self.on_inputs)
         return Disturbed(plant, to_input, self.to_output, decay)
 
     def predict(self, plant: System, parameters: Array) -> Predictor:
-        """The plant's predictor, from `NoiseModel.parameters`."""
+        """Return the plant's one-step predictor, for the decays and gain in the vector `NoiseModel.parameters`."""
         return Predictor(self.disturb(plant, parameters[: self.loads]), parameters[self.loads :].reshape(-1, self.ny))
 
 
 class NoiseModel(NamedTuple):
-    """What moves a plant besides its inputs: no load, or one for each output; and noise that `gain` filters.
+    """A model of unmeasured loads and coloured noise: where the loads act, their decay, and the innovation gain.
+
+    There are either no loads or one for each output.
 
     With a load on each input, as far as they go, the model holds a load at any point of a linear plant.
     """
@@ -111,7 +116,7 @@ class NoiseModel(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Any) -> "NoiseModel":
-        """From a mapping that has its fields as arrays."""
+        """Build a noise model from a mapping with the arrays "channels", "decay" and "gain"."""
         return cls(Channels(*arrays["channels"].tolist()), arrays["decay"], arrays["gain"])
 
     @property
@@ -120,6 +125,6 @@ class NoiseModel(NamedTuple):
         return np.append(self.decay, self.gain)
 
     def at(self, parameters: np.ndarray) -> "NoiseModel":
-        """With other `parameters`."""
+        """Return this noise model with its decays and gain taken from the vector `parameters`."""
         loads = self.channels.loads
         return NoiseModel(self.channels, parameters[:loads], parameters[loads:].reshape(self.gain.shape))

@@ -1,4 +1,4 @@
-"""Rest points of a plant and of its loop."""
+"""Equilibria of a plant and of its closed loop, and linearisation at them."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from metaici.systems.profile import Profile
 
 
 def least_squares(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The points near the (N, n) batch x that minimise |f|, by Gauss-Newton with a step control for each."""
+    """Minimise |f| from each row of the (N, n) batch x by damped Gauss-Newton, and return the N minimisers."""
     with np.errstate(all="ignore"):
         error, stride = f(x), np.ones((len(x), 1))
         for _ in range(60):
@@ -29,7 +29,7 @@ def least_squares(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: n
 
 
 def holding_input(plant: System, x: np.ndarray, profile: Profile) -> np.ndarray:
-    """The (N, nu) input under which the states x move least. They may lack the profile's queue, or have loads."""
+    """Return the (N, nu) inputs that come closest to holding the plant still at the (N, n) states x."""
     scale = np.resize(profile.state_scale, x.shape[-1])
 
     def motion(u: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ def holding_input(plant: System, x: np.ndarray, profile: Profile) -> np.ndarray:
 
 
 def linear_part(plant: System, x: np.ndarray, u: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, ...]:
-    """A, B and C at the (..., n) states x under u. `scale` is the typical variation of (x, u)."""
+    """Return the Jacobians A, B and C at the (..., n) states x and inputs u. `scale` is the typical size of (x, u)."""
     n = x.shape[-1]
     if isinstance(plant, Compiled) and plant.program("step", x, u) and plant.program("output", x):
         slopes, c = plant.jacobian("step", x, u), plant.jacobian("output", x)
@@ -50,7 +50,7 @@ def linear_part(plant: System, x: np.ndarray, u: np.ndarray, scale: np.ndarray) 
 
 
 def integrates(controller: Controller, ny: int) -> bool:
-    """Whether the controller has a pole on or outside the unit circle, and so does not forget its start."""
+    """Return whether the controller has a pole on or outside the unit circle, so that its initial state matters."""
     if isinstance(controller, Widened):
         return integrates(controller.controller, ny)
     if is_builtin(controller):
@@ -74,7 +74,7 @@ def integrates(controller: Controller, ny: int) -> bool:
 
 
 def engaged(controller: Controller, y: np.ndarray, setpoint: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """The state of a controller that meets `setpoint` now, after holding the plant at y with feedback c."""
+    """Return the state of a controller that has held the plant at y with the output c, and now gets `setpoint`."""
     xc = controller.init(y, setpoint)
     if integrates(controller, y.shape[-1]):
         xc = xc + controller.init(y, y, c) - controller.init(y, y)

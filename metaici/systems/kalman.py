@@ -1,4 +1,4 @@
-"""The one state estimator: an extended Kalman filter around any `System`."""
+"""The extended Kalman filter that estimates the state of any `System`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from metaici.systems.loops import Drive
 
 
 class Estimate(NamedTuple):
-    """A batch of states (N, n) and their covariances (N, n, n)."""
+    """A batch of state estimates: the (N, n) means and their (N, n, n) covariances."""
 
     x: np.ndarray
     covariance: np.ndarray
@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class KalmanFilter:
-    """x+ = step(x + gain v, u) + w,  y = output(x) + v, with diagonal covariances for w and v.
+    """An extended Kalman filter for x+ = step(x + gain v, u) + w,  y = output(x) + v, with diagonal noise covariances.
 
     It is driven by the logged u, and its correction keeps it stable when the plant is not. With a fitted `gain` and
     no w, it becomes that predictor once it has forgotten its start. A y of NaN is a missing sample.
@@ -40,7 +40,7 @@ class KalmanFilter:
     gain: np.ndarray | None = None  # (n, ny)
 
     def with_states(self, plant: System, variance: np.ndarray, start: np.ndarray, scale: np.ndarray) -> "KalmanFilter":
-        """The filter of a plant with further states, of these process variances, first variances and scales."""
+        """Return the filter of a plant with extra states, given their process and initial variances and their scale."""
         added = 0, len(scale)
         return replace(
             self,
@@ -52,17 +52,17 @@ class KalmanFilter:
         )
 
     def start(self, y: np.ndarray) -> Estimate:
-        """From a first (N, ny) measurement alone."""
+        """Return the initial estimate from a first (N, ny) measurement: the state at rest with that output."""
         return Estimate(self.plant.init(y), np.tile(self.start_covariance, (len(y), 1, 1)))
 
     def predict(self, estimate: Estimate, u: np.ndarray) -> Estimate:
-        """One sample later, under the (N, nu) input."""
+        """Return the estimate one sample later, under the (N, nu) inputs u."""
         x, p = estimate.x, np.array(estimate.covariance, order="C")
         kernels.predict_all(dense(self._jacobian("step", x, u)), self._process_variances(x), p, _work(x))
         return Estimate(self.plant.step(x, u), p)
 
     def correct(self, estimate: Estimate, y: np.ndarray) -> Estimate:
-        """Given the (N, ny) measurement."""
+        """Return the estimate corrected by the (N, ny) measurements y."""
         x, p = (np.array(part, dtype=float, order="C") for part in estimate)
         h, errors = dense(self._jacobian("output", x)), dense(y - self.plant.output(x))
         kernels.correct_all(self._measurement_noise, h, errors, x, p, _work(x))
@@ -105,7 +105,9 @@ class KalmanFilter:
         return jacobian(lambda x: call(x, *(np.broadcast_to(v, (len(x), *v.shape)) for v in u)), x, self.state_scale)
 
     def states(self, y: np.ndarray, u: np.ndarray, filled: np.ndarray, wanted: Sequence[int]) -> list[np.ndarray]:
-        """The (N, n) states at these rows, in order, from the inputs u, (N, T, nu), and the rows of y that there are.
+        """Filter N records, and return the (N, n) state estimates at each of the increasing rows `wanted`.
+
+        u is (N, T, nu), and y is (N, T or T + 1, ny).
 
         `filled` is y with its gaps bridged, which gives the first state.
         """
@@ -127,7 +129,10 @@ class KalmanFilter:
         return found
 
     def follow(self, y: np.ndarray, u: np.ndarray, filled: np.ndarray) -> np.ndarray:
-        """The state after all the inputs u, given y, which has T rows or T + 1. See `states`."""
+        """Filter N records, and return the (N, n) state estimates after their last inputs.
+
+        The arguments are as in `states`.
+        """
         return self.states(y, u, filled, [u.shape[1]])[0]
 
 
@@ -137,7 +142,7 @@ def _work(x: np.ndarray) -> np.ndarray:
 
 
 def fading_gain(f: np.ndarray, h: np.ndarray, pole: float) -> np.ndarray:
-    """The gain K that moves the slow poles of F (I - K H) to about `pole`, for a state and outputs of unit size.
+    """Return the observer gain K that moves the slow poles of F (I - K H) to about `pole`, for unit-scaled signals.
 
     It is Kalman's for (F / sqrt(pole), H) with all but no process noise. The Riccati equation is solved by doubling,
     over a finite horizon, so there is an answer even if no output shows some mode.

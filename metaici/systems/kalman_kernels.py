@@ -21,7 +21,7 @@ def _predict_one(f: np.ndarray, process: np.ndarray, p: np.ndarray, work: np.nda
 def _correct_one(
     noise: tuple[np.ndarray, np.ndarray], h: np.ndarray, y: np.ndarray, x: np.ndarray, p: np.ndarray, work: np.ndarray
 ) -> None:
-    """`y` holds the innovations at first. It becomes the measurement of the linearised plant, for which y = H x + v."""
+    """Correct one state estimate and its covariance in place, given the innovations in `y`, which is overwritten."""
     sensor, gain = noise
     for output in range(len(y)):
         for j in range(len(x)):
@@ -36,7 +36,7 @@ def _correct_one(
 
 @kernel
 def predict_all(f: np.ndarray, process: np.ndarray, p: np.ndarray, work: np.ndarray) -> None:
-    """Move each covariance on by one sample, given the (N, n, n) slopes and the (N, n) process variances."""
+    """Predict each covariance one sample ahead, given the (N, n, n) Jacobians and the (N, n) process variances."""
     for i in range(len(p)):
         _predict_one(f[i], process[i], p[i], work)
 
@@ -50,7 +50,9 @@ def correct_all(
     p: np.ndarray,
     work: np.ndarray,
 ) -> None:
-    """Take in the (N, ny) innovations, given the (N, ny, n) slopes of the outputs. NaN marks a missing sample.
+    """Correct N estimates in place, given their (N, ny) innovations and (N, ny, n) output Jacobians.
+
+    NaN marks a missing sample.
 
     noise: the sensors' variances, and the fitted gain, which has no rows if there is none.
     work: (2 n + 2, n) of scratch memory.

@@ -1,4 +1,4 @@
-"""The two recurrences of a loop, for any plant under any controller: its run, and that run's derivatives."""
+"""Compiled kernels that simulate any plant under any controller, and propagate that simulation's sensitivities."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from metaici.codegen.program import FORWARD, OUTPUTS, call, prepare
 
 @inner
 def _put(slots: np.ndarray, at: int, array: np.ndarray, first: int, t: int) -> None:
-    """slots[at + i, lane] = array[first + lane, t, i]."""
+    """Copy row t of the runs from `first` on into the lanes: slots[at + i, lane] = array[first + lane, t, i]."""
     for lane in range(min(LANES, len(array) - first)):
         for i in range(array.shape[2]):
             slots[at + i, lane] = array[first + lane, t, i]
@@ -17,7 +17,7 @@ def _put(slots: np.ndarray, at: int, array: np.ndarray, first: int, t: int) -> N
 
 @inner
 def _get(slots: np.ndarray, at: int, array: np.ndarray, first: int, t: int) -> None:
-    """The inverse of `_put`."""
+    """Copy the lanes into row t of the runs from `first` on: array[first + lane, t, i] = slots[at + i, lane]."""
     for lane in range(min(LANES, len(array) - first)):
         for i in range(array.shape[2]):
             array[first + lane, t, i] = slots[at + i, lane]
@@ -36,7 +36,11 @@ def close_loop(
     y: np.ndarray,
     u: np.ndarray,
 ) -> None:
-    """y[t] = output(x[t]),  (xc[t+1], u[t]) = law(xc[t], y[t], outside[t]),  x[t+1] = step(x[t], u[t - dead_times]).
+    """Simulate a batch of closed loops in place, filling in x, xc, y and u.
+
+        y[t] = output(x[t]),  (xc[t+1], u[t]) = law(xc[t], y[t], outside[t]),  x[t+1] = step(x[t], u[t - dead_times])
+
+    `outside` holds the setpoint and r.
 
     `layouts`, `work` and `given` are those of the programs output, law and step. x and xc come with their first rows.
     u has the inputs from before the start ahead of its own rows, and keeps its value in those that are not `closed`.
@@ -69,7 +73,10 @@ def close_loop(
 
 @inner
 def _combine(target: np.ndarray, slopes: np.ndarray, rows: np.ndarray, first: int, count: int, free: int) -> None:
-    """target = slopes[:count] rows[first:], plus any further slopes in the weights' columns, from `free` on."""
+    """Apply one row of a Jacobian: target = slopes[:count] @ rows[first : first + count].
+
+    Any further slopes are direct derivatives by the weights, and are added to the columns from `free` on.
+    """
     for p in range(len(target)):
         target[p] = 0.0
     direct, into = slopes[count:], target[free:]
@@ -96,7 +103,9 @@ def propagate(
     fresh: np.ndarray,
     result: np.ndarray,
 ) -> None:
-    """dy = H dx,  (dxc+, du) = L (dxc, dy),  dx+ = F (dx, du[t - dead_times]): the chain rule along N runs.
+    """Propagate the sensitivities of N closed-loop runs through time, by the chain rule.
+
+        dy = H dx,  (dxc+, du) = L (dxc, dy),  dx+ = F (dx, du[t - dead_times])
 
     H, L and F are the (N, T, rows, columns) Jacobians `output`, `law` and `step`, from time `start` on. Any further
     columns of H and F are in the weights. `result`, (N, T, channels, columns), gets `weight` times (dy, du). `carry`

@@ -20,7 +20,7 @@ from metaici.systems.compiled import Compiled
 
 @dataclass(frozen=True)
 class _Interconnection:
-    """A system and a controller at a constant setpoint (0 if None). The state is the system's, then xc."""
+    """A system connected to a controller at a constant setpoint. The state is the system's, then the controller's."""
 
     system: System
     controller: Controller
@@ -57,17 +57,20 @@ class _OpenLoop(_Interconnection):
 
 
 def close_loop(plant: System, controller: Controller, setpoint: np.ndarray) -> System:
-    """The loop S: r -> y of `plant` under `controller`, at a constant (ny,) setpoint."""
+    """Return the closed loop S: r -> y of `plant` under `controller`, at a constant (ny,) setpoint."""
     return _ClosedLoop(plant, controller, setpoint, len(controller.init(setpoint, setpoint)))
 
 
 def open_loop(loop: System, controller: Controller, setpoint: np.ndarray) -> System:
-    """y = S(u - C(y)): the plant inside `loop`, actuator limit included (the ICI reconstruction)."""
+    """Return the plant inside a closed loop S, as y = S(u - C(y)). This is the ICI reconstruction.
+
+    The result includes the actuator's limit.
+    """
     return _OpenLoop(loop, controller, setpoint, len(controller.init(setpoint, setpoint)))
 
 
 class Drive(NamedTuple):
-    """What acts on a batch of N runs of at most T steps."""
+    """The controller and the external signals of a batch of N simulations, each of at most T steps."""
 
     controller: Any  # None for no feedback
     xc0: np.ndarray  # (N, nc)
@@ -81,26 +84,26 @@ class Drive(NamedTuple):
 
     @classmethod
     def open(cls, u: np.ndarray, ny: int) -> "Drive":
-        """Apply the (N, T, nu) input directly."""
+        """Return a drive that applies the (N, T, nu) inputs u in open loop."""
         batch, steps, _ = u.shape
         never = np.zeros((batch, steps), dtype=bool)
         return cls(None, np.zeros((batch, 0)), u, np.zeros((batch, steps, ny)), u, never, np.full(batch, steps))
 
     @classmethod
     def under(cls, controller: Controller, xc0: np.ndarray, r: np.ndarray, setpoint: np.ndarray) -> "Drive":
-        """Keep the loop closed throughout."""
+        """Return a drive that keeps the loop closed by `controller`, from its (N, nc) states xc0."""
         return cls(controller, xc0, r, setpoint, r, np.ones(r.shape[:2], dtype=bool), np.full(len(r), r.shape[1]))
 
     @classmethod
     def logged(cls, episodes: list[Any], start: int, stop: int) -> "Drive":
-        """What acted on rows `start` to `stop` of episodes that share a controller."""
+        """Return the drive that was recorded in rows `start` to `stop` of episodes that share a controller."""
         names = ("r", "setpoint", "u", "closed")
         r, setpoint, u, closed = (np.stack([getattr(e, name)[start:stop] for e in episodes]) for name in names)
         xc0 = np.stack([episode.replayed.xc[start] for episode in episodes])
         return cls(episodes[0].controller, xc0, r, setpoint, u, closed, np.full(len(r), stop - start))
 
     def acting(self, u: np.ndarray) -> np.ndarray:
-        """u[k - dead_times], for the (N, T, nu) inputs of these runs."""
+        """Return the inputs as they reach the plant, u[k - dead_times], for the (N, T, nu) inputs of these runs."""
         if self.past is None or self.dead_times is None:
             return u
         rows = np.arange(u.shape[1])[:, None] + self.past.shape[1] - self.dead_times
@@ -108,7 +111,10 @@ class Drive(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """Runs of a `Drive`, as (N, rows, channels). u has T rows, and the others T + 1. Padding rows hold anything."""
+    """The result of a batch of simulations, as (N, rows, channels) arrays. u has T rows, and the others T + 1.
+
+    Rows beyond the end of a shorter run hold arbitrary values.
+    """
 
     y: Array
     u: Array
@@ -118,19 +124,19 @@ class Trajectory(NamedTuple):
 
 @runtime_checkable
 class OwnKernel(Protocol):
-    """A loop's system that brings its own code for whole runs in open loop."""
+    """A system that brings its own fast code for whole open-loop simulations and their sensitivities."""
 
     def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """y and the states, each with T + 1 rows, under the (N, T, nu) input."""
+        """Return the outputs and the states, each with T + 1 rows, under the (N, T, nu) inputs r."""
         ...
 
     def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
-        """dy / dtheta of the runs from `init(y0)`, (N, T + 1, ny, P)."""
+        """Return the (N, T + 1, ny, P) derivatives of y by the P weights, for runs that start from `init(y0)`."""
         ...
 
 
 def split_delay(plant: System) -> tuple[System, np.ndarray]:
-    """The plant without its dead time, and that of each input; or else the plant itself, and no inputs at all."""
+    """Return the plant without its dead time, and each input's dead time in samples (empty if it has none)."""
     return (plant.system, np.array(plant.dead_times)) if isinstance(plant, Delayed) else (plant, np.zeros(0, int))
 
 
@@ -188,7 +194,7 @@ def _run_compiled(plant: Compiled, x0: np.ndarray, drive: Drive) -> Trajectory |
 
 
 def unroll(plant: System, x0: Array, drive: Drive) -> Trajectory:
-    """`run` step by step, in the array library of x0, so differentiable under torch."""
+    """Simulate step by step in the array library of x0, so that torch can differentiate the result."""
     xp = namespace(x0)
     xc, r, setpoint, forced = (like(a, x0) for a in (drive.xc0, drive.r, drive.setpoint, drive.forced))
     moving = np.arange(drive.r.shape[1]) < drive.steps[:, None]

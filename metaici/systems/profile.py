@@ -16,7 +16,10 @@ OCTAVES = np.pi * 2.0 ** np.arange(-16, 1)
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """All in the user's units, and all arrays, so that it saves as it is."""
+    """A summary of a model's training data: their ranges, operating point and noise, and a sample of their states.
+
+    Every field is an array in the user's units, so that the profile can be saved as it is.
+    """
 
     y_range: np.ndarray  # (2, ny): lowest and highest
     u_range: np.ndarray
@@ -37,7 +40,8 @@ class Profile:
     excitation: np.ndarray = field(default_factory=lambda: np.zeros(()))  # the `move_energy`; 0 in older files
 
     def extend(self, episodes: list[Episode], controller: Controller | None) -> "Profile":
-        """With the ranges widened to further data, and the operating point of their last controller.
+        """Return the profile with its ranges widened to further episodes, and the operating point of their last
+        controller.
 
         `controller` is the one that the model has had so far.
         """
@@ -52,7 +56,7 @@ class Profile:
         return replace(wider, **operating_point(under_leading(episodes)))
 
     def filter(self, plant: System, gain: np.ndarray | None = None) -> KalmanFilter:
-        """The state estimator for this plant, with any loads that it has. `gain` is that of its noise model."""
+        """Return the Kalman filter for this plant, including any load states. `gain` is the gain of its noise model."""
         size = len(self.start_covariance)
         # A load is as large as it was in the data; the scale only sets the step of a difference.
         own = len(self.state_scale) - split_delay(plant)[1].max(initial=0) * len(self.u_mean)
@@ -61,18 +65,21 @@ class Profile:
         return KalmanFilter(plant, self.sensor_variance, self.process_variance, self.start_covariance, scale, gain)
 
     def escaped(self, y: np.ndarray) -> np.ndarray:
-        """Which runs of y, (N, T, ny), diverge: they leave the data's range by ten times its width."""
+        """Return which of the (N, T, ny) runs diverge, by leaving the data's range by more than ten times its width."""
         low, high = self.y_range
         return ~((y > low - 10 * (high - low)) & (y < high + 10 * (high - low))).all(axis=(1, 2))
 
 
 def data_range(rows: np.ndarray) -> np.ndarray:
-    """The lowest and the highest of each column."""
+    """Return the minimum and the maximum of each column, as a (2, columns) array."""
     return np.stack([rows.min(axis=0), rows.max(axis=0)])
 
 
 def move_energy(episodes: list[Episode]) -> np.ndarray:
-    """(bands, nu): the mean of |DFT of u[k] - u[k-1]|^2 between the `OCTAVES`. A step of size s adds s^2 to each."""
+    """Return the spectrum of the input's changes, as the mean |DFT of u[k] - u[k-1]|^2 in each of the `OCTAVES`.
+
+    The result is (bands, nu). A step of size s adds s^2 to every band.
+    """
     energy = np.zeros((len(OCTAVES) - 1, episodes[0].nu))
     for episode in episodes:
         size = 2 ** (len(episode).bit_length() + 1)
@@ -83,18 +90,21 @@ def move_energy(episodes: list[Episode]) -> np.ndarray:
 
 
 def leading(episodes: list[Episode]) -> Episode:
-    """The last episode that has a controller, which becomes the model's; or else the last."""
+    """Return the last episode that has a controller, or else the last one.
+
+    The model takes that episode's controller.
+    """
     return next((episode for episode in reversed(episodes) if episode.controller is not None), episodes[-1])
 
 
 def under_leading(episodes: list[Episode]) -> list[Episode]:
-    """Those under the controller of the `leading` one."""
+    """Return the episodes that ran under the same controller as the last closed-loop episode."""
     controller = leading(episodes).controller
     return [episode for episode in episodes if same_controller(episode.controller, controller)]
 
 
 def operating_point(episodes: list[Episode]) -> dict[str, np.ndarray]:
-    """The fields of a profile that belong to one controller."""
+    """Return the profile's fields `r_mean`, `r_rest` and `setpoint`, for episodes under one controller."""
     r, driven = stack(episodes, "r"), episodes[0].nu - episodes[0].disturbances
     stays = (np.ptp(r, axis=0) == 0) | (np.arange(r.shape[1]) >= driven)
     setpoint = np.median(stack(episodes, "setpoint"), axis=0)

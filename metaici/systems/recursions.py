@@ -1,4 +1,4 @@
-"""The two recursions of the Kalman filter. Every filter in the library is built on them.
+"""The prediction and correction steps of the Kalman filter, on which every filter in the library is built.
 
 They work in place on a mean z and its covariance P, and are compiled into the kernels that call them.
 """
@@ -69,7 +69,7 @@ def innovation(
 
 @inner
 def correct(error: float, variance: float, cross: np.ndarray, z: np.ndarray, p: np.ndarray) -> None:
-    """Take in an `innovation`: z += K error and P -= K variance K', where K = cross / variance.
+    """Apply the Kalman correction for one output: z += K error and P -= K variance K', where K = cross / variance.
 
     It leaves the gain K in `cross`.
     """

@@ -1,4 +1,4 @@
-"""The derivatives of a simulation in its first state and in the weights, for any system under any controller."""
+"""The derivatives of a simulation by its initial state and by the weights, for any system under any controller."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,9 @@ def sensitivities(
     of_weights: bool,
     y0: np.ndarray | None = None,
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """For each stretch of the run's rows, weight d (y, u) / d (x0, theta), as (N, rows, channels, columns + 1).
+    """Yield, for each block of a run's rows, their slice and the weighted derivatives of (y, u) by (x0, theta).
+
+    Each block is (N, rows, channels, columns + 1).
 
     `weight` is (N, T + 1, channels), and may leave out the last channels of u. The last column is left for the
     caller. With `y0`, the run started from `init(y0)`, so there are no columns for x0.
@@ -55,7 +57,7 @@ def sensitivities(
 
 
 def _controller_jacobians(drive: Drive, run: Trajectory, rows: slice) -> np.ndarray:
-    """d (xc+, u) / d (xc, y), (N, rows, nc + nu, nc + ny)."""
+    """Return the controller's Jacobians d (xc+, u) / d (xc, y) along a run, as (N, rows, nc + nu, nc + ny)."""
     if drive.controller is None:
         return np.empty((0, 0, 0, 0))
     xc, y, setpoint, r = (signal[:, rows] for signal in (run.controller_states, run.y, drive.setpoint, drive.r))

@@ -51,7 +51,7 @@ class Loop:
 
     @cached_property
     def equilibrium(self) -> np.ndarray | None:
-        """The rest point (plant state, then controller state) whose y is nearest the data's mean, if any."""
+        """The closed loop's equilibrium (plant state, then controller state) nearest the data's mean y, or None."""
         p, y, core = self.profile, np.stack([self.setpoint, self.profile.y_mean]), split_delay(self.plant)[0]
         n, step = len(p.state_scale) - self._queue, self._stepper(core)  # Dead time moves no equilibrium.
         xc, scale = engaged(self.controller, y, y[[0, 0]], np.tile(p.u_mean - p.r_mean, (2, 1))), self._scale(n)
@@ -67,31 +67,34 @@ class Loop:
 
     @cached_property
     def spectral_radius(self) -> float:
-        """Of the loop's Jacobian at its equilibrium, controller states included. NaN if there is no such point."""
+        """The spectral radius of the closed loop's Jacobian at its equilibrium, or NaN if none was found."""
         if self._queue > LONGEST_QUEUE or self.equilibrium is None:
             return np.nan
         slopes = jacobian(self._stepper(self.plant), self.equilibrium, self._scale(len(self.profile.state_scale)))
         return float(np.abs(np.linalg.eigvals(slopes)).max())
 
     def outputs(self, steps: int, starts: slice = slice(None)) -> np.ndarray:
-        """y of runs from the data's states."""
+        """Simulate the closed loop from the states that the profile kept, and return the (N, steps + 1, ny) outputs."""
         x, xc = self.profile.states[starts], self._controller_states[starts]
         r, setpoint = (np.tile(value, (len(x), steps, 1)) for value in (self.profile.r_mean, self.setpoint))
         return run(self.plant, x, Drive.under(self.controller, xc, r, setpoint)).y
 
     def horizon(self, least: int) -> int:
-        """Enough steps for the slowest mode at the equilibrium to grow or fade by e^10, within reason."""
+        """Return enough steps, and at least `least`, for the slowest mode to grow or decay by e^10.
+
+        The result is capped.
+        """
         rate = abs(np.log(max(self.spectral_radius, 0.1))) if np.isfinite(self.spectral_radius) else np.inf
         most = 50_000 if isinstance(split_delay(self.plant)[0], Compiled) else 2000
         return int(min(max(least, 10 / max(rate, 1e-9)), most))
 
     def diverges(self) -> bool:
-        """Whether the loop runs away from most of the data's states."""
+        """Return whether the closed loop diverges from most of the states in the data."""
         steps = 200 if self.spectral_radius < 1 else self.horizon(2 * int(self.profile.longest))
         return bool(self.profile.escaped(self.outputs(steps, slice(4, None, 8))).mean() > 0.5)
 
     def nears_setpoint(self) -> bool:
-        """Whether the loop is stable and ends no further from its setpoint than the data lay.
+        """Return whether the closed loop is stable and ends no further from its setpoint than the data were.
 
         A short record may show so little of the way there that the rest of it looks like running away.
         """
@@ -101,7 +104,7 @@ class Loop:
         return bool(np.all(np.abs(y - self.setpoint) <= np.abs(self.profile.y_range - self.setpoint).max(axis=0)))
 
     def local_claim(self) -> Claim:
-        """Lyapunov's indirect method."""
+        """Return the claim of local stability at the equilibrium, by Lyapunov's indirect method."""
         if self.equilibrium is None:
             return Claim("local", "not proved", "No equilibrium of the closed loop was found at this setpoint.")
         if np.isnan(self.spectral_radius):
@@ -124,7 +127,7 @@ class Loop:
         return Claim("local", "proved", statement, constants)
 
     def settling_claim(self) -> Claim:
-        """An experiment, and no proof."""
+        """Return a claim, tested only by simulation, of how often the loop comes to rest from the data's states."""
         steps = self.horizon(200 + 20 * self._queue)
         with np.errstate(all="ignore"):
             y = self.outputs(steps)

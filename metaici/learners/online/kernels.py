@@ -18,14 +18,14 @@ from metaici.estimation.residuals import KNEE
 from metaici.systems.recursions import correct, innovation, pass_on, predict
 
 # The entries of an estimate's `status`. Its last ny entries are each output's recent mean innovation.
-#   AGE       the samples since the state was started
-#   COST      -2 log likelihood of all the samples
-#   POWER     the sum of the squared standardised innovations, less their number
-#   CUSUM     Page's cumulative sum of the same squares, which stays near zero until they grow
-#   DRIFT     the log of the rate at which theta is taken to drift, over SLOWEST_DRIFT
-#   LOUDNESS  a factor of 1 or more on the sensor noise's variance
-#   WANDER    the variance of each offset's step, as a share of its input's
-AGE, COST, POWER, CUSUM, DRIFT, LOUDNESS, WANDER, TRENDS = range(8)
+#   AGE           the samples since the state was started
+#   COST          -2 log likelihood of all the samples
+#   POWER         the sum of the squared standardised innovations, less their number
+#   CUSUM         Page's cumulative sum of the same squares, which stays near zero until they grow
+#   DRIFT         the log of the rate at which theta is taken to drift, over SLOWEST_DRIFT
+#   NOISE_FACTOR  a factor of 1 or more on the sensor noise's variance
+#   LOAD_DRIFT    the variance of each offset's step, as a share of its input's
+AGE, COST, POWER, CUSUM, DRIFT, NOISE_FACTOR, LOAD_DRIFT, TRENDS = range(8)
 
 # The cumulative sum rises once the innovations' mean square is this far over 1, which suits a doubling of their size.
 ALLOWANCE = 0.85
@@ -34,12 +34,12 @@ SLOWEST_DRIFT, FASTEST_DRIFT = 1e-12, 1e-2
 # A filter that lags behind its plant has innovations that keep their sign. So the log of the drift rate rises by
 # DRIFT_GAIN times their correlation with their recent mean, which forgets by TREND_DECAY, and it falls by DRIFT_LEAK.
 DRIFT_GAIN, DRIFT_LEAK, TREND_DECAY = 0.3, 0.05, 0.8
-# A raised LOUDNESS follows the innovations with this time constant, in samples.
-LOUDNESS_SAMPLES = 100
+# A raised NOISE_FACTOR follows the innovations with this time constant, in samples.
+NOISE_FACTOR_SAMPLES = 100
 
 
 class Variances(NamedTuple):
-    """What the filter assumes of the noise and of the parameters."""
+    """The noise variances and the parameters' prior covariance, as the filter assumes them."""
 
     sensor: np.ndarray  # (ny,)
     process: np.ndarray  # (n,)
@@ -49,8 +49,8 @@ class Variances(NamedTuple):
     prior: np.ndarray  # the covariance of theta before any data
 
 
-class Estimate(NamedTuple):
-    """The mean z, its covariance, and the running figures that are listed beside AGE."""
+class FilterState(NamedTuple):
+    """The filter's mean z and covariance p, and the running statistics in `status` (AGE, COST and the others)."""
 
     z: np.ndarray
     p: np.ndarray
@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
 
 
 class Linearisation(NamedTuple):
-    """The step and the output near one z, and memory to work in."""
+    """The plant's step and output with their Jacobians at one z, and scratch memory for the kernels."""
 
     next_x: np.ndarray  # (n,)
     f: np.ndarray  # (n, len(z)): d step / d z
@@ -77,8 +77,10 @@ class Code(NamedTuple):
 
 
 @kernel
-def time_update(variances: Variances, at: Linearisation, about: np.ndarray, estimate: Estimate, drifts: bool) -> None:
-    """Move the estimate on by one sample. `drifts` says whether the parameters are taken to drift."""
+def time_update(
+    variances: Variances, at: Linearisation, about: np.ndarray, estimate: FilterState, drifts: bool
+) -> None:
+    """Predict the estimate one sample ahead, in place. `drifts` says whether the parameters are assumed to drift."""
     z, p, status = estimate
     n, nu, size = len(at.next_x), len(variances.inputs), len(z)
     rate = SLOWEST_DRIFT * np.exp(status[DRIFT]) if drifts else 0.0
@@ -97,7 +99,7 @@ def time_update(variances: Variances, at: Linearisation, about: np.ndarray, esti
     for i in range(n):
         p[i, i] += variances.process[i]
     for c in range(nu):
-        p[n + c, n + c] += status[WANDER] * variances.inputs[c]
+        p[n + c, n + c] += status[LOAD_DRIFT] * variances.inputs[c]
         # An input from before the start is a guess. Its error lasts for a dead time, so it counts that many times.
         if status[AGE] < variances.dead_times[c]:
             for i in range(n):
@@ -108,9 +110,9 @@ def time_update(variances: Variances, at: Linearisation, about: np.ndarray, esti
 
 @kernel
 def measurement_update(
-    variances: Variances, at: Linearisation, about: np.ndarray, estimate: Estimate, y: np.ndarray
+    variances: Variances, at: Linearisation, about: np.ndarray, estimate: FilterState, y: np.ndarray
 ) -> None:
-    """Take in one measurement, in which NaN marks a missing output, and bring the status up to date."""
+    """Correct the estimate with one measurement, in place, and update its statistics. NaN marks a missing output."""
     z, p, status = estimate
     first, linear_y = len(z) - len(about), at.y
     for output in range(len(y)):  # This is the measurement of the linearised plant, for which y = H z + v.
@@ -121,7 +123,7 @@ def measurement_update(
     for output in range(len(y)):
         if np.isnan(y[output]):
             continue
-        sensor = status[LOUDNESS] * variances.sensor[output]
+        sensor = status[NOISE_FACTOR] * variances.sensor[output]
         error, variance = innovation(at.h[output], linear_y[output], sensor, z, p, at.work[0])
         standardised = error / np.sqrt(variance)
         clipped = min(max(standardised, -KNEE), KNEE)
@@ -138,8 +140,8 @@ def measurement_update(
         status[CUSUM] = max(0.0, status[CUSUM] + (squares - seen) / np.sqrt(seen) - ALLOWANCE)
         drift = status[DRIFT] + DRIFT_GAIN * correlation / np.sqrt(seen) - DRIFT_LEAK
         status[DRIFT] = min(max(drift, 0.0), np.log(FASTEST_DRIFT / SLOWEST_DRIFT))
-        if status[LOUDNESS] > 1:
-            status[LOUDNESS] = max(1.0, status[LOUDNESS] * (1 + (squares / seen - 1) / LOUDNESS_SAMPLES))
+        if status[NOISE_FACTOR] > 1:
+            status[NOISE_FACTOR] = max(1.0, status[NOISE_FACTOR] * (1 + (squares / seen - 1) / NOISE_FACTOR_SAMPLES))
 
 
 @inner
@@ -160,7 +162,7 @@ def run(
     variances: Variances,
     at: Linearisation,
     about: np.ndarray,
-    estimate: Estimate,
+    estimate: FilterState,
     u: np.ndarray,
     y: np.ndarray,
     drifts: bool,

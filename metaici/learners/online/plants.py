@@ -13,7 +13,7 @@ from metaici.codegen.program import OUTPUTS, WEIGHTS, Program
 from metaici.learners.bayes.noise import has_noise_variances
 from metaici.learners.network.adaptation import head_spreads
 from metaici.learners.online import kernels
-from metaici.learners.online.kernels import Code, Estimate, Linearisation, Variances
+from metaici.learners.online.kernels import Code, FilterState, Linearisation, Variances
 from metaici.operators.network import Network, NetworkPlant
 from metaici.operators.weights import Weights
 from metaici.systems.compiled import Compiled
@@ -22,9 +22,9 @@ from metaici.systems.loops import split_delay
 from metaici.systems.profile import Profile
 
 # The errors of a fit count as white if their variance is under this multiple of that of their white part.
-WHITE = 1.3
+WHITE_RATIO = 1.3
 # A model of `Context` whose errors are white keeps this share of the process noise of its state estimator.
-TRACE = 1e-4
+PROCESS_NOISE_SHARE = 1e-4
 # No more than about this many entries of a network's last matrix may change, each by about HEAD_STD.
 HEAD_ENTRIES, HEAD_STD = 120, 0.3
 
@@ -67,18 +67,18 @@ class AdaptivePlant(ABC):
         return self.weights.at(self.theta(estimated)).loaded_system.init(y)
 
     @abstractmethod
-    def run(self, estimate: Estimate, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
-        """Filter these samples, in place. See `kernels.run`."""
+    def run(self, estimate: FilterState, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
+        """Run the extended Kalman filter over the inputs u and outputs y, updating `estimate` in place."""
 
 
 class CompiledPlant(AdaptivePlant):
     """A plant whose step and output are machine code, which one kernel calls."""
 
-    def run(self, estimate: Estimate, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
+    def run(self, estimate: FilterState, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
         kernels.run(self.step, self.output, self.variances, self.at, about, estimate, u, y, drifts)
 
     def bind(self, step: Program, output: Program) -> "CompiledPlant":
-        """Give the plant its code, and return it."""
+        """Attach the compiled step and output to the plant, and return the plant."""
         self.step, self.output = self._code(step, self.nu), self._code(output, 0)
         return self
 
@@ -93,7 +93,7 @@ class CompiledPlant(AdaptivePlant):
 class InterpretedPlant(AdaptivePlant):
     """A plant that cannot be compiled. It runs as it is written, and is linearised by differences."""
 
-    def run(self, estimate: Estimate, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
+    def run(self, estimate: FilterState, about: np.ndarray, u: np.ndarray, y: np.ndarray, drifts: bool) -> None:
         x, offset = estimate.z[: self.n], estimate.z[self.n : self.n + self.nu]
         with np.errstate(all="ignore"):
             for inputs, outputs in zip(u, y, strict=True):
@@ -124,7 +124,7 @@ class InterpretedPlant(AdaptivePlant):
 
 
 class AdaptiveNetwork(InterpretedPlant):
-    """A `Network`. Its context may change, and so may the `head_columns` of its last matrix."""
+    """A `Network` whose context vector and some columns of whose last layer (`head_columns`) are estimated online."""
 
     def linearise_step(self, point: np.ndarray, about: np.ndarray) -> None:
         params, constants, columns = self.weights.params, self.weights.constants, head_columns(self.weights)
@@ -141,7 +141,10 @@ class AdaptiveNetwork(InterpretedPlant):
         self.at.next_x[:], self.at.f[:] = values[0], np.hstack([(values[1:] - values[0]).T / steps, of_head])
 
     def linearise_output(self, x: np.ndarray, y: np.ndarray) -> None:
-        """An output that wraps is predicted at the turn that is nearest to its measurement."""
+        """Set the output and its Jacobian at the state x.
+
+        An angle is predicted at the turn nearest its measurement y.
+        """
         self.at.y[:], self.at.h[:, : self.n] = nearest_turn(x, y, self.weights.constants["wrap"]), np.eye(self.n)
 
 
@@ -193,5 +196,5 @@ def _noise_variances(weights: Weights, profile: Profile) -> tuple[np.ndarray, np
     if has_noise_variances(weights) or isinstance(weights.operator, Network):
         return sensor, process
     errors = np.maximum(weights.learned["noise"][: len(sensor)], sensor)
-    is_white = weights.noise_model is not None or np.all(errors < WHITE * sensor)
-    return (errors, TRACE * process) if is_white else (sensor, process)
+    is_white = weights.noise_model is not None or np.all(errors < WHITE_RATIO * sensor)
+    return (errors, PROCESS_NOISE_SHARE * process) if is_white else (sensor, process)

@@ -19,12 +19,12 @@ from metaici.learners.online.kernels import (
     COST,
     CUSUM,
     DRIFT,
-    LOUDNESS,
+    LOAD_DRIFT,
+    NOISE_FACTOR,
     POWER,
     SLOWEST_DRIFT,
     TRENDS,
-    WANDER,
-    Estimate,
+    FilterState,
 )
 from metaici.learners.online.plants import AdaptivePlant
 
@@ -63,13 +63,13 @@ class Cause(IntEnum):
 
 
 class Hypothesis(NamedTuple):
-    """A cause, and what it does to the filter.
+    """A possible cause of large innovations, and how the filter's covariances change if it is assumed.
 
     widening: the share of the way by which the covariance of the parameters goes back to the prior's. What exceeds 1
         lets each parameter also move alone, as a plant does that leaves its family.
     drift: the least rate at which the parameters drift from then on.
-    wander: if it is given, the offsets make a step, and this is their `WANDER` from then on.
-    loudness: for NOISE, a further factor on the variance that the innovations show. Clipping understates it.
+    wander: if it is given, the offsets make a step, and this is their `LOAD_DRIFT` from then on.
+    noise_factor: for NOISE, a further factor on the variance that the innovations show. Clipping understates it.
     is_old: whether the cause began well before the window, so that the estimate of the state is wrong already.
     """
 
@@ -77,7 +77,7 @@ class Hypothesis(NamedTuple):
     widening: float = 0.0
     drift: float = SLOWEST_DRIFT
     wander: float | None = None
-    loudness: float = 1.0
+    noise_factor: float = 1.0
     is_old: bool = False
 
 
@@ -88,7 +88,7 @@ CHANGES = (
 )
 HYPOTHESES = (
     Hypothesis(Cause.KICK, is_old=True),
-    *(Hypothesis(Cause.NOISE, loudness=loudness) for loudness in (1.0, 8.0)),
+    *(Hypothesis(Cause.NOISE, noise_factor=noise_factor) for noise_factor in (1.0, 8.0)),
     *(Hypothesis(Cause.LOAD, wander=wander) for wander in (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)),
     *CHANGES,
 )
@@ -99,16 +99,18 @@ WITHOUT_WANDER = tuple(change._replace(wander=0.0) for change in CHANGES)
 
 
 class Explanation(NamedTuple):
-    """Some samples filtered under one cause. `cost` is -2 log likelihood, plus EVIDENCE for any new cause."""
+    """The result of filtering a window under one cause. `cost` is -2 log likelihood, plus EVIDENCE for a new cause."""
 
     cost: float
     cause: Cause
-    start: Estimate
-    end: Estimate
+    start: FilterState
+    end: FilterState
 
 
 class Tracker:
-    """The online filter of one plant. `drifts` says whether it follows slow drift, besides sudden changes.
+    """The online estimator of one plant's state and parameters, with change detection.
+
+    `drifts` says whether it follows slow drift as well as sudden changes.
 
     now: the present estimate.
     anchor: the estimate at the start of the window, whose `length` samples are kept.
@@ -123,7 +125,7 @@ class Tracker:
         ny, dead_times = len(plant.variances.sensor), plant.variances.dead_times
         self.now = self.anchor = self.supposed = self._first_estimate()
         # A filter that takes every output's noise to be as large as its whole range has lost the plant.
-        self._loudest = np.max(np.ptp(plant.profile.y_range, axis=0) ** 2 / plant.variances.sensor)
+        self._largest_noise_factor = np.max(np.ptp(plant.profile.y_range, axis=0) ** 2 / plant.variances.sensor)
         # The inputs begin with those that were still in the dead time's queue at the window's start.
         self.queued = int(dead_times.max(initial=0))
         self.inputs, self.outputs = np.zeros((self.queued + WINDOW, plant.nu)), np.zeros((WINDOW, ny))
@@ -138,22 +140,22 @@ class Tracker:
 
     @property
     def offset(self) -> np.ndarray:
-        """The load on each input that the model does not have."""
+        """The estimated load on each input, beyond any that the model's own noise model holds."""
         return self.now.z[self.plant.n : self.first].copy()
 
     @property
     def theta(self) -> np.ndarray:
-        """All the model's weights."""
+        """All the model's weights, with the current estimates of those that may change."""
         return self.plant.theta(self.now.z[self.first :])
 
     @property
     def covariance(self) -> np.ndarray:
-        """That of the free weights."""
+        """The covariance of the weights that may change."""
         return self.now.p[self.first :, self.first :]
 
     @property
     def cost(self) -> float:
-        """-2 log likelihood of all the samples so far."""
+        """Minus twice the log likelihood of all the samples so far."""
         return float(self.now.status[COST])
 
     def has_found(self, cause: Cause) -> bool:
@@ -173,7 +175,7 @@ class Tracker:
         p[:n, :n] = plant.start_covariance + missing.any() * np.diag(plant.state_scale**2)
         p[n : self.first, n : self.first] = self.has_found(Cause.LOAD) * np.diag(plant.variances.inputs)
         status[CUSUM] = status[TRENDS:] = 0.0
-        self.now = Estimate(z, p, status)
+        self.now = FilterState(z, p, status)
         self._move_window(self.now, self.length, is_open=True)
         self.inputs[: self.queued] = state[n:].reshape(self.queued, plant.nu)
 
@@ -190,42 +192,44 @@ class Tracker:
                 self._open_window(before, row)
         if alarm or (self.is_open and self.length >= FIRST_REVIEW and self.length.bit_count() == 1):
             self._review(alarm)
-            is_new_load = self.cause == Cause.LOAD and not self.anchor.status[WANDER]
+            is_new_load = self.cause == Cause.LOAD and not self.anchor.status[LOAD_DRIFT]
             changed = (is_new_load or self.cause == Cause.PARAMETERS) and not self.is_reported
             self.is_reported |= changed
         if self.length == WINDOW:
-            self._move_window(self.now, self.length, is_open=bool(self.now.status[WANDER]))
+            self._move_window(self.now, self.length, is_open=bool(self.now.status[LOAD_DRIFT]))
         return changed
 
     def surprise(self, u: np.ndarray, y: np.ndarray) -> float:
-        """Return the mean square of the standardised innovations that `step` would meet, and change nothing."""
+        """Return the mean squared standardised innovation that this sample would give, without taking it in."""
         self.inputs[self.queued + self.length], self.outputs[self.length] = u, y
         power = self._filter(_copy(self.now), self.length, rows=1).status[POWER] - self.now.status[POWER]
         return 1 + power / max(1, np.count_nonzero(~np.isnan(y)))
 
     def widen(self, covariance: np.ndarray) -> None:
-        """Add this to the covariance of the parameters, also wherever a review may start from."""
+        """Add `covariance` to the parameters' covariance, in the present estimate and in those that a review starts
+        from.
+        """
         self.now, self.anchor, self.supposed = map(_copy, (self.now, self.anchor, self.supposed))
         for estimate in (self.now, self.anchor, self.supposed):
             estimate.p[self.first :, self.first :] += covariance
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return all that the filter remembers, for `restore`."""
-        estimates = zip(Estimate._fields, zip(self.now, self.anchor, self.supposed, strict=True), strict=True)
+        estimates = zip(FilterState._fields, zip(self.now, self.anchor, self.supposed, strict=True), strict=True)
         window = np.array([self.length, self.is_open, self.is_reported, self.cause])
         samples = {"inputs": self.inputs.copy(), "outputs": self.outputs.copy(), "causes": self.causes.astype(int)}
         return {name: np.array(three) for name, three in estimates} | samples | {"window": window}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        """Carry on from the result of `arrays`."""
+        """Restore the filter's memory from what `arrays` returned."""
         self.now, self.anchor, self.supposed = (
-            Estimate(*(arrays[name][i].copy() for name in Estimate._fields)) for i in range(3)
+            FilterState(*(arrays[name][i].copy() for name in FilterState._fields)) for i in range(3)
         )
         self.inputs, self.outputs, self.causes = arrays["inputs"].copy(), arrays["outputs"].copy(), arrays["causes"] > 0
         self.length, is_open, is_reported, cause = arrays["window"].tolist()
         self.is_open, self.is_reported, self.cause = bool(is_open), bool(is_reported), Cause(cause)
 
-    def _move_window(self, anchor: Estimate, row: int, is_open: bool) -> None:
+    def _move_window(self, anchor: FilterState, row: int, is_open: bool) -> None:
         """Start the window at one of its rows, where the estimate was `anchor`."""
         self.length -= row
         self.inputs[: self.queued + self.length] = self.inputs[row : row + self.queued + self.length]
@@ -233,7 +237,7 @@ class Tracker:
         self.anchor, self.supposed, self.is_open = anchor, anchor, is_open
         self.causes[self.cause], self.cause, self.is_reported = True, Cause.NONE, False
 
-    def _onset(self, hypotheses: tuple[Hypothesis, ...]) -> tuple[float, int, Estimate]:
+    def _onset(self, hypotheses: tuple[Hypothesis, ...]) -> tuple[float, int, FilterState]:
         """Find the row at which one of these causes most likely began. Return the cost, that row and its estimate.
 
         A change that is dated too early has to fit samples of the old plant, and then loses to a wandering load.
@@ -247,11 +251,13 @@ class Tracker:
                 self._filter(running, at, rows=row - at)
             before, at = _copy(running) if row else self.anchor, row
             for hypothesis in hypotheses:
-                found.append((_cost(self._filter(self._suppose(hypothesis, before, 0.0), row, about)), row, before))
+                found.append(
+                    (_cost(self._filter(self._apply_hypothesis(hypothesis, before, 0.0), row, about)), row, before)
+                )
         # A second event in one window needs evidence of its own. Else a wrong first verdict could never be undone.
         return min(found, key=lambda each: each[0] + EVIDENCE * (each[1] > 0 and self.cause != Cause.NONE))
 
-    def _open_window(self, before: Estimate, row: int) -> None:
+    def _open_window(self, before: FilterState, row: int) -> None:
         """Put the window under review from this row on, where the estimate was `before`."""
         is_reported = self.is_reported and row < SETTLED
         if row >= (TOO_SOON if self.is_open else 1):
@@ -259,8 +265,8 @@ class Tracker:
         self.is_open, self.is_reported = True, is_reported
 
     def _filter(
-        self, estimate: Estimate, row: int = 0, about: np.ndarray | None = None, drifts: bool = True, rows: int = 0
-    ) -> Estimate:
+        self, estimate: FilterState, row: int = 0, about: np.ndarray | None = None, drifts: bool = True, rows: int = 0
+    ) -> FilterState:
         """Filter the window from this row on, in place, linearised at `about` or else at the estimate's own theta."""
         samples = slice(row, row + rows if rows else self.length)
         about = estimate.z[self.first :] if about is None else about
@@ -277,7 +283,7 @@ class Tracker:
         for _ in range(2):
             if _is_finite(again := self._filter(_copy(found.start), 0, best.z[self.first :], drifts)):
                 best = again
-        if not _is_finite(best) or best.status[LOUDNESS] > self._loudest:
+        if not _is_finite(best) or best.status[NOISE_FACTOR] > self._largest_noise_factor:
             self._recover()
             return
         if not drifts:
@@ -291,25 +297,25 @@ class Tracker:
         self.now.status[COST] = self.anchor.status[COST] + self.outputs[: self.length].size * ALARM
         self.start(self.outputs[self.length - 1])
 
-    def _first_estimate(self) -> Estimate:
+    def _first_estimate(self) -> FilterState:
         """Return the model's own parameters and their covariance, with no state yet."""
         z = np.append(np.zeros(self.first), self.plant.weights.theta[self.plant.free])
         p, status = np.zeros((len(z), len(z))), np.zeros(TRENDS + len(self.plant.variances.sensor))
-        p[self.first :, self.first :], status[LOUDNESS] = self.plant.covariance, 1.0
-        return Estimate(z, p, status)
+        p[self.first :, self.first :], status[NOISE_FACTOR] = self.plant.covariance, 1.0
+        return FilterState(z, p, status)
 
-    def _explain(self, before: Estimate, about: np.ndarray, alarm: bool) -> Explanation:
+    def _explain(self, before: FilterState, about: np.ndarray, alarm: bool) -> Explanation:
         """Return the most likely explanation of the window, at whose start the estimate was `before`."""
         # A drift rate that rose during the window would hide a change, so the plain filter is judged without one.
         plain = self._filter(_copy(before), 0, about, drifts=False)
         found = [Explanation(_cost(plain), Cause.NONE, before, plain)]
         samples = max(1, int(np.sum(~np.isnan(self.outputs[: self.length]))))
-        excess, wanders = (plain.status[POWER] - before.status[POWER]) / samples, bool(before.status[WANDER])
+        excess, wanders = (plain.status[POWER] - before.status[POWER]) / samples, bool(before.status[LOAD_DRIFT])
         if alarm or wanders or not excess < SURPRISE * np.sqrt(2 / samples):
             for hypothesis in HYPOTHESES + WITHOUT_WANDER * wanders:
                 if hypothesis.cause == Cause.LOAD and self._is_prior(before):
                     continue  # Whatever acts on a new plant from its first sample on belongs in its model.
-                start = self._suppose(hypothesis, before, excess)
+                start = self._apply_hypothesis(hypothesis, before, excess)
                 end = self._filter(_copy(start), 0, about, drifts=hypothesis.cause == Cause.PARAMETERS)
                 is_believed = wanders and hypothesis.cause == Cause.LOAD  # Only the load's pace is in question.
                 found.append(Explanation(_cost(end) + EVIDENCE * (not is_believed), hypothesis.cause, start, end))
@@ -317,13 +323,13 @@ class Tracker:
         close_loads = (each for each in others if each.cause == Cause.LOAD and each.cost < best.cost + PREFERENCE)
         return next(close_loads, best) if best.cause == Cause.PARAMETERS else best
 
-    def _is_prior(self, estimate: Estimate) -> bool:
+    def _is_prior(self, estimate: FilterState) -> bool:
         """Say whether an estimate has seen no data of this plant at all."""
         return np.array_equal(estimate.p[self.first :, self.first :], self.plant.variances.prior)
 
-    def _suppose(self, hypothesis: Hypothesis, before: Estimate, excess: float) -> Estimate:
+    def _apply_hypothesis(self, hypothesis: Hypothesis, before: FilterState, excess: float) -> FilterState:
         """Return an estimate under this hypothesis. Without it, the innovations' mean square was 1 + excess."""
-        plant, (cause, widening, drift, wander, loudness, is_old), estimate = self.plant, hypothesis, _copy(before)
+        plant, (cause, widening, drift, wander, noise_factor, is_old), estimate = self.plant, hypothesis, _copy(before)
         (_, p, status), n, first, prior = estimate, plant.n, self.first, plant.variances.prior
         p[:n, :n] *= STATE_DOUBT
         if is_old:
@@ -331,10 +337,10 @@ class Tracker:
         if cause == Cause.KICK:
             p[:n, :n] += np.diag(plant.state_scale**2)
         if cause == Cause.NOISE:
-            status[LOUDNESS] *= loudness * max(2.0, 1 + excess)
+            status[NOISE_FACTOR] *= noise_factor * max(2.0, 1 + excess)
         if wander is not None:
             p[n:first, n:first] += np.diag(plant.variances.inputs)
-            status[WANDER] = wander
+            status[LOAD_DRIFT] = wander
         share = min(widening, 1.0)
         p[first:] *= np.sqrt(1 - share)
         p[:, first:] *= np.sqrt(1 - share)
@@ -343,13 +349,13 @@ class Tracker:
         return estimate
 
 
-def _copy(estimate: Estimate) -> Estimate:
-    return Estimate(estimate.z.copy(), estimate.p.copy(), estimate.status.copy())
+def _copy(estimate: FilterState) -> FilterState:
+    return FilterState(estimate.z.copy(), estimate.p.copy(), estimate.status.copy())
 
 
-def _is_finite(estimate: Estimate) -> bool:
+def _is_finite(estimate: FilterState) -> bool:
     return bool(np.isfinite(estimate.z.sum() + estimate.p.trace() + estimate.status[COST]))
 
 
-def _cost(estimate: Estimate) -> float:
+def _cost(estimate: FilterState) -> float:
     return estimate.status[COST] if _is_finite(estimate) else np.inf

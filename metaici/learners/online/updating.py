@@ -22,7 +22,7 @@ PLAUSIBLE = 12.0
 
 
 class Updated(NamedTuple):
-    """One structure of a model after an update, with its probability."""
+    """One candidate structure of a model after an update, with its posterior probability."""
 
     probability: float
     weights: Weights
@@ -56,7 +56,7 @@ def update(structures: list[tuple[float, Weights, Profile]], task: list[Episode]
 
 
 def _memory(weights: Weights) -> dict[str, np.ndarray]:
-    """Return what the last update left of its filter. A model that was drawn from the posterior has no claim to it."""
+    """Return the filter state that the last `update` stored, or nothing if the weights have changed since then."""
     memory = archive.group(dict(weights.learned), MEMORY)  # type: ignore[arg-type]
     return memory if memory and np.array_equal(memory["theta"], weights.theta) else {}
 
