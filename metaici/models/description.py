@@ -33,9 +33,7 @@ def equations(model: LearnedPlant) -> str:
         function = getattr(operator.dynamics, "__name__", "dynamics") if isinstance(operator, Equations) else operator
         values = operator.values(model.weights.params)
         lines = [f"The equations are those of {function}, with:"]
-        lines += [
-            f"{name} = {', '.join(map(_number, np.ravel(v)))}" for name, v in values.items()
-        ]
+        lines += [f"{name} = {', '.join(map(_number, np.ravel(v)))}" for name, v in values.items()]
     else:
         lines = [f"{operator} is a black box of {model.weights.theta.size} weights, with no equations to read."]
     delays = zip(inputs, operator.dead_times(model.nu).tolist(), strict=True)

@@ -1,12 +1,12 @@
-"""The operating point of a model, from its output, its input or both, and the linear plant there."""
+"""The operating point of a model, from its output, its input or both."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from metaici.models.base import LearnedPlant
+from metaici.models.linearization import UndelayedPlant
 from metaici.systems.equilibria import holding_input, least_squares
-from metaici.systems.loops import split_delay
 
 # A rest point may move, or miss its output, by this share of the data's variation.
 TOLERANCE = 1e-6
@@ -21,11 +21,11 @@ class Point(NamedTuple):
 
 
 def operating_point(model: LearnedPlant, y: np.ndarray, u: np.ndarray | None, fixed: list[int]) -> Point:
-    """The point nearest to rest at which the `fixed` outputs are those of y, under u if that is given.
+    """Return the point nearest to rest at which the `fixed` outputs are those of y, under u if that is given.
 
     The other outputs of y are a first guess.
     """
-    (plant, dead_times), profile = split_delay(model.sliding.plant), model.profile  # Dead time moves no rest point.
+    plant, profile = UndelayedPlant.of(model), model.profile
     n = len(x := plant.init(y))
     y_scale = np.ptp(profile.y_range, axis=0)
 
@@ -42,10 +42,12 @@ def operating_point(model: LearnedPlant, y: np.ndarray, u: np.ndarray | None, fi
     found = least_squares(misses, first[None], np.append(profile.state_scale[:n], scale_of(model)[-model.nu :]))[0]
     x, held = parts(found)
     return Point(
-        np.append(x, np.tile(held, dead_times.max(initial=0))), held, bool(np.abs(misses(found)).max() < TOLERANCE)
+        np.append(x, np.tile(held, plant.dead_times.max(initial=0))),
+        held,
+        bool(np.abs(misses(found)).max() < TOLERANCE),
     )
 
 
 def scale_of(model: LearnedPlant) -> np.ndarray:
-    """The typical variation of (x, u)."""
+    """Return the typical variation of (x, u)."""
     return np.append(model.profile.state_scale, np.ptp(model.profile.u_range, axis=0))

@@ -91,14 +91,13 @@ def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: 
             raise ValueError(f"{name} must be below {channels}, the model's number of {name}s; got {index}.")
     draws = model.sample(DRAWS) if model.has_posterior else []
     # From here on, the model itself is entry 0 of each array, and its draws follow.
-    plants = [linear_plant(each, y) for each in (model, *draws)]
-    plants = [p._replace(b=p.b[:, [input]], c=p.c[[output]], dead_times=p.dead_times[[input]]) for p in plants]
+    plants = [linear_plant(each, y).path(output, input) for each in (model, *draws)]
     rows = int(model.profile.longest)
     angles = _band(plants[0], rows)
     responses = np.array([plant.response(angles)[:, 0, 0] for plant in plants])
     if not np.all(abs(responses[0]) > 0):
         raise ValueError(f"In this model, input {input} does not move output {output} at that operating point.")
-    delays = np.concatenate([plant.dead_times for plant in plants])
+    delays = np.concatenate([plant.input_dead_times for plant in plants])
     stable = bool(abs(np.linalg.eigvals(plants[0].a)).max() < 1 + angles[0])
 
     lags, start = _simplest(responses[0], angles, delays[0], stable)

@@ -73,4 +73,4 @@ def step_response(plant: LinearPlant, rows: np.ndarray) -> np.ndarray:
     late = [
         [np.interp(rows - d, rows, y[:, i, j]) for j, d in enumerate(plant.dead_times)] for i in range(len(plant.c))
     ]
-    return np.moveaxis(np.array(late), -1, 0)
+    return np.moveaxis(np.array(late), -1, 0) @ plant.wiring

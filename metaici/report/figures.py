@@ -178,7 +178,7 @@ def responses(dynamics: Dynamics, draws: list[LinearPlant], pair: tuple[int, int
     panel.title.set_size(10)
 
     # Beyond two turns of the dead time's phase, nothing is of interest.
-    late, lowest = dynamics.plant.dead_times[j], min(dt / dynamics.duration, 0.5 / dynamics.horizon)
+    late, lowest = dynamics.plant.path(i, j).dead_times.min(), min(dt / dynamics.duration, 0.5 / dynamics.horizon)
     angles = np.geomspace(lowest, min(0.99 * np.pi, 4 * np.pi / (late + 1)), 200)
     gains = np.array([plant.response(angles)[:, i, j] for plant in plants])
     phases = np.unwrap(np.angle(gains[0])) + np.angle(gains * gains[0].conj())

@@ -43,7 +43,7 @@ class ResidualTest(NamedTuple):
     def correction(self, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
         """(angles, ny, nu): what to add to G for the errors that are `clear`."""
         inside = (self.edges[:, 0] < angles[:, None]) & (angles[:, None] <= self.edges[:, 1])
-        late = np.exp(-1j * np.outer(angles, plant.dead_times))[:, None]
+        late = np.exp(-1j * np.outer(angles, plant.input_dead_times))[:, None]
         return np.tensordot(inside, self.error * self.clear[..., None], 1) * late
 
 
@@ -65,13 +65,13 @@ def residual_test(runs: list[Run], plant: LinearPlant) -> ResidualTest | None:
             for signal in (y - run.y[:rows], u, run.u)
         )
         angles = 2 * np.pi * np.arange(1, len(free) + 1) / (rows - 1)
-        gains, late = plant.response(angles), np.exp(-1j * np.outer(angles, plant.dead_times))
+        gains, late = plant.response(angles), np.exp(-1j * np.outer(angles, plant.input_dead_times))
         left = y_error - (gains @ (logged - free)[..., None])[..., 0]
         spectra.append((angles, left, (gains @ free[..., None])[..., 0], logged * late, free * late))
     if not spectra:
         return None
     angles, *signals = map(np.concatenate, zip(*spectra, strict=True))
-    nu, found = len(plant.dead_times), []
+    nu, found = len(plant.input_dead_times), []
     bands = [(low, high) for low, high in pairwise(OCTAVES) if np.sum((low < angles) & (angles <= high)) >= nu + 3]
     for low, high in bands:
         left, effect, logged, free = (signal[(low < angles) & (angles <= high)] for signal in signals)

@@ -135,7 +135,8 @@ def _noise_spectrum(model: Model, plant: LinearPlant, angles: np.ndarray) -> np.
     if noise is None:
         return np.tile(model.profile.sensor_variance, (len(angles), 1))
     core: Any = split_delay(model.weights.loaded_system)[0]
+    taps, ranges = plant.wiring @ plant.u, plant.wiring @ np.ptp(model.profile.u_range, axis=0)
     x = np.pad(plant.x, (0, noise.channels.loads))
-    a, _, c = linear_part(core, x, plant.u, np.append(model.estimator.state_scale, np.ptp(model.profile.u_range, 0)))
+    a, _, c = linear_part(core, x, taps, np.append(model.estimator.state_scale, ranges))
     shaping = LinearPlant(a, a @ noise.gain, c, np.zeros(model.ny), x, plant.u).response(angles) + np.eye(model.ny)
     return abs(shaping) ** 2 @ variance

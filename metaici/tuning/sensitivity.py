@@ -34,7 +34,11 @@ class Responses(NamedTuple):
             angles,
             np.array([plant.response(angles)[..., :inputs] for plant in plants]),
             np.array([_lag(plant.a, angles) for plant in plants]),
-            np.outer([plant.dead_times[:inputs].max() for plant in plants], np.diff(angles, prepend=0)) > STRIDE,
+            np.outer(
+                [plant.dead_times[plant.wiring[:, :inputs].any(axis=1)].max() for plant in plants],
+                np.diff(angles, prepend=0),
+            )
+            > STRIDE,
         )
 
     def take(self, rows: slice | np.ndarray) -> "Responses":
