@@ -29,7 +29,16 @@ def load(
     operator: Operator | None = None,
     learner: Learner | None = None,
 ) -> Any:
-    """The model or prior in a file. A file holds no code, so pass any part of your own again."""
+    """Read a file that `save` wrote, and return its `Model`, `Prior` or `ReducedModel`.
+
+    path: a .safetensors file from this release or from any earlier one.
+    controller, operator, learner: a file holds no code, so any of these that was a class of your own must be passed
+        again. Leave out those that are built in.
+
+    Raises ValueError if the file is damaged or needs a newer release.
+
+        model = metaici.load("oven.safetensors")
+    """
     kind, description, arrays = archive.read(path)
     if kind == "reduced":
         from metaici.reduced.files import rebuild
@@ -73,6 +82,7 @@ def _weights(operator: Operator, arrays: dict[str, np.ndarray]) -> Weights:
 
 
 def _rebuild(role: str, saved: dict[str, Any] | None, given: Any) -> Any:
+    """Return the controller, operator or learner that a file describes, or check the one that the user passed."""
     if saved is not None and "inner" in saved and not isinstance(given, Limited):
         low, high = saved["bounds"]
         return Limited(_rebuild(role, saved["inner"], given), tuple(low), tuple(high))

@@ -14,7 +14,7 @@ from metaici.systems.loops import Drive, run
 
 
 def lienard_fit(model: Model | System, *, c: float = 1.57, seed: int = 12345) -> float:
-    """The mean FIT over 100 fresh inputs of the training kind, applied in open loop from the true y[0]."""
+    """Return a model's mean FIT on 100 new inputs like those of training, applied in open loop from the true y[0]."""
     y0, u, true = _lienard_cases(c, seed)
     return float(fit_percent(true, _outputs(model, y0, u)).mean())
 
@@ -35,7 +35,9 @@ class Rollouts(NamedTuple):
 
     @property
     def nrmse(self) -> np.ndarray:
-        """rms(error) / sqrt(mean(true^2) + 1e-8), averaged over cases: (free or step, quarter, angle or rate)."""
+        """The normalised rms error, averaged over the cases, as (free swing or step, quarter of the
+        run, angle or rate).
+        """
         true, predicted = (states.reshape(2, -1, 4, 50, 2) for states in self)
         with np.errstate(all="ignore"):
             ratio = np.mean((true - predicted) ** 2, axis=3) / (np.mean(true**2, axis=3) + 1e-8)
@@ -43,7 +45,7 @@ class Rollouts(NamedTuple):
 
 
 def pendulum_cases(angles: tuple[float, ...], steps: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """y0 and u of free swings from `angles`, and then of as many constant inputs of size `steps` from rest."""
+    """Return y0 and u for free swings from `angles`, followed by constant inputs of the sizes `steps` from rest."""
     cases = len(angles)
     y0, u = np.zeros((2 * cases, 2)), np.zeros((2 * cases, 199, 1))
     y0[:cases, 0], u[cases:, :, 0] = angles, np.reshape(steps, (cases, 1))
@@ -58,7 +60,7 @@ def pendulum_rollouts(
     angles: tuple[float, ...] = (0.5, 1.0, 1.8, 2.5, 2.8),
     steps: tuple[float, ...] = (0.5, 1.0, 1.8, 2.4, 2.9),
 ) -> Rollouts:
-    """Free swings from `angles`, and as many responses from rest to constant inputs of size `steps`."""
+    """Simulate the true pendulum and the model on free swings from `angles` and on steps of the sizes `steps`."""
     true = gym.make("Pendulum-OpenLoop-v0", zeta=zeta, omega=omega).get_wrapper_attr("plant")
     y0, u = pendulum_cases(angles, steps)
     return Rollouts(*(_outputs(plant, y0, u).reshape(2, len(angles), 200, 2) for plant in (true, model)))

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of plants."""
+"""General helpers for files, threads, progress bars and numerical differences, which know nothing of plants."""

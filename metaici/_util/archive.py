@@ -27,7 +27,7 @@ def write(path: str | os.PathLike[str], kind: str, description: dict[str, Any], 
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
-    """The kind, the description and the arrays."""
+    """Read and verify a file, and return its kind, its JSON description and its named arrays."""
     damaged = f"{os.fspath(path)} is truncated, damaged or not a metaici file"
     Path(path).open("rb").close()  # A missing file or a folder gets the system's own error.
     try:
@@ -48,12 +48,12 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, n
 
 
 def prefixed(**groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Groups of arrays under the names "group/name"."""
+    """Flatten groups of named arrays into one dict, under the keys "group/name"."""
     return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
 
 
 def group(arrays: dict[str, np.ndarray], name: str) -> dict[str, np.ndarray]:
-    """One group of `prefixed`."""
+    """Return the arrays whose keys begin with "name/", with that prefix removed."""
     return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}
 
 

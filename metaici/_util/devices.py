@@ -2,7 +2,7 @@
 
 
 def require_device(device: object) -> str:
-    """The device's name, once a float64 tensor has been made on it. The CPU needs no torch."""
+    """Check that torch can hold a float64 tensor on the device, and return the device's name."""
     if str(device) != "cpu":
         import torch
 

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def jacobian(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """df/dx, (..., m, n), by central differences in one call of f, which gets a (2 n, ..., n) batch.
+    """Return the (..., m, n) Jacobian df/dx by central differences. f is called once, on a (2 n, ..., n) batch.
 
     `scale` is the typical variation of each of the n coordinates.
     """
@@ -18,6 +18,6 @@ def jacobian(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: np.nda
 
 
 def variation(rows: np.ndarray) -> np.ndarray:
-    """The standard deviation of each column, or 1 where the column is constant."""
+    """Return the standard deviation of each column, or 1 where the column is constant."""
     spread = rows.std(axis=0) if len(rows) else np.zeros(rows.shape[1])
     return np.where(spread > 1e-13 * np.abs(rows).max(axis=0, initial=0.0), spread, 1.0)

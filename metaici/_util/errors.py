@@ -7,12 +7,12 @@ ADVICE = (
 
 
 class FitError(ValueError):
-    """No usable model came out of these data."""
+    """Raised when no usable model can be estimated from the data. The message says what to change."""
 
 
 class FitWarning(UserWarning):
-    """A model was returned, but there is a reason to doubt it."""
+    """Issued when a model is returned but there is a reason to doubt it. The same text is in `model.notes`."""
 
 
 class NotApplicable(ValueError):
-    """A method raises this if it is not made for a family of the benchmark, and then scores NaN there."""
+    """Raised by a method that is not made for the given plant. In the benchmark, that family then scores NaN."""

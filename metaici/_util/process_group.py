@@ -14,7 +14,9 @@ T = TypeVar("T")
 
 @dataclass
 class ProcessGroup:
-    """Each rank holds one consecutive share of `tasks` tasks. Every rank must make the same calls in order.
+    """The processes (ranks) that share a `meta_fit`, each of which holds a consecutive part of the source plants.
+
+    Every rank must make the same calls in the same order.
 
     sent: the bytes that this rank has put into exchanges so far.
     """
@@ -27,7 +29,8 @@ class ProcessGroup:
 
     @classmethod
     def joined(cls, tasks: int, shared: Callable[[], dict[str, Any]] | None = None) -> "ProcessGroup":
-        """The ranks of the present process group, which is started here under `torchrun`.
+        """Return the present torch.distributed group, which is started here under `torchrun`, or else a
+        single process.
 
         Raises ValueError, on every rank, if they differ in the number of tasks or in any value that `shared` gives.
         """
@@ -55,11 +58,11 @@ class ProcessGroup:
 
     @property
     def share(self) -> range:
-        """The indices, among all the tasks, of this rank's own."""
+        """The indices of the source plants that this process holds."""
         return range(self.rank * self.tasks // self.size, (self.rank + 1) * self.tasks // self.size)
 
     def sum(self, array: np.ndarray | float) -> np.ndarray:
-        """The sum of every rank's array."""
+        """Return the sum of the array over all the processes."""
         total = np.array(array, dtype=float, order="C")
         if self.size > 1:
             import torch
@@ -69,7 +72,7 @@ class ProcessGroup:
         return total
 
     def gather(self, items: list[T]) -> list[T]:
-        """Every rank's items, in the order of the ranks."""
+        """Return the items of all the processes, concatenated in the order of their ranks."""
         if self.size == 1:
             return items
         import torch

@@ -9,19 +9,19 @@ from tqdm.auto import tqdm
 
 @dataclass(frozen=True)
 class Progress:
-    """A stretch of a bar, from `start` to `end` of the whole. Without a bar it does nothing."""
+    """The part of a progress bar, from `start` to `end`, that one stage of the work fills. `bar` may be None."""
 
     bar: tqdm | None = None
     start: float = 0.0
     end: float = 1.0
 
     def part(self, start: float, end: float) -> "Progress":
-        """The stretch between two fractions of this one."""
+        """Return the sub-range of this progress range between the fractions `start` and `end`."""
         span = self.end - self.start
         return Progress(self.bar, self.start + start * span, self.start + end * span)
 
     def report(self, fraction: float = 0.0, text: str | None = None) -> None:
-        """Move to `fraction` of this stretch, never backwards."""
+        """Advance the bar to `fraction` of this range, and show `text` beside it. The bar never moves backwards."""
         if self.bar is not None:
             if text is not None:
                 self.bar.set_postfix_str(text, refresh=False)
@@ -33,7 +33,7 @@ SILENT = Progress()
 
 @contextmanager
 def progress_bar(title: str, show: bool) -> Iterator[Progress]:
-    """A bar on standard error, shown after the first second. The time left is from the mean pace so far."""
+    """Open a progress bar on standard error, which appears only if the work lasts longer than a second."""
     if not show:
         yield SILENT
         return

@@ -17,7 +17,7 @@ _NAME = "metaici"
 
 
 def cores() -> int:
-    """OMP_NUM_THREADS if it is set, as under torchrun, or else the cores that this process may use."""
+    """Return how many threads to use: OMP_NUM_THREADS if it is set, and else the cores available to this process."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(1, int(asked))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -25,12 +25,12 @@ def cores() -> int:
 
 @cache
 def _pool(process: int, size: int) -> ThreadPoolExecutor:
-    """One for each process id, because a forked child inherits a pool but none of its threads."""
+    """Return the thread pool of a process. A forked child needs its own, since it inherits none of the threads."""
     return ThreadPoolExecutor(size, _NAME)
 
 
 def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """[function(item) for item in items], on threads. The result does not depend on their number."""
+    """Return [function(item) for item in items], computed on threads. The result does not depend on their number."""
     if len(items) < 2 or (size := cores()) < 2 or threading.current_thread().name.startswith(_NAME):
         return [function(item) for item in items]
     stride = -(-len(items) // (2 * size))
@@ -40,7 +40,7 @@ def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def serial_blas(size: int) -> AbstractContextManager[Any]:
-    """Keeps BLAS to one thread, unless matrices of this size need more. Its idle threads spin, and take our cores."""
+    """Return a context that limits BLAS to one thread for small matrices, as its idle threads would waste cores."""
     return _blas().limit(limits=1, user_api="blas") if size < 1000 else nullcontext()
 
 

@@ -69,13 +69,13 @@ def write_file(path: str | os.PathLike[str], kind: str, data: bytes) -> None:
 
 
 def _checksum(kind: str, data: bytes) -> bytes:
-    """The last decimal digits of the SHA-256 digest of a file's kind and of its bytes without these digits."""
+    """Return the last decimal digits of the SHA-256 digest of a file's kind and its bytes."""
     digest = hashlib.sha256(kind.encode() + data).digest()
     return b"%0*d" % (_DIGITS, int.from_bytes(digest) % 10**_DIGITS)
 
 
 def _with_checksum(kind: str, data: bytes) -> bytes:
-    """The bytes of a file, with their checksum at a place where the file's readers ignore it."""
+    """Return a file's bytes with their checksum inserted at a place that the file's readers ignore."""
     if kind in _TRAILERS:
         before, after = data + _TRAILERS[kind][0], _TRAILERS[kind][1]
     else:

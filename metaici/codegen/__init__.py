@@ -1,1 +1,1 @@
-"""From an equation on arrays to machine code for its value and its Jacobians."""
+"""A small compiler that turns an equation on arrays into machine code for its value and its Jacobians."""

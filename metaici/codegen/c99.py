@@ -34,7 +34,9 @@ _EXPRESSIONS = {
 
 
 def statements(graph: Graph, given: np.ndarray, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
-    """outputs = f(inputs), where both are C expressions such as "x[0]". `given` is the weights and the constants.
+    """Return the C statements that compute `outputs` from `inputs`, both lists of C expressions such as "x[0]".
+
+    `given` holds the values of the weights and the constants.
 
     Every input is read before any output is written, so the two may share an array.
     """
@@ -50,6 +52,6 @@ def statements(graph: Graph, given: np.ndarray, inputs: Sequence[str], outputs: 
 
 
 def _literal(number: float) -> str:
-    """To the last bit."""
+    """Return a C literal that reproduces the number to the last bit."""
     text = repr(number).replace("inf", "HUGE_VAL").replace("nan", "NAN")
     return f"({text})" if text.startswith("-") else text

@@ -28,7 +28,7 @@ _loaded: dict[Graph, tuple[int, ...]] = {}
 
 
 def machine_code(graph: Graph) -> tuple[int, ...]:
-    """The addresses of the graph's entry points, and then the number of slots that they need."""
+    """Compile or load a graph, and return the addresses of its entry points followed by its number of slots."""
     with _LOCK:
         if (found := _loaded.get(graph)) is None:
             found = _loaded[graph] = _load(graph)

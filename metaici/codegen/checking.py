@@ -41,7 +41,7 @@ def agrees(
     found = program(given, *rows)
 
     def differs(part: slice) -> np.ndarray:
-        """For each of these rows, whether the two disagree."""
+        """Return a mask of the rows in `part` on which the compiled code and the source disagree."""
         wanted = source(*(a[part].copy() for a in rows))
         if wanted.shape != found[part].shape:
             return np.ones(len(found[part]), dtype=bool)

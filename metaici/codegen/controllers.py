@@ -1,4 +1,4 @@
-"""Any controller's step as a `Program`."""
+"""Compiling the step of any controller to machine code."""
 
 import weakref
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from closedloop_envs.tracing import Untraceable
 from metaici.codegen.checking import agrees
 from metaici.codegen.program import Program
 
-# By the id of a built-in controller, which is immutable. A user's own may change, so it is traced each time.
-_kept: dict[int, dict[tuple[int, ...], Program | None]] = {}
+# Compiled steps are cached by the id of a built-in controller, which is immutable. A user's own controller may change,
+# so it is traced each time.
+_programs_by_id: dict[int, dict[tuple[int, ...], Program | None]] = {}
 
 
 def controller_program(controller: Any, nc: int, ny: int, nu: int, from_u: bool = False) -> Program | None:
@@ -25,12 +26,12 @@ def controller_program(controller: Any, nc: int, ny: int, nu: int, from_u: bool 
     Raises ValueError if the controller's step is not pure.
     """
     key = nc, ny, nu, from_u
-    if not _is_ours(controller):
+    if not _is_built_in(controller):
         require_pure(controller, ny, nu)
         return _trace(controller, *key, exact=True)
-    if id(controller) not in _kept:
-        weakref.finalize(controller, _kept.pop, id(controller), None)
-    programs = _kept.setdefault(id(controller), {})
+    if id(controller) not in _programs_by_id:
+        weakref.finalize(controller, _programs_by_id.pop, id(controller), None)
+    programs = _programs_by_id.setdefault(id(controller), {})
     if key not in programs:
         programs[key] = _trace(controller, *key, exact=False)
     return programs[key]
@@ -41,13 +42,13 @@ def follows_source(program: Program, controller: Any, *signals: np.ndarray, from
 
     The built-in controllers are compared with their code by the tests, and are not checked again here.
     """
-    if _is_ours(controller):
+    if _is_built_in(controller):
         return True
     step = _step(controller, from_u)
     return agrees(program, program.given(), lambda *rows: np.concatenate(step(*rows), axis=-1), signals)
 
 
-def _is_ours(controller: Any) -> bool:
+def _is_built_in(controller: Any) -> bool:
     return isinstance(controller, BuiltinController) and type(controller).__module__.startswith("closedloop_envs.")
 
 

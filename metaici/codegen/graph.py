@@ -12,7 +12,7 @@ MOST_OPERATIONS = 60_000
 
 
 class Graph(NamedTuple):
-    """outputs = f(inputs, weights, constants), each a flat vector.
+    """The scalar operations of a traced function, outputs = f(inputs, weights, constants), all flat vectors.
 
     Values are numbered: the inputs, the weights, the constants, and then the result of each operation. The
     constants' values are no part of the graph, so that other scales or gains need no new code.
@@ -28,11 +28,11 @@ class Graph(NamedTuple):
 
     @property
     def leaves(self) -> int:
-        """How many values are given."""
+        """The number of values that are given and not computed: the inputs, the weights and the constants."""
         return self.inputs + self.weights + self.constants
 
     def interpret(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The (rows, outputs) values of (rows, inputs), by NumPy. `given` is the weights and then the constants."""
+        """Evaluate the graph with NumPy on (rows, inputs) points. `given` holds the weights and then the constants."""
         values = [*rows.T, *given]
         with np.errstate(all="ignore"):
             for operation, arguments in self.operations:
@@ -43,7 +43,9 @@ class Graph(NamedTuple):
 def traced_graph(
     function: Callable[..., Any], widths: Sequence[int], variables: int, exact: bool = True
 ) -> tuple[Graph, np.ndarray]:
-    """The graph of function(*inputs, weights), and its constants. All are (1, width) arrays, the weights last.
+    """Trace function(*inputs, weights), and return its graph and the values of its constants.
+
+    Each argument is passed as a (1, width) array of symbols.
 
     The function returns one array, or a tuple whose arrays are joined. See `trace` for `exact`. Raises `Untraceable`.
     """
@@ -101,12 +103,12 @@ _ADJOINTS: dict[str, Callable[..., tuple[Any, ...]]] = {
 
 
 def _times(adjoint: Any, slope: Any) -> Any:
-    """0 where the adjoint is, though the slope be infinite: sqrt(max(level, 0)) must not spoil a whole Jacobian."""
+    """Return adjoint * slope, but 0 where the adjoint is 0 even if the slope is infinite, as at sqrt(max(x, 0))."""
     return np.where(adjoint == 0, 0.0, adjoint * slope)
 
 
 class Adjoint(NamedTuple):
-    """A graph replayed on a tape, and then its reverse sweep: gradient = seeds' d outputs / d (variables, weights)."""
+    """A graph with its reverse-mode derivative: gradient = seeds' d outputs / d (variables, weights)."""
 
     tape: Tape
     leaves: list[Symbol]
@@ -116,7 +118,7 @@ class Adjoint(NamedTuple):
 
 
 def adjoint(graph: Graph) -> Adjoint:
-    """Reverse-mode differentiation. The seeds are arguments, so the code does not grow with the number of outputs."""
+    """Differentiate a graph in reverse mode. The seeds stay symbolic, so one sweep's code serves every output."""
     tape, seeds = Tape(), [Symbol() for _ in graph.outputs]
     values: list[Any] = [Symbol() for _ in range(graph.leaves)]
     wanted = [*range(graph.variables), *range(graph.inputs, graph.inputs + graph.weights)]
@@ -127,23 +129,23 @@ def adjoint(graph: Graph) -> Adjoint:
         values.append(tape.record(operation, *[values[i] for i in arguments]))
     adjoints: dict[int, Any] = {}
 
-    def gain(i: int, term: Any) -> None:
+    def accumulate(i: int, term: Any) -> None:
         adjoints[i] = tape.record("add", adjoints[i], term) if i in adjoints else term
 
     for i, seed in zip(graph.outputs, seeds, strict=True):
-        gain(i, seed)
+        accumulate(i, seed)
     for i, (operation, arguments) in reversed(list(enumerate(graph.operations, graph.leaves))):
         if i in adjoints and i in varies:
             operands = (_Scalar(value, tape) for value in (adjoints[i], values[i], *[values[j] for j in arguments]))
             for j, term in zip(arguments, _ADJOINTS[operation](*operands), strict=True):
                 if term is not None and j in varies:
-                    gain(j, term.value)
+                    accumulate(j, term.value)
     outputs = [values[i] for i in graph.outputs]
     return Adjoint(tape, values[: graph.leaves], outputs, seeds, [adjoints.get(i, 0.0) for i in wanted])
 
 
 class _Scalar(np.lib.mixins.NDArrayOperatorsMixin):
-    """One symbol with NumPy's arithmetic, at a tenth of the cost of an array of one."""
+    """A single symbol that supports NumPy's arithmetic, at a tenth of the cost of a one-element array."""
 
     def __init__(self, value: Any, tape: Tape) -> None:
         self.value, self.tape = value, tape

@@ -65,7 +65,7 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def _digest(module: str, seen: set[str]) -> str:
-    """Of a module's source, and of that of all the modules of its package from which it takes names."""
+    """Return a hash of a module's source and of the modules of the same package that it imports from."""
     seen.add(module)
     digest = hashlib.sha256(source := Path(inspect.getfile(sys.modules[module])).read_bytes())
     for other in re.findall(rf"^from ({module.partition('.')[0]}\.\S+) import", source.decode(), re.MULTILINE):
@@ -75,17 +75,17 @@ def _digest(module: str, seen: set[str]) -> str:
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """As `jit`, for code that allocates nothing. Without reference counting it compiles far sooner."""
+    """Compile a function that allocates no memory with numba. Without reference counting it compiles far sooner."""
     return jit(function, _nrt=False)
 
 
 def inner(function: Callable[..., Any]) -> Any:
-    """Compiled into the kernels that call it. It must allocate nothing, as it skips reference counting."""
+    """Mark a helper to be inlined into the numba kernels that call it. It must allocate no memory."""
     return extending.register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function)
 
 
 def dense(array: np.ndarray) -> np.ndarray:
-    """The one memory layout that kernels are compiled for."""
+    """Return the array as writable, C-contiguous float64, the only layout that the kernels are compiled for."""
     flags = array.flags
     ready = flags.c_contiguous and flags.writeable and array.dtype == np.float64
     return array if ready else np.array(array, dtype=np.float64, order="C")

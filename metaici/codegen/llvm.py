@@ -34,7 +34,7 @@ LIBM |= {"power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "
 
 
 def assembly(graph: Graph, name: str) -> tuple[str, int]:
-    """The module whose entry points are `name` with 0 to 3 appended, and the number of slots that it needs."""
+    """Return a graph's LLVM module and the number of slots it needs. Its entry points are `name` + "0" to "3"."""
     tape, leaves, outputs, seeds, gradient = adjoint(graph)
     fixed = set(map(id, leaves[graph.inputs :]))
     operations = needed(tape, [*outputs, *gradient])
@@ -89,7 +89,7 @@ def _library() -> Iterator[str]:
 
 
 class _Body:
-    """The instructions of one function. fused: whether a product and a sum may become one instruction."""
+    """The LLVM instructions of one function. `fused` allows a product and a sum to become one instruction."""
 
     def __init__(self, slots: dict[int, int], fused: bool) -> None:
         self.slots, self.flags = slots, "contract" if fused else ""
@@ -97,7 +97,7 @@ class _Body:
         self.values: dict[int, str] = {}
 
     def compute(self, operations: list[Symbol], stores: list[tuple[int, Any]]) -> None:
-        """Each value is stored as soon as it is made, which frees its register."""
+        """Emit the operations, and store each wanted result as soon as it is computed, which frees its register."""
         targets: dict[int, list[int]] = {}
         for slot, value in stores:
             targets.setdefault(id(value), []).append(slot)

@@ -14,11 +14,11 @@ _TORCH_NAMES = {"power": "pow", "equal": "eq"}
 
 
 class NumPyOnly(ValueError):
-    """The function cannot be traced, so it runs on NumPy arrays alone."""
+    """Raised when a function cannot be traced, and so can run on NumPy arrays but not on torch tensors."""
 
 
 def on_torch(function: Callable[..., np.ndarray]) -> Callable[..., Array]:
-    """Return `function` for tensors, and differentiable in them.
+    """Return a differentiable version of a NumPy function that takes torch tensors.
 
     It takes (..., width) arrays and then single numbers by keyword, and returns one (..., width) array.
     """

@@ -21,14 +21,17 @@ _ENTRY = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Program:
-    """outputs = f(inputs, weights), for any number of rows of inputs."""
+    """A compiled function outputs = f(inputs, weights), which can be evaluated and differentiated on many rows."""
 
     def __init__(self, graph: Graph, constants: np.ndarray) -> None:
         self.graph, self.constants = graph, constants
 
     @classmethod
     def of(cls, function: Callable[..., Any], widths: Sequence[int], variables: int, exact: bool = True) -> "Program":
-        """See `traced_graph`. Nothing is compiled before it is first run."""
+        """Trace a function into a program, with the arguments of `traced_graph`.
+
+        It is compiled when it is first run.
+        """
         return cls(*traced_graph(function, widths, variables, exact))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,7 +39,7 @@ class Program:
 
     @cached_property
     def layout(self) -> np.ndarray:
-        """What a kernel must know to call the code."""
+        """The code's entry points and slot offsets, as an array that PREPARE, FORWARD and the other constants index."""
         graph, size = self.graph, len(self.graph.outputs)
         starts = graph.leaves + np.cumsum([0, size, size, graph.variables])
         return np.array([*machine_code(graph), graph.inputs, *starts])
@@ -54,22 +57,22 @@ class Program:
         return size * (size <= self.graph.inputs and self.graph.outputs == tuple(range(size)))
 
     def given(self, weights: np.ndarray = _NO_WEIGHTS) -> np.ndarray:
-        """The weights and then the constants, as a row for a kernel."""
+        """Return the weights followed by the program's constants, as the (1, size) array that the kernels take."""
         if len(weights) != self.graph.weights:  # Compiled code checks no bounds.
             raise ValueError(f"Expected {self.graph.weights} weights; got {len(weights)}.")
         return np.concatenate([weights, self.constants])[None]
 
     def slots(self) -> np.ndarray:
-        """Memory for the code to work in."""
+        """Return new working memory for the compiled code."""
         return np.zeros((self.layout[SLOTS], LANES))
 
     def __call__(self, given: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
-        """The (..., outputs) values. `given` has one row, or one for each row of the inputs."""
+        """Return the (..., outputs) values. `given` has one row, or one for each row of the inputs."""
         rows, shape = self._rows(inputs)
         return self.evaluate(given, rows).reshape(*shape, len(self.graph.outputs))
 
     def evaluate(self, given: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """As a call, for one dense (rows, inputs) array."""
+        """Return the (rows, outputs) values at a C-contiguous (rows, inputs) array, without reshaping or copying it."""
         if len(given) not in (1, len(rows)) or rows.shape[1] != self.graph.inputs:  # Compiled code checks no bounds.
             raise ValueError(f"Expected {self.graph.inputs} inputs, for {len(given)} systems; got shape {rows.shape}.")
         values = np.empty((len(rows), len(self.graph.outputs)))
@@ -77,14 +80,16 @@ class Program:
         return values
 
     def jacobian(self, given: np.ndarray, *inputs: np.ndarray, of_weights: bool = False) -> np.ndarray:
-        """d outputs / d variables, (..., outputs, variables); with `of_weights`, the weights' columns follow."""
+        """Return the (..., outputs, variables) Jacobian. With `of_weights`, a column for each weight follows."""
         (rows, shape), graph = self._rows(inputs), self.graph
         slopes = np.empty((len(rows), len(graph.outputs), graph.variables + of_weights * graph.weights))
         evaluate(self.layout, self.slots(), given, rows, _NO_VALUES, slopes)
         return slopes.reshape(*shape, *slopes.shape[1:])
 
     def scan(self, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """The (N, T, outputs) values of (x+, ...) = f(x, input), from (N, n) states along (N, T, channels) inputs."""
+        """Iterate (x+, ...) = f(x, input) from (N, n) states along (N, T, channels) inputs, and return
+        (N, T, outputs).
+        """
         if x0.shape[1] + inputs.shape[2] != self.graph.inputs or len(x0) != len(inputs):
             raise ValueError(f"Expected {self.graph.inputs} channels in all; got shapes {x0.shape}, {inputs.shape}.")
         values = np.empty((*inputs.shape[:2], len(self.graph.outputs)))
@@ -99,7 +104,7 @@ class Program:
 
 
 class OneRow:
-    """A program at fixed weights, from a list of floats to a list. An env's step is mostly the overhead of calls."""
+    """A program at fixed weights that maps a list of floats to a list, with the least overhead for one env step."""
 
     def __init__(self, program: Program, given: np.ndarray) -> None:
         self._source, layout, slots = (program, given), program.layout, program.slots()
@@ -133,7 +138,7 @@ def _call_from_kernel(_: Any, address: Any, slots: Any) -> Any:
 
 
 def _call_from_python(address: int, slots: np.ndarray) -> None:
-    """The same, for kernels that run as plain Python because NUMBA_DISABLE_JIT is set."""
+    """Run the entry point at `address` from plain Python, for use when NUMBA_DISABLE_JIT is set."""
     _ENTRY(int(address))(slots.ctypes.data)
 
 
@@ -142,7 +147,10 @@ call: Any = _call_from_python if JIT_DISABLED else _call_from_kernel
 
 @inner
 def prepare(layout: np.ndarray, slots: np.ndarray, given: np.ndarray, first: int) -> None:
-    """Put the rows of `given` from `first` on into the lanes. Its last row serves any lanes that are left."""
+    """Load the weights in the rows of `given` from `first` on into the lanes, and compute what depends only on them.
+
+    The last row is repeated in any lanes that are left over.
+    """
     for i in range(given.shape[1]):
         for lane in range(LANES):
             slots[layout[WEIGHTS] + i, lane] = given[min(first + lane, len(given) - 1), i]
@@ -225,7 +233,10 @@ def evaluate(
 def iterate(
     layout: np.ndarray, slots: np.ndarray, given: np.ndarray, x0: np.ndarray, inputs: np.ndarray, values: np.ndarray
 ) -> None:
-    """values[w, t] = f(x, inputs[w, t]), where x is x0[w] at first, and then the first entries of the last values."""
+    """Iterate the program in time: values[w, t] = f(x, inputs[w, t]), for each run w.
+
+    The state x is x0[w] at first, and then the leading entries of the previous values.
+    """
     outputs, n = slots[layout[OUTPUTS] :], x0.shape[1]
     prepare(layout, slots, given, 0)
     for first in range(0, len(x0), LANES):

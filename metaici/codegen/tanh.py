@@ -7,7 +7,7 @@ TANH_REACH = 19.0
 
 
 def rational_tanh(a: Any) -> Any:
-    """tanh a = p / q for |a| <= TANH_REACH: the [9/8] Pade approximant at a / 4, doubled twice.
+    """Return tanh(a) for |a| <= TANH_REACH, from the [9/8] Pade approximant p / q at a / 4, doubled twice.
 
     The doubling is tanh 2x = 2 p q / (p^2 + q^2). The result is exact to rounding in either precision.
     """

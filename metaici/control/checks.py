@@ -12,7 +12,7 @@ from metaici.models.model import Model
 
 
 def require_model(model: Any, user: str) -> None:
-    """Refuse anything but a `Model`."""
+    """Raise ValueError unless `model` is a `Model`. `user` names the caller in the message."""
     if not isinstance(model, Model):
         raise ValueError(f"{user} needs a Model; got {type(model).__name__}. For a Prior, call adapt first.")
 
@@ -27,7 +27,7 @@ def require_match(model: Model, task: Task, name: str) -> None:
 
 
 def per_channel(name: str, value: ArrayLike, channels: int, *, zero: bool = False) -> np.ndarray:
-    """(channels,) numbers above zero, or with `zero` not below it, from one number or one for each channel."""
+    """Return a (channels,) array from one number or one for each channel. All must be positive, or with `zero` >= 0."""
     array = finite(name, value)
     if array.shape not in ((), (channels,)) or np.any(array < 0 if zero else array <= 0):
         least = "of 0 or more" if zero else "above zero"

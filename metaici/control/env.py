@@ -1,5 +1,7 @@
 """A learned plant as a Gymnasium environment, single or batched."""
 
+from __future__ import annotations
+
 import os
 import sys
 import warnings
@@ -22,9 +24,9 @@ from closedloop_envs.snapshot import Snapshot
 from closedloop_envs.wrappers import added_layers, gentle_steps, layers, limited
 from metaici.control.checks import require_match
 from metaici.control.like import (
-    OfStep,
+    StepFunction,
     duplicate,
-    is_ours,
+    is_plant_env,
     modelled_layer,
     outside,
     require_open_loop,
@@ -42,11 +44,13 @@ from metaici.models.prior import Prior
 
 # A model keeps only a sample of its data's hidden states, so their range is widened by this share on each side.
 STATE_MARGIN = 0.25
-_REWIRED = "A controller would change the action that the wrappers of like act on. Wrap the learned env in its place."
+_CONTROLLER_UNDER_WRAPPERS = (
+    "A controller would change the action that the wrappers of like act on. Wrap the learned env in its place."
+)
 
 
 class LearnedEnv(PlantEnv):
-    """A `PlantEnv` of a model. With `posterior`, every episode runs on its own draw of `Model.sample`."""
+    """A `PlantEnv` that simulates a learned model. With `posterior`, each episode runs on a new draw from it."""
 
     def __init__(self, model: Model, task: Task, *, posterior: bool, **settings: Any) -> None:
         if posterior:
@@ -82,7 +86,7 @@ class LearnedEnv(PlantEnv):
             self._run_on(plants)
 
     def _run_on(self, plants: list[System]) -> None:
-        """Give row i the plant i."""
+        """Make row i of the batch simulate plants[i]."""
         self._plants = plants
         self.simulator = self.simulator.with_twin(batched(plants, self._structures, self.model.profile.y_mean))
 
@@ -91,8 +95,8 @@ def make_env(
     model: Model | Prior,
     *,
     like: gym.Env | None = None,
-    reward: OfStep | None = None,
-    terminated: OfStep | None = None,
+    reward: StepFunction | None = None,
+    terminated: StepFunction | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
@@ -102,11 +106,15 @@ def make_env(
     render_mode: str | None = None,
     through_wrappers: bool | None = None,
 ) -> gym.Env:
-    """An env that steps the model. `info["out_of_range"]` says when it has left the range of its data.
+    """Return a Gymnasium env that simulates a learned model, for training a policy or testing a controller.
+
+        sim = metaici.make_env(model, like=gym.make("Pendulum-OpenLoop-v0"))
+
+    `info["out_of_range"]` says when the model has left the range of its data.
 
     model: a `Model`, or a `Prior`. From a prior, each reset draws a new plant of its family, as `Prior.sample` does.
     like: any env with Box spaces. The result has its spaces, starts, time limit and wrappers, and never steps it.
-        One from `closedloop_envs` also gives its task, controller, sensors, limits and loads, but not its process
+        An env from `closedloop_envs` also gives its task, controller, sensors, limits and loads, but not its process
         noise, `tasks` or `schedule`, which belong to its own equations. Without `like` the action is u, within the
         range of the data; the task is to hold a random setpoint there; and the observation is (y, setpoint).
     reward, terminated: functions of (y, u, next y), for any other `like`. They are fastest if they take batches.
@@ -114,15 +122,15 @@ def make_env(
     posterior: whether each reset draws a new plant from the model's posterior.
     noise, loads, output_limits, terminate_on, render_mode: as in `PlantEnv`, in place of those of `like`. Without
         `like`, the noise is that of the data. `ProcessNoise` acts on the model's states, those of `info["state"]`.
-    through_wrappers: whether the model's data were recorded through the wrappers of `like`, which it then holds and
-        which are not applied again. None goes by their spaces, and takes False where those leave it open.
+    through_wrappers: whether the model's data were recorded through the wrappers of `like`. If so, the model already
+        includes them and they are not applied again. None decides from the spaces, and means False when in doubt.
 
     Measured disturbances are no part of the action: they are held at their mean.
     """
     given = Conditions(noise, None, loads, output_limits, terminate_on)
-    return _learned(
+    return _build_parts(
         model, like, reward, terminated, controller, posterior, given, render_mode, through_wrappers
-    ).whole()
+    ).wrapped()
 
 
 def make_vec_env(
@@ -130,8 +138,8 @@ def make_vec_env(
     num_envs: int,
     *,
     like: gym.Env | None = None,
-    reward: OfStep | None = None,
-    terminated: OfStep | None = None,
+    reward: StepFunction | None = None,
+    terminated: StepFunction | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
@@ -144,17 +152,22 @@ def make_vec_env(
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     sb3: bool = False,
 ) -> Any:
-    """`num_envs` episodes of `make_env`, stepped as one batch. With `posterior` or a prior, each has its own plant.
+    """Return a vector env of `num_envs` copies of `make_env`, stepped as one batch.
 
-    Under wrappers of your own, or a `controller` on an env that is not ours, they are stepped one by one.
+    It takes every argument of `make_env`. With `posterior` or a prior, each copy runs on a plant of its own. Under your
+    own wrappers, or with a `controller` on an env that is not from `closedloop_envs`, the copies are stepped one by
+    one.
 
-    max_episode_steps: in place of the env's time limit; -1 is none.
-    sb3: whether to return a Stable-Baselines3 `VecEnv`, and not a Gymnasium `VectorEnv`.
+    max_episode_steps: replaces the env's time limit; -1 removes it.
+    autoreset_mode: when a finished copy restarts, as in Gymnasium.
+    sb3: whether to return a Stable-Baselines3 `VecEnv` in place of a Gymnasium `VectorEnv`.
+
+        envs = metaici.make_vec_env(prior, 16, like=gym.make("Pendulum-OpenLoop-v0"), sb3=True)
     """
     given = Conditions(noise, None, loads, output_limits, terminate_on)
-    parts = _learned(model, like, reward, terminated, controller, posterior, given, render_mode, through_wrappers)
+    parts = _build_parts(model, like, reward, terminated, controller, posterior, given, render_mode, through_wrappers)
     if not parts.is_plain:
-        makers = [lambda: duplicate(parts.whole(max_episode_steps))] * count("num_envs", num_envs)
+        makers = [lambda: duplicate(parts.wrapped(max_episode_steps))] * count("num_envs", num_envs)
         if not sb3:
             return gym.vector.SyncVectorEnv(makers, autoreset_mode=autoreset_mode)
         from metaici.control.sb3 import DummyVecEnv
@@ -173,8 +186,8 @@ def _batch(core: Any, num_envs: int, steps: int | None, mode: AutoresetMode | st
     return kind(core, num_envs, max_episode_steps=steps, autoreset_mode=mode)
 
 
-class _Parts(NamedTuple):
-    """A learned env and its time limit; and the layer of `like` that it stands for."""
+class _EnvParts(NamedTuple):
+    """A learned env before it is wrapped: its core, its time limit, `like`, and the layer of `like` it replaces."""
 
     core: gym.Env
     steps: int | None
@@ -190,21 +203,23 @@ class _Parts(NamedTuple):
     def is_plain(self) -> bool:
         return not self.is_wrapped and not isinstance(self.core, gym.Wrapper)
 
-    def whole(self, steps: int | None = None) -> gym.Env:
-        """With its wrappers and its time limit, or with another limit, of which -1 is none."""
+    def wrapped(self, steps: int | None = None) -> gym.Env:
+        """Return the env with its wrappers and its time limit. `steps` replaces that limit, and -1 removes it."""
         own = steps if steps is not None else time_limit(layers(self.layer)) if self.is_wrapped else self.steps
         env = self.core if own in (None, -1) else gym.wrappers.TimeLimit(self.core, count("max_episode_steps", own))
         if not self.is_wrapped:
             return env
-        whole = duplicate(self.like, self.layer, env)
-        for wrapper in outside(whole, env) if steps is not None else ():
+        wrapped = duplicate(self.like, self.layer, env)
+        for wrapper in outside(wrapped, env) if steps is not None else ():
             if isinstance(wrapper, gym.wrappers.TimeLimit):
                 wrapper._max_episode_steps = sys.maxsize
-        return whole
+        return wrapped
 
 
 def register_env(id: str, path: str | os.PathLike[str], *, like: str | None = None, **keywords: Any) -> None:
-    """Register the model or the prior in a file under `id`, for `gym.make` and `gym.make_vec`.
+    """Register the model or the prior in the file `path` as the env `id`, for `gym.make` and `gym.make_vec`.
+
+        metaici.register_env("Learned-v0", "model.safetensors", like="Pendulum-OpenLoop-v0")
 
     like: the id of an env.
     keywords: those of `make_env`; any other goes to `like`, as `target` does. `gym.make` can change them all.
@@ -223,8 +238,8 @@ def register_env(id: str, path: str | os.PathLike[str], *, like: str | None = No
 
 
 def env_from_file(**keywords: Any) -> gym.Env:
-    """The entry point of `gym.make`."""
-    return _from_file(**keywords).whole(-1)
+    """Build a registered learned env. `gym.make` calls this."""
+    return _from_file(**keywords).wrapped(-1)
 
 
 env_from_file.metadata = PlantEnv.metadata  # type: ignore[attr-defined]
@@ -236,7 +251,7 @@ def vector_env_from_file(
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **keywords: Any,
 ) -> Any:
-    """The entry point of `gym.make_vec`."""
+    """Build a registered learned env as a vector env. `gym.make_vec` calls this."""
     parts = _from_file(**keywords)
     if not parts.is_plain:
         raise ValueError("This env has wrappers. Pass vectorization_mode='sync' to gym.make_vec.")
@@ -246,8 +261,8 @@ def vector_env_from_file(
 def _from_file(
     path: str,
     like: str | None,
-    reward: OfStep | None = None,
-    terminated: OfStep | None = None,
+    reward: StepFunction | None = None,
+    terminated: StepFunction | None = None,
     controller: Controller | None = None,
     posterior: bool = False,
     noise: ArrayLike | None = None,
@@ -257,27 +272,28 @@ def _from_file(
     render_mode: str | None = None,
     through_wrappers: bool | None = None,
     **settings: Any,
-) -> _Parts:
+) -> _EnvParts:
     if settings and like is None:
         raise ValueError(f"The keywords {sorted(settings)} would go to `like`, but there is none.")
     template = None if like is None else gym.make(like, **settings)
     given = Conditions(noise, None, loads, output_limits, terminate_on)
-    return _learned(
+    return _build_parts(
         load(path), template, reward, terminated, controller, posterior, given, render_mode, through_wrappers
     )
 
 
-def _learned(
+def _build_parts(
     model: Model | Prior,
     like: gym.Env | None,
-    reward: OfStep | None,
-    terminated: OfStep | None,
+    reward: StepFunction | None,
+    terminated: StepFunction | None,
     controller: Controller | None,
     posterior: bool,
     given: Conditions,
     render_mode: str | None,
     through_wrappers: bool | None,
-) -> _Parts:
+) -> _EnvParts:
+    """Check the arguments of `make_env`, and build the learned env without its wrappers."""
     if isinstance(model, Prior):
         model, posterior = FamilyModel.of(model.weights, model.signature), True
     elif not isinstance(model, Model):
@@ -297,7 +313,7 @@ def _learned(
         dt = dt if same_period(dt, model.dt) else model.dt  # A log's clock is never exactly the controller's.
         task = Task.tracking(tuple(profile.y_range), tuple(profile.u_range), dt=dt, closed_loop=controller is not None)
         steps, usual = min(max(int(profile.longest), 200), 1000), Conditions(noise=profile.sensor_variance**0.5)
-    elif is_ours(like) and reward is None and terminated is None and not (through_wrappers and added_layers(like)):
+    elif is_plant_env(like) and reward is None and terminated is None and not (through_wrappers and added_layers(like)):
         core, steps = like.unwrapped, time_limit(layers(like))  # type: ignore[assignment]
         require_match(model, core.task, "like")
         _require_one_plant(core, isinstance(model, FamilyModel))
@@ -309,7 +325,7 @@ def _learned(
             r = task.action_limits - task.action_limits.mean(axis=0)
             task = replace(task, action_limits=r, excitation=gentle_steps(r))
             if added_layers(like):
-                raise ValueError(_REWIRED)
+                raise ValueError(_CONTROLLER_UNDER_WRAPPERS)
     else:
         require_reward(reward)
         if render_mode is not None:
@@ -323,18 +339,18 @@ def _learned(
         usual = layer.conditions.for_another_plant() if isinstance(layer, PlantEnv) else Conditions()
         loads = usual.loads if given.loads is None else given.loads
         env = StandIn(model, layer, reward, terminated, posterior, 0.0 if given.noise is None else given.noise, loads)
-        parts = _Parts(
+        parts = _EnvParts(
             env if controller is None else ClosedLoop(env, controller), time_limit(layers(like)), like, layer
         )
         if controller is not None and parts.is_wrapped:
-            raise ValueError(_REWIRED)
+            raise ValueError(_CONTROLLER_UNDER_WRAPPERS)
         return parts
     settings = {"controller": controller, "render_mode": render_mode, **usual.changed(**given._asdict())._asdict()}
-    return _Parts(LearnedEnv(model, task, posterior=posterior, **settings), steps, like, core)
+    return _EnvParts(LearnedEnv(model, task, posterior=posterior, **settings), steps, like, core)
 
 
 def _require_one_plant(like: PlantEnv, is_family: bool) -> None:
-    """A model has none of a family's parameters. Refuse to show them, and say that they cannot vary."""
+    """Refuse a `like` that observes its parameters, which a model lacks, and warn if `like` varies them."""
     if like.observe_parameters:
         raise ValueError("A model has none of the parameters that `like` shows. Make it without observe_parameters.")
     if getattr(like, "varies", False):

@@ -1,4 +1,4 @@
-"""What is taken from any env with Box spaces: the layer that a model stands for, its wrappers, and a user's reward."""
+"""Reading any Gymnasium env with Box spaces: the layer that a model replaces, its wrappers, and a user's reward."""
 
 import copy
 from collections.abc import Callable
@@ -14,17 +14,17 @@ from closedloop_envs.controllers import is_builtin
 from closedloop_envs.wrappers import Limited, layers
 from metaici.models.model import Model
 
-OfStep = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+StepFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
 """(y, u, next y) -> a value, for one step or for a batch of them."""
 
 
 def bounds_of(space: Any) -> np.ndarray:
-    """(2, size): the low and the high of a Box."""
+    """Return the lower and the upper bounds of a Box space, as a (2, size) array."""
     return np.array([space.low.ravel(), space.high.ravel()], dtype=float)
 
 
 def modelled_layer(model: Model | None, env: gym.Env, name: str, through_wrappers: bool | None) -> gym.Env:
-    """The env, or the env inside it, whose observation is the model's y and whose action is its u.
+    """Return the env, or the env inside its wrappers, whose observation is the model's y and whose action is its u.
 
     Among those of the right sizes, it is the one whose spaces suit the model's data best, and then the innermost.
     """
@@ -49,11 +49,11 @@ def modelled_layer(model: Model | None, env: gym.Env, name: str, through_wrapper
             f"{name} has ny={ny}, nu={nu}, dt={dt:g}, but the model has ny={model.ny}, nu={model.nu}, "
             f"dt={model.dt:g}. Use an env of the family that the model was learned on."
         )
-    return max(alike, key=lambda e: _evidence(model, e))
+    return max(alike, key=lambda e: _agreement(model, e))
 
 
-def _evidence(model: Model, env: gym.Env) -> tuple[bool, bool]:
-    """Whether the env's spaces hold the model's data, up to noise; and whether its action bounds limited them."""
+def _agreement(model: Model, env: gym.Env) -> tuple[bool, bool]:
+    """Return whether the env's spaces contain the model's data, and whether its action bounds are the data's limits."""
     profile, law, actions = model.profile, model.controller, bounds_of(env.action_space)
     pairs = (profile.y_range, bounds_of(env.observation_space)), (profile.u_range, actions)
     holds = all(np.all(np.abs(seen - seen.clip(*box)) <= 0.5 * np.ptp(seen, axis=0)) for seen, box in pairs)
@@ -62,17 +62,17 @@ def _evidence(model: Model, env: gym.Env) -> tuple[bool, bool]:
 
 
 def outside(env: gym.Env, layer: gym.Env) -> list[gym.Wrapper]:
-    """The wrappers of `env` around that layer, outermost first."""
+    """Return the wrappers of `env` that lie outside `layer`, outermost first."""
     return layers(env)[: len(layers(env)) - len(layers(layer))]
 
 
 def time_limit(wrappers: list[gym.Wrapper]) -> int | None:
-    """The least of their time limits."""
+    """Return the shortest time limit among these wrappers, in steps, or None if there is none."""
     return min((w._max_episode_steps for w in wrappers if isinstance(w, gym.wrappers.TimeLimit)), default=None)
 
 
 def duplicate(env: gym.Env, layer: gym.Env | None = None, stand_in: gym.Env | None = None) -> gym.Env:
-    """A copy of the env and its wrappers, with `stand_in` in the place of `layer`."""
+    """Return a deep copy of the env and its wrappers, with `stand_in` in the place of `layer`."""
     try:
         twin = copy.deepcopy(env, {id(layer): stand_in} if stand_in else None)
     except (TypeError, RuntimeError, ValueError, copy.Error) as error:
@@ -82,21 +82,21 @@ def duplicate(env: gym.Env, layer: gym.Env | None = None, stand_in: gym.Env | No
     return twin
 
 
-def is_ours(env: Any) -> bool:
-    """Whether it brings a task that is written in its outputs."""
+def is_plant_env(env: Any) -> bool:
+    """Return whether the env is a `PlantEnv`, whose reward is a known function of its outputs."""
     return isinstance(getattr(env, "unwrapped", env), PlantEnv)
 
 
 @dataclass(frozen=True)
 class Batched:
-    """A user's function of (y, u, next y), over any leading axes. One that is written for single steps is looped."""
+    """A user's function of (y, u, next y), made to accept any leading axes by looping over them if need be."""
 
-    function: OfStep
+    function: StepFunction
     takes_rows: bool
 
     @classmethod
     def of(cls, name: str, function: Any, y_range: np.ndarray, u_range: np.ndarray) -> "Batched":
-        """Tries the function on a batch, and on its rows one by one."""
+        """Wrap the function, after trying it on random signals to see whether it handles a batch correctly."""
         if not callable(function):
             raise ValueError(f"{name} must be a function of (y, u, next y); got {function!r}.")
         rng, rows = np.random.default_rng(0), 11 + y_range.size + u_range.size
@@ -119,8 +119,8 @@ class Batched:
         return np.array(values, dtype=float).reshape(y.shape[:-1])
 
 
-def require_reward(reward: OfStep | None) -> None:
-    """Refuse to go on without one."""
+def require_reward(reward: StepFunction | None) -> None:
+    """Raise ValueError if no reward function was given."""
     if reward is None:
         raise ValueError(
             "Pass reward, a function of (y, u, next y). Only an env from closedloop_envs brings one that needs no "
@@ -129,14 +129,14 @@ def require_reward(reward: OfStep | None) -> None:
 
 
 def require_open_loop(env: gym.Env, name: str) -> None:
-    """Refuse an env whose action is r."""
+    """Raise ValueError if the env has a controller inside, so that its action is r and not u."""
     if any(isinstance(e, PlantEnv | ClosedLoop) and e.controller is not None for e in (*layers(env), env.unwrapped)):
         raise ValueError(f"{name} must be an open-loop env, whose action is u; got a closed loop.")
 
 
 def objective(
-    reward: OfStep | None, terminated: OfStep | None, y_range: np.ndarray, u_range: np.ndarray
+    reward: StepFunction | None, terminated: StepFunction | None, y_range: np.ndarray, u_range: np.ndarray
 ) -> tuple[Batched, Batched | None]:
-    """The two functions of a user's task, checked."""
+    """Check a user's reward and termination functions, and return them as `Batched` functions."""
     ending = None if terminated is None else Batched.of("terminated", terminated, y_range, u_range)
     return Batched.of("reward", reward, y_range, u_range), ending

@@ -1,4 +1,4 @@
-"""Measured disturbances are inputs of a model, but no controller may move them. Here they are held."""
+"""Holding a model's measured disturbances constant, so that a controller sees only the inputs that it may move."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from metaici.systems.kalman import KalmanFilter
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """x+ = step(x, (u, measured))."""
+    """A plant whose last inputs are fixed at the values `measured`: x+ = step(x, (u, measured))."""
 
     plant: System
     measured: np.ndarray
@@ -46,7 +46,7 @@ class _HeldModel(Model):
 
 
 def with_queue(model: Model) -> KalmanFilter:
-    """The model's filter on its plant's whole state, any queue of past inputs included."""
+    """Return the model's Kalman filter, extended to the delayed inputs that the plant's state holds."""
     estimator, profile = model.estimator, model.profile
     queue = len(estimator.plant.init(profile.y_mean)) - len(estimator.state_scale)
     scale = profile.state_scale[len(profile.state_scale) - queue :]
@@ -54,7 +54,7 @@ def with_queue(model: Model) -> KalmanFilter:
 
 
 def driven(model: Model) -> Model:
-    """The model of the inputs that a controller drives, with the others held at the data's mean."""
+    """Return the model with only the inputs that a controller drives. Measured disturbances stay at their mean."""
     nu, profile = model.nu - model.disturbances, model.profile
     if not model.disturbances:
         return model
@@ -69,7 +69,10 @@ def driven(model: Model) -> Model:
 
 
 def narrowed(controller: Any, model: Model) -> Any:
-    """The model's own controller as the user gave it, before `widened`. Any other is returned as it is."""
+    """Undo `widened`: return the model's own controller without its channels for measured disturbances.
+
+    Any other controller is returned unchanged.
+    """
     if not model.disturbances or controller is None or not same_controller(controller, model.controller):
         return controller
     if isinstance(controller, Widened):

@@ -14,12 +14,12 @@ from metaici.systems.loops import split_delay
 
 
 def batched(plants: Sequence[System], structures: Sequence[System] = (), y: np.ndarray | None = None) -> System:
-    """One plant, for any batch; or several, of which plant i takes row i.
+    """Return one `System` that steps row i of a batch with plants[i], or every row with the only plant given.
 
-    If they may be of any of several `structures`, each state is padded to the widest that those have at the output y.
+    If the plants may have any of several `structures`, the states are padded to the longest. y is any valid output.
     """
     if len(structures) > 1:
-        rows = _Rows(plants, max(len(structure.init(y)) for structure in structures))
+        rows = _PlantPerRow(plants, max(len(structure.init(y)) for structure in structures))
         rows.init(np.array([y] * len(plants)))  # Learns the width of each state, for rows that are under way.
         return rows
     if len(plants) > 1 and isinstance(first := plants[0], NetworkPlant):  # Draws differ only in these.
@@ -27,11 +27,13 @@ def batched(plants: Sequence[System], structures: Sequence[System] = (), y: np.n
         return NetworkPlant(first.params | own, first.constants)
     forms = {(getattr(core, "equations", None), *dead_times) for core, dead_times in map(split_delay, plants)}
     if len(forms) == 1 and isinstance(split_delay(plants[0])[0], Compiled):
-        return _Alike(plants)
-    return plants[0] if len(plants) == 1 else _Rows(plants)
+        return _SharedEquations(plants)
+    return plants[0] if len(plants) == 1 else _PlantPerRow(plants)
 
 
-class _Rows:
+class _PlantPerRow:
+    """Several plants as one system, in which plant i steps row i of the batch. States are padded to `width`."""
+
     def __init__(self, plants: Sequence[System], width: int | None = None) -> None:
         self.plants, self.width = plants, width
         self.widths: list[int | None] = [None] * len(plants)
@@ -62,7 +64,9 @@ class _Rows:
         return states[0] if len(states) == 1 else np.stack(states)
 
 
-class _Step(NamedTuple):
+class _CompiledStep(NamedTuple):
+    """The compiled step that a batch of plants with the same equations shares."""
+
     program: Program
     weights: np.ndarray  # a row for each plant
     columns: list[int]  # those of (x, queue, u) that the program reads
@@ -70,23 +74,23 @@ class _Step(NamedTuple):
     one_row: OneRow
 
 
-class _Alike(_Rows):
-    """Compiled plants of the same equations and dead times, which one call steps together."""
+class _SharedEquations(_PlantPerRow):
+    """Compiled plants with the same equations and dead times, which one call steps together."""
 
     def __init__(self, plants: Sequence[System]) -> None:
         super().__init__(plants)
-        self._steps: dict[int, _Step | None] = {}
+        self._steps: dict[int, _CompiledStep | None] = {}
 
-    def _prepare(self, given: np.ndarray, nu: int) -> _Step | None:
-        """For (rows, channels) of (x, queue, u) such as these. None if the plants do not compile."""
+    def _prepare(self, given: np.ndarray, nu: int) -> _CompiledStep | None:
+        """Compile the step for rows of (x, delayed inputs, u) like `given`, or return None if that is not possible."""
         cores: list[Compiled] = [split_delay(plant)[0] for plant in self.plants]  # type: ignore[misc]
-        late = np.resize(split_delay(self.plants[0])[1], nu)
-        n, found = given.shape[1] - nu * (1 + late.max()), None
+        dead_times = np.resize(split_delay(self.plants[0])[1], nu)
+        n, found = given.shape[1] - nu * (1 + dead_times.max()), None
         step, output = cores[0].program("step", given[:, :n], given[:, -nu:]), cores[0].program("output", given[:, :n])
         if step and output:
-            columns = [*range(n), *(n + nu * (late.max() - late) + np.arange(nu)).tolist()]
+            columns = [*range(n), *(n + nu * (dead_times.max() - dead_times) + np.arange(nu)).tolist()]
             weights = np.concatenate([step.given(core.theta) for core in cores])
-            found = _Step(step, weights, columns, output.copies, OneRow(step, weights[:1]))
+            found = _CompiledStep(step, weights, columns, output.copies, OneRow(step, weights[:1]))
         return self._steps.setdefault(given.shape[1], found)
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ except ImportError as error:
 
 
 class SB3VecEnv(VecEnv):
-    """The episodes of `envs`, from `gym.make_vec` or `make_vec_env`.
+    """A Stable-Baselines3 `VecEnv` around a vector env from `gym.make_vec` or `make_vec_env`.
 
     Finished rows restart within the same step, with `terminal_observation` and `TimeLimit.truncated` in their
     info. All rows share one env, so `set_attr`, `env_method` and `set_options` act on all of them.
@@ -98,7 +98,7 @@ class SB3VecEnv(VecEnv):
 
 
 def _rows(info: dict[str, Any], rows: Any = slice(None)) -> list[dict[str, Any]]:
-    """One dict for each of these rows, without Gymnasium's masks."""
+    """Split a vector env's info into one dict for each of these rows, without Gymnasium's masks."""
 
     def entries(value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A model in the place of any env's simulator, single or batched. Here an episode may end before its time limit."""
+"""A learned model in the place of the simulator of any Gymnasium env, single or batched."""
 
 import copy
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from closedloop_envs.loads import Disturbances, Load, checked_loads
 from closedloop_envs.simulator import DIVERGED_RANGES, DIVERGED_REWARD, LOWEST_REWARD
 from closedloop_envs.vector import final_entries, marked
 from metaici.control.checks import per_channel
-from metaici.control.like import OfStep, bounds_of, duplicate, objective
+from metaici.control.like import StepFunction, bounds_of, duplicate, objective
 from metaici.control.plants import batched
 from metaici.models.model import Model
 from metaici.operators.network import Network, trusted_range
 
 
 class StandIn(gym.Env[np.ndarray, np.ndarray]):
-    """x+ = model.step(x, clip(action)),  y = clip(model.output(x)), within the spaces of `like`.
+    """An env with the spaces of `like` that simulates x+ = model.step(x, clip(action)), y = clip(model.output(x)).
 
     Start: the observation that a copy of `like` gives on reset, under the same seed and options. It is never stepped.
     Loads act as in `PlantEnv`.
@@ -34,8 +34,8 @@ class StandIn(gym.Env[np.ndarray, np.ndarray]):
         self,
         model: Model,
         like: gym.Env,
-        reward: OfStep | None,
-        terminated: OfStep | None,
+        reward: StepFunction | None,
+        terminated: StepFunction | None,
         posterior: bool,
         noise: ArrayLike,
         loads: Load | Sequence[Load] = (),
@@ -47,7 +47,7 @@ class StandIn(gym.Env[np.ndarray, np.ndarray]):
         self.loads = checked_loads(loads)
         self.reward, self.terminated = objective(reward, terminated, model.profile.y_range, model.profile.u_range)
         self.observation_space, self.action_space = copy.deepcopy((like.observation_space, like.action_space))
-        self.starts, self._runs = duplicate(like), Runs(self, 1)
+        self.starts, self._runs = duplicate(like), _EpisodeBatch(self, 1)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -70,8 +70,8 @@ class StandIn(gym.Env[np.ndarray, np.ndarray]):
         return observations[0], {key: value[0] if value.ndim > 1 else value.item() for key, value in info.items()}
 
 
-class Runs:
-    """The present episodes of `rows` copies of an env."""
+class _EpisodeBatch:
+    """The state of `rows` running episodes of a `StandIn` env, which are stepped as one batch."""
 
     def __init__(self, env: StandIn, rows: int) -> None:
         self.env, self.model, self.plants = env, env.model, [env.model.plant] * (rows if env.posterior else 1)
@@ -109,7 +109,7 @@ class Runs:
         self.steps, self.diverged = self.steps * ~rows, self.diverged & ~rows
 
     def step(self, u: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards, and which episodes have ended by themselves."""
+        """Apply the (rows, nu) inputs, and return the rewards and which episodes have terminated."""
         if self.x is None:
             raise gym.error.ResetNeeded("Call reset before step.")
         u, profile = u.clip(*self.u_box), self.model.profile
@@ -124,13 +124,13 @@ class Runs:
             y = np.where(near[:, None], y.clip(*self.y_box), self.y)
             reward = self.env.reward(self.y, u, y)
             ended = np.zeros(len(y), bool) if self.env.terminated is None else self.env.terminated(self.y, u, y) > 0
-        sound = ~self.diverged & near & (reward >= LOWEST_REWARD)
-        self.x, self.y = np.where(sound[:, None], x, self.x), np.where(sound[:, None], y, self.y)
-        self.u, self.steps, self.diverged = u, self.steps + 1, ~sound
-        return np.where(sound, reward, DIVERGED_REWARD), ended & sound
+        valid = ~self.diverged & near & (reward >= LOWEST_REWARD)
+        self.x, self.y = np.where(valid[:, None], x, self.x), np.where(valid[:, None], y, self.y)
+        self.u, self.steps, self.diverged = u, self.steps + 1, ~valid
+        return np.where(valid, reward, DIVERGED_REWARD), ended & valid
 
     def observe(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """New arrays of the observations and the info."""
+        """Return the noisy observations and the info of all the rows, as new arrays."""
         space, (low, high) = self.env.observation_space, self.known
         y = self.y + self.env.noise * rng.standard_normal(self.y.shape) if self.env.noise.any() else self.y
         beyond = self.diverged | ((self.y < low) | (self.y > high)).any(axis=1)
@@ -139,12 +139,12 @@ class Runs:
 
 
 def _plus(signal: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Add the offsets to the first columns, which may be all of them or none."""
+    """Return the signal with `offsets` added to its first columns. `offsets` may have no columns at all."""
     return signal + np.pad(offsets, ((0, 0), (0, signal.shape[1] - offsets.shape[1]))) if offsets.size else signal
 
 
 class StandInVectorEnv(VectorEnv):
-    """`num_envs` episodes of `template`, stepped as one batch. Each row ends and restarts by itself."""
+    """A vector env of `num_envs` copies of a `StandIn`, each of which ends and restarts on its own."""
 
     def __init__(
         self,
@@ -161,7 +161,7 @@ class StandInVectorEnv(VectorEnv):
         self.single_action_space, self.single_observation_space = template.action_space, template.observation_space
         self.action_space = batch_space(template.action_space, self.num_envs)
         self.observation_space = batch_space(template.observation_space, self.num_envs)
-        self._runs, self._over = Runs(template, self.num_envs), np.zeros(self.num_envs, bool)
+        self._runs, self._over = _EpisodeBatch(template, self.num_envs), np.zeros(self.num_envs, bool)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

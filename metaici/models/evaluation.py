@@ -18,7 +18,9 @@ STRETCH = 2000
 
 
 def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """FIT = 100 (1 - |true - predicted| / |true - its mean|), for each channel of (..., time, channel).
+    """Return FIT = 100 (1 - |true - predicted| / |true - mean of true|) for each channel, in percent.
+
+    Both arrays are (..., time, channel), and the result is (..., channel).
 
     100 is exact, and 0 no better than the mean. It is -inf for a run that overflowed, and NaN where `true`
     is constant. Samples of `true` that are NaN do not count.
@@ -32,7 +34,10 @@ def fit_percent(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
 
 
 def band(runs: list[np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
-    """The range in which one more of these runs would lie with chance `level`. An overflow widens it."""
+    """Return the lower and upper bounds within which a further run would lie with probability `level`.
+
+    A run that overflowed widens the band.
+    """
     tail, huge = (1 - level) / 2, np.finfo(float).max / 4
     low, high = (
         np.quantile(np.nan_to_num(runs, nan=side * huge, posinf=huge, neginf=-huge), q, axis=0, method="weibull")
@@ -42,7 +47,7 @@ def band(runs: list[np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Run(NamedTuple):
-    """An episode from row `warmup` on, as the model simulates it."""
+    """One episode with the model's closed-loop and open-loop simulations of it, from row `warmup` on."""
 
     episode: Episode
     warmup: int
@@ -54,7 +59,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """The FIT of each channel, over the rows of all the episodes together.
+    """How well a model reproduces some episodes, as the FIT in percent of each channel. Print it, or call `plot`.
 
     fit_y, fit_u: of a free run with the episode's controller in the loop. `fit_u` is None for open-loop data.
     fit_open_loop: of y under the logged u. It is None if that run diverges.
@@ -69,7 +74,7 @@ class Evaluation:
 
     @cached_property
     def fit_with_load(self) -> np.ndarray:
-        """As `fit_y`, but with the state and any unmeasured load estimated afresh every `horizon` samples.
+        """The FIT of y when the state and any unmeasured load are estimated anew every `horizon` samples.
 
         A load that changes spoils the free run of even a perfect model, and has far less effect on this figure.
         """
@@ -79,7 +84,7 @@ class Evaluation:
 
     @property
     def horizon(self) -> int:
-        """About the time in which the loop acts, in samples."""
+        """The forecast length of `fit_with_load`, in samples: about the time in which the loop responds."""
         assert self.model is not None
         return int(self.model.profile.warmup)
 
@@ -104,7 +109,9 @@ class Evaluation:
         return "\n".join([*lines, self.law]).strip()
 
     def plot(self, episode: int = 0) -> Any:
-        """A matplotlib figure of one episode's data against its simulations, with a 90% band if there is one."""
+        """Return a matplotlib figure of one episode's data and simulations, with a 90% band if the
+        model has a posterior.
+        """
         import matplotlib.pyplot as plt
 
         record, start, y, u, y_open_loop, diverged = self.runs[episode]
@@ -135,7 +142,7 @@ class Evaluation:
 
 
 def evaluate(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -> Evaluation:
-    """Estimate each state from the first `warmup` samples, and run free from there."""
+    """Score a model on episodes, by estimating the state from the first `warmup` samples and simulating the rest."""
     for i, episode in enumerate(episodes):
         if warmup is not None and warmup > episode.steps:
             raise ValueError(f"warmup={warmup} leaves nothing to score in episodes[{i}], of {len(episode.y)} samples.")
@@ -159,7 +166,7 @@ def evaluate(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -
 
 
 def _batches(episodes: list[Episode]) -> list[list[int]]:
-    """The indices of episodes that share a length and a controller."""
+    """Group the episodes' indices by length and controller, so that each group can be simulated as one batch."""
     groups: list[list[int]] = []
     for i, episode in enumerate(episodes):
         for group in groups:
@@ -173,7 +180,7 @@ def _batches(episodes: list[Episode]) -> list[list[int]]:
 
 
 def free_runs(model: LearnedPlant, episodes: list[Episode], warmup: int | None) -> list[Run]:
-    """The runs of episodes that share a length and a controller."""
+    """Simulate episodes that share a length and a controller, both in closed loop and under their logged u."""
     steps, estimator, profile = episodes[0].steps, model.estimator, model.profile
     start = max(1, min(int(profile.warmup), steps // 5)) if warmup is None else warmup
     y, filled = (np.stack([getattr(e, name) for e in episodes]) for name in ("y", "y_filled"))
@@ -188,7 +195,7 @@ def free_runs(model: LearnedPlant, episodes: list[Episode], warmup: int | None) 
 
 
 def forecasts(model: LearnedPlant, episode: Episode, warmup: int, horizon: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The logged y and its forecast over each `horizon` after the warm-up, from all that was logged before."""
+    """Return pairs of the logged y and its forecast over each `horizon` samples, given all the earlier data."""
     length = min(episode.steps, warmup + horizon * max(1, STRETCH // horizon))
     if length <= warmup:
         return []

@@ -14,7 +14,7 @@ from metaici.systems.equilibria import linear_part
 
 
 def linearize(model: LearnedPlant, y: ArrayLike | None, u: ArrayLike | None) -> control.StateSpace:
-    """dx+ = A dx + B du,  dy = C dx, about the point nearest to rest with this y, this u or both."""
+    """Return the discrete linear model dx+ = A dx + B du, dy = C dx at the equilibrium with this y, this u or both."""
     recheck_code(model)
     held = None if u is None else _point("u", u, model.nu)
     output = model.profile.y_mean if y is None else _point("y", y, model.ny)
@@ -27,7 +27,7 @@ def linearize(model: LearnedPlant, y: ArrayLike | None, u: ArrayLike | None) -> 
 
 
 def to_control(model: LearnedPlant) -> control.NonlinearIOSystem:
-    """x+ = step(x, u),  y = output(x), in the user's units. `model.plant.init(y0)` gives a first state."""
+    """Return the model as a discrete python-control system. `model.plant.init(y0)` gives an initial state."""
     recheck_code(model)
     plant = model.plant
 

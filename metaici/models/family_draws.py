@@ -32,7 +32,7 @@ class FamilyModel(Model):
 
     @classmethod
     def of(cls, prior: Weights, signature: Signature) -> "FamilyModel":
-        """Raise ValueError if the prior holds no distribution over plants."""
+        """Build it from a prior's weights. Raises ValueError if the prior holds no distribution over plants."""
         model = typical_model(prior, signature)
         typical = [(1.0, model)]
         if "dead_times" in prior.learned:
@@ -43,11 +43,11 @@ class FamilyModel(Model):
         return cls(**{field.name: getattr(model, field.name) for field in fields(Model)}, typical=typical)
 
     def structures(self) -> list[tuple[float, Any]]:
-        """Return `typical`."""
+        """Return the typical plant under each of the sources' dead times, with the share of sources that have it."""
         return self.typical
 
     def sample(self, n: int, *, seed: int = 0) -> list[Any]:
-        """See `Prior.sample`."""
+        """Return n models drawn from the family, within the range of its sources."""
         (shares, models), learned = zip(*self.typical, strict=True), self.weights.learned
         if "sources" not in learned:  # A network keeps only the spread of its sources' contexts.
             return models[0].sample(n, seed=seed)

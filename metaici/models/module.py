@@ -10,7 +10,7 @@ from metaici.systems.loops import open_loop
 
 
 class PlantModule(torch.nn.Module):
-    """(x, u) -> (next x, next y): one step of a model, differentiable in x, in u and in `params`.
+    """A torch module for one step of a model, (x, u) -> (next x, next y), differentiable in x, u and `params`.
 
     x is (..., n), as in `model.plant`, and u is (..., nu). All are float64 and in the data's units. The module has its
     own copy of the weights, so training it leaves the model as it was.
@@ -30,17 +30,17 @@ class PlantModule(torch.nn.Module):
             self.register_buffer(f"constant_{name}", constant)
 
     def plant(self) -> System:
-        """`init`, `output` and `step` at the present weights. A rollout is faster through one of these."""
+        """Return the model as a `System` on tensors at the present weights. Reuse it to make a rollout faster."""
         constants = {name.removeprefix("constant_"): constant for name, constant in self.named_buffers()}
         system = self.operator.build(dict(self.params), constants)
         return system if self.controller is None else open_loop(system, self.controller, self.setpoint)
 
     def init(self, y0: torch.Tensor) -> torch.Tensor:
-        """The (..., n) state at rest with the (..., ny) output y0."""
+        """Return the (..., n) state at rest with the (..., ny) output y0."""
         return self.plant().init(y0)
 
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The next state, and its output."""
+        """Return the next state and its output, from the (..., n) state x under the (..., nu) input u."""
         plant = self.plant()
         x = plant.step(x, u)
         return x, plant.output(x)

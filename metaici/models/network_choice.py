@@ -1,4 +1,4 @@
-"""Whether the data ask for a `Network`, judged by linear regression before anything is fitted."""
+"""Deciding whether the data need a `Network`, by linear regressions that run before anything is fitted."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ FEATURES, ROWS, SPAN = 200, 12_000, 6
 
 
 def needs_network(tasks: Sequence[list[Episode]]) -> bool:
-    """Whether the plant is large and nonlinear, or has angles beside as many other outputs, to be their rates.
+    """Return whether the plant is large and nonlinear, or has angles and enough other outputs to be their rates.
 
     A network has no hidden states. So one large plant, which `StateSpace` can fit in a while, must also show rates.
     """
@@ -36,7 +36,7 @@ def needs_network(tasks: Sequence[list[Episode]]) -> bool:
 
 
 def has_rates(episodes: list[Episode]) -> bool:
-    """Whether two outputs or more each move, over a few steps, in proportion to the integral of some output."""
+    """Return whether at least two outputs are integrals of other outputs, as positions are of velocities."""
     span = min(SPAN, max(episode.steps for episode in episodes))
     runs = np.concatenate(
         [sliding_window_view(e.y_filled, span + 1, axis=0)[::span] for e in episodes if e.steps >= span]
@@ -49,14 +49,14 @@ def has_rates(episodes: list[Episode]) -> bool:
 
 
 def may_need_network(tasks: Sequence[list[Episode]]) -> bool:
-    """Whether a small family could be one for a network: y has room for a rate, and there are data to compare on."""
+    """Return whether a `Network` is worth trying on a small family: nonlinear, with long enough episodes."""
     if tasks[0][0].ny < 2 or any(max(episode.steps for episode in task) < 100 for task in tasks):
         return False
     return is_nonlinear(tasks) or bool(find_turns([episode for task in tasks for episode in task]))
 
 
 def is_nonlinear(tasks: Sequence[list[Episode]]) -> bool:
-    """Whether each task's linear model of y[k+1] leaves spikes, or errors that shared random tanh features explain.
+    """Return whether linear one-step models leave spiky errors, or errors that random tanh features can explain.
 
     Both are fitted by least squares, and scored on every fourth stretch of 25 steps, which they did not see.
     """

@@ -1,5 +1,7 @@
 """A model that is kept up to date while its plant runs."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ FAILED_READ = 30.0
 
 
 class _Candidate(NamedTuple):
-    """A model to start from, and the filter that follows its plant."""
+    """One candidate dead time: the model that it started from, and the filter that follows the plant under it."""
 
     first: Model
     tracker: Tracker
@@ -30,12 +32,18 @@ class _Candidate(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """-2 log likelihood of the samples so far, less the part that is `waived`."""
+        """Minus twice the log likelihood of the samples so far, without that of the first samples (`waived`)."""
         return self.tracker.cost - self.waived
 
 
 class OnlineEstimator:
-    """Estimates a plant's state, its loads and its parameters at every sample, from a model or from a prior alone.
+    """Estimates a plant's state, loads and parameters at every sample, starting from a `Model` or a `Prior`.
+
+        estimator = metaici.OnlineEstimator(prior)
+        estimator.reset(y[0])
+        for k in range(len(u)):
+            estimator.step(u[k], y[k + 1])
+        model = estimator.model
 
     Call `reset` with the first output, and then `step` with each input and the output that followed it. The estimator
     follows slow drift and sudden changes. It keeps the form and the dead time of a model. From a prior whose
@@ -93,7 +101,7 @@ class OnlineEstimator:
 
     @property
     def theta(self) -> np.ndarray:
-        """The present `model.weights.theta`, without the cost of making a model."""
+        """The current flat weights, as in `model.weights.theta`, without the cost of building a model."""
         return self._tracker.theta
 
     @property

@@ -20,7 +20,7 @@ INVOLVED = 0.1
 
 
 def parameter_table(model: LearnedPlant) -> "pd.DataFrame":
-    """See `Model.parameters`."""
+    """Return a DataFrame of a model's named parameters, with their values and 90% intervals."""
     import pandas as pd
 
     weights = model.weights
@@ -44,9 +44,9 @@ def identifiability_notes(weights: Weights) -> list[str]:
         return []
     relative = np.linalg.solve(Gaussian.belief_of(weights).root, weights.learned["posterior"])
     directions, sizes, _ = np.linalg.svd(relative, full_matrices=False)
-    open_ = directions[:, sizes > UNDETERMINED]
+    undetermined = directions[:, sizes > UNDETERMINED]
     # This projection onto the undetermined mixes links two parameters if they take part in the same one.
-    linked = np.abs(open_ @ open_.T) > INVOLVED / 2
+    linked = np.abs(undetermined @ undetermined.T) > INVOLVED / 2
     groups = dict.fromkeys(
         tuple(np.flatnonzero(row)) for row in np.linalg.matrix_power(linked, len(linked)) if row.any()
     )

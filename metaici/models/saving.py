@@ -18,7 +18,7 @@ from metaici.operators.weights import Weights
 
 
 def save_model(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
-    """See `Model.save`. The arrays of alternative i are under "i/"."""
+    """Write a model to a file. The arrays of its i-th alternative structure are stored under "i/"."""
     controller = model.controller.controller if isinstance(model.controller, Widened) else model.controller
     structures = model.structures()
     arrays: dict[str, np.ndarray] = {}
@@ -36,7 +36,7 @@ def save_model(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
 
 
 def save_prior(weights: Weights, signature: Signature, learner: Learner, path: str | os.PathLike[str]) -> None:
-    """See `Prior.save`."""
+    """Write a prior's weights, signature and learner to a file."""
     parts = {"operator": _describe("operator", weights.operator), "learner": _describe("learner", learner)}
     archive.write(path, "prior", parts | {"signature": signature._asdict()}, _arrays(weights))
 
@@ -46,6 +46,7 @@ def _arrays(weights: Weights) -> dict[str, np.ndarray]:
 
 
 def _describe(role: str, part: Any) -> dict[str, Any] | None:
+    """Return the JSON description of a controller, operator or learner. A user's own class gives only its name."""
     if part is None:
         return None
     name = type(part).__name__

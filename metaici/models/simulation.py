@@ -1,4 +1,4 @@
-"""From what a user passes to `simulate` and `simulate_loop`, to batches that `loops.run` can take."""
+"""Checking the arguments of `simulate` and `simulate_loop`, and running them as batches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,17 +28,17 @@ MEMORY = 2000
 
 
 class LoopResponse(NamedTuple):
-    """A closed-loop run: y has one row more than u."""
+    """The result of a closed-loop simulation: the (T + 1, ny) outputs y and the (T, nu) inputs u."""
 
     y: np.ndarray
     u: np.ndarray
 
 
 def simulate(model: LearnedPlant, u: ArrayLike, y0: ArrayLike | None, history: History, device: str) -> np.ndarray:
-    """See `Model.simulate`."""
+    """Simulate the plant in open loop under the inputs u, from y0 or from the end of a history, and return y."""
     inputs, alignment = _sequence("u", u, model.nu), model.operator.alignment
     plant, x, _ = start(model, y0, history, inputs[..., 0, :])
-    (inputs, x), batched = _aligned(u=(alignment.inputs(inputs), 2), start=(x, 1))
+    (inputs, x), batched = _to_common_batch(u=(alignment.inputs(inputs), 2), start=(x, 1))
     y = _run(model, plant, x, Drive.open(inputs, model.ny), device).y
     return y if batched else y[0]
 
@@ -53,17 +53,17 @@ def simulate_loop(
     history: History,
     device: str,
 ) -> LoopResponse:
-    """See `Model.simulate_loop`."""
+    """Simulate the plant under a controller, from y0 or from the end of a history, and return y and u."""
     controller, profile = controller_of(model, controller), model.profile
     if controller is None:
         raise ValueError("The model was fitted on open-loop data. Pass the controller to close its loop with.")
     plant, x, past = start(model, y0, history)
-    signals = _timed(
+    signals = _to_common_length(
         steps,
         r=(profile.r_rest if r is None else r, model.nu),
         setpoint=(profile.setpoint if setpoint is None else setpoint, model.ny),
     )
-    (excitation, target, x), batched = _aligned(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
+    (excitation, target, x), batched = _to_common_batch(r=(signals[0], 2), setpoint=(signals[1], 2), start=(x, 1))
 
     if past and setpoint is None:
         levels = np.stack([profile.setpoint if e.controller is None else e.setpoint[-1] for e in past])
@@ -89,7 +89,7 @@ def simulate_loop(
 
 
 def controller_of(model: LearnedPlant, controller: Controller | None) -> Controller | None:
-    """The given controller, checked and made to leave the measured disturbances alone; or else the model's."""
+    """Return the given controller, checked and extended to the measured disturbances, or else the model's own."""
     if controller is None or same_controller(controller, model.controller):
         return model.controller
     driven = model.nu - model.disturbances
@@ -111,7 +111,7 @@ def recheck_code(model: LearnedPlant) -> None:
 def start(
     model: LearnedPlant, y0: ArrayLike | None, history: History, u0: np.ndarray | None = None
 ) -> tuple[System, np.ndarray, list[Episode]]:
-    """The plant to run, its first state, (n,) or (batch, n), and the episodes that led to it.
+    """Return the plant to simulate, its (n,) or (batch, n) initial state, and the history's episodes, if any.
 
     u0: the run's first input. Under feedthrough, the last y of an open-loop history has already answered it.
     """
@@ -145,7 +145,7 @@ def _recent(episode: Episode, rows: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 class _OnHost(NamedTuple):
-    """A user's own controller, which may know only NumPy, beside a plant on a torch device."""
+    """Wraps a user's NumPy controller so that it can run beside a plant on a torch device."""
 
     controller: Controller
 
@@ -185,8 +185,8 @@ def _sequence(name: str, value: ArrayLike, channels: int) -> np.ndarray:
     return array
 
 
-def _timed(steps: int | None, **signals: tuple[ArrayLike, int]) -> list[np.ndarray]:
-    """The signals at one length, with constants held."""
+def _to_common_length(steps: int | None, **signals: tuple[ArrayLike, int]) -> list[np.ndarray]:
+    """Return the signals as arrays of one common length, with constants repeated."""
     arrays = {name: _sequence(name, *pair) for name, pair in signals.items() if not is_constant(*pair)}
     lengths = {name: array.shape[-2] for name, array in arrays.items()}
     lengths |= {} if steps is None else {"steps": count("steps", steps)}
@@ -200,8 +200,11 @@ def _timed(steps: int | None, **signals: tuple[ArrayLike, int]) -> list[np.ndarr
     ]
 
 
-def _aligned(**arrays: tuple[np.ndarray, int]) -> tuple[list[np.ndarray], bool]:
-    """Each (array, its axes without a batch) with one common batch axis, and whether any had its own."""
+def _to_common_batch(**arrays: tuple[np.ndarray, int]) -> tuple[list[np.ndarray], bool]:
+    """Broadcast arrays to one batch axis, and return them and whether any of them was already batched.
+
+    Each argument is a pair of an array and its number of axes when it is not batched.
+    """
     sizes = {name: len(array) for name, (array, axes) in arrays.items() if array.ndim > axes}
     if len(set(sizes.values()) - {1}) > 1:
         raise ValueError(f"Batches must be of one size; got {sizes}.")

@@ -1,1 +1,1 @@
-"""Operators: parametric families of plants or loops."""
+"""Operators: the parametric model structures, of plants or of closed loops, whose weights a learner estimates."""

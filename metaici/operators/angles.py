@@ -1,4 +1,4 @@
-"""Finding the outputs that live on a circle: a cosine and its sine, an angle that wraps, or one that turns on."""
+"""Finding the outputs that are angles: a cosine and its sine, an angle that wraps, or one that keeps turning."""
 
 from itertools import combinations
 
@@ -16,7 +16,7 @@ SHARP = 3.0
 
 
 def find_circles(episodes: list[Episode]) -> tuple[tuple[int, ...], ...]:
-    """The groups of outputs whose squares sum to 1: any pairs, and quaternions of four neighbours."""
+    """Return the groups of outputs whose squares sum to 1: any pair, or four neighbours that form a quaternion."""
     squares = stack(episodes, "y_filled") ** 2
     bounded = [i for i, column in enumerate(squares.T) if column.max() < 1.5 and np.ptp(column)]
     fours = [tuple(range(i, i + 4)) for i in bounded if set(range(i, i + 4)) <= set(bounded)]
@@ -30,7 +30,7 @@ def find_circles(episodes: list[Episode]) -> tuple[tuple[int, ...], ...]:
 
 
 def find_wraps(episodes: list[Episode]) -> dict[int, float]:
-    """The period of each output that jumps from one end of its range to the other, beyond doubt."""
+    """Return {output: period} for each output that clearly wraps from one end of its range to the other."""
     long = [episode.y_filled for episode in episodes if episode.steps >= 10]
     found = {}
     for i in range(episodes[0].ny if long else 0):
@@ -46,12 +46,12 @@ def find_wraps(episodes: list[Episode]) -> dict[int, float]:
 
 
 def jumps(episodes: list[Episode], output: int, period: float) -> bool:
-    """Whether an output ever moves by over half its period in one step."""
+    """Return whether an output ever moves by more than half its period in one step."""
     return any(np.any(np.abs(np.diff(episode.y_filled[:, output])) > period / 2) for episode in episodes)
 
 
 def find_turns(episodes: list[Episode]) -> dict[int, float]:
-    """The period, 2 pi or 360, of each output that makes several turns, and on which the motion depends periodically.
+    """Return {output: period} for each unwrapped angle on which the motion depends with period 2 pi or 360.
 
     Its cosine and sine, alone and times the other signals, must explain what a linear model of y[k+1] - y[k] leaves.
     """

@@ -23,7 +23,7 @@ class _Tanh(torch.autograd.Function):
 
 
 def tanh(a: torch.Tensor) -> torch.Tensor:
-    """Twin of `torch.tanh`, which would take a quarter of the time of training a small network."""
+    """Return tanh(a) by a faster CPU kernel. `torch.tanh` would take a quarter of a small network's training time."""
     return a.tanh() if a.numel() % lanes.WIDTH else _Tanh.apply(a)
 
 
@@ -56,5 +56,5 @@ class _Gradient(torch.autograd.Function):
 
 
 def ren_rollout(matrices: torch.Tensor, x0: torch.Tensor, v: np.ndarray) -> torch.Tensor:
-    """`Rollout.of(matrices, x0, v).y`, twice differentiable in the first two."""
+    """Return the outputs of a REN's rollout as a tensor that is twice differentiable in `matrices` and x0."""
     return _Rollout.apply(matrices, x0, v)

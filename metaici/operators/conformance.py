@@ -15,7 +15,9 @@ from metaici.systems.certificate import Claim
 
 
 def check_operator(operator: Operator, episodes: Episode | Iterable[Episode], *, seed: int = 0) -> None:
-    """Try an operator on data of the kind that it is meant for. Raises ValueError naming the first rule broken.
+    """Test your own operator against the `Operator` contract, and raise ValueError naming the first rule it breaks.
+
+    episodes: data of the kind that the operator is meant for.
 
     It checks seeding, shapes, batching, purity, first and second derivatives, `torch.vmap`, and that the
     compiled system is the same as the built one.

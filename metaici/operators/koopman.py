@@ -23,7 +23,9 @@ FIRST_ACTIVATION, LATENT_GAIN, RIDGE = 0.13, 0.25, 1e-5
 
 @dataclass(frozen=True)
 class SchurKoopman(Operator):
-    """y+ = decode(A encode(y)) + g(y) r,  A = Q T Q'.
+    """The loop operator of Fast Meta-ICI, for a closed loop whose whole state is measured.
+
+        y+ = decode(A encode(y)) + g(y) r,    A = Q T Q'
 
     Q is orthogonal, and T block upper triangular with the blocks radius sigmoid(a_k) rotation(angle_k), so the
     spectral radius of A is within `radius` for all weights. An odd `latent` keeps the last block's first entry.
@@ -55,7 +57,10 @@ class SchurKoopman(Operator):
         choice("input_map", self.input_map, "constant", "state")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """A near I, an isometric encoder and its transpose; then the last layer and B by ridge regression.
+        """Return the initial weights and the signal scales. The weights start at a nearly linear least-squares fit.
+
+        A is near I, the encoder is an isometry and the decoder its transpose. The last layer and B come from ridge
+        regression.
 
         From random weights, thousands of updates go to learning that y+ is near y.
         """
@@ -79,26 +84,26 @@ class SchurKoopman(Operator):
         x, following = ((rows[:, k : k + ny] - units["y_offset"]) / units["y_scale"] for k in (0, ny))
         params["encoder0"] *= FIRST_ACTIVATION * np.sqrt(self.hidden / ny) / variation(x)
         network, r = self.build(params, units), (rows[:, -nu:] - units["v_offset"]) / units["v_scale"]
-        features = np.hstack([np.tanh(network.through(network.decoder[:-1], network.through(network.advance, x))), r])
+        features = np.hstack([np.tanh(network.apply(network.decoder[:-1], network.apply(network.advance, x))), r])
         moments = features.T @ features + RIDGE * len(x) * np.eye(self.hidden + nu)
         params[f"decoder{last}"], params["B"] = np.hsplit(np.linalg.solve(moments, features.T @ following).T, [-nu])
         return params, units
 
-    def build(self, params: Arrays, constants: Arrays) -> "_Network":
-        """Works on NumPy arrays too, and on parameters with a leading axis that the states share."""
+    def build(self, params: Arrays, constants: Arrays) -> "_KoopmanLoop":
+        """Return the loop as a `System`, on tensors or NumPy arrays. The parameters may have a leading batch axis."""
         encoder, decoder = ([params[f"{name}{i}"] for i in range(self.layers)] for name in ("encoder", "decoder"))
         q, t = self.schur(params)
         # A is folded into the encoder's last layer, once for the whole rollout.
         advance = [*encoder[:-1], q @ t @ q.mT @ encoder[-1]]
         varying = [params["W"], params["V"]] if self.input_map == "state" else []
-        return _Network(encoder, advance, decoder, params["B"], varying, constants)
+        return _KoopmanLoop(encoder, advance, decoder, params["B"], varying, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        """`build` as it is."""
+        """Return the same system as `build`, since its matrix products gain nothing from compiling."""
         return self.build(params, constants)
 
     def schur(self, params: Arrays) -> tuple[Array, Array]:
-        """Q, the Cayley transform of a skew matrix, and T."""
+        """Return the factors of A = Q T Q': the orthogonal Q, by a Cayley transform, and the block triangular T."""
         skew, xp = params["skew"] - params["skew"].mT, namespace(params["skew"])
         block = np.arange(self.latent) // 2
         same, above = block[:, None] == block, block[:, None] < block
@@ -109,12 +114,12 @@ class SchurKoopman(Operator):
         return 2 * xp.linalg.inv(eye + skew) - eye, cos * eye + sin * turn + params["upper"] * above
 
     def penalty(self, params: Arrays, constants: Arrays, y: Array) -> Array:
-        """reconstruction mean |z - encode(decode(z))|^2, at z = A encode(y)."""
+        """Return the weighted reconstruction loss, mean |z - encode(decode(z))|^2 at z = A encode(y)."""
         network = self.build(params, constants)
         return self.reconstruction * network.transition(network.init(y), None, True)[1].mean()
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
-        """See `losses.OwnRollout`."""
+        """Simulate a batch of tasks in scaled units for training, and return the outputs and each task's penalty."""
         from metaici.operators.autograd import tanh
 
         network = replace(self.build(params, constants), tanh=tanh)
@@ -126,7 +131,7 @@ class SchurKoopman(Operator):
         return namespace(y0).stack(states, axis=2), penalty
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """The spectral radius of A, and that of the Jacobian of z -> encode(decode(A z)) at zero."""
+        """Return the proved stability of A, and the unproved condition under which the whole loop would contract."""
         network, (_, t) = self.build(params, constants), self.schur(params)
         # Computed eigenvalues of Q T Q' are unreliable at large weights; those of T's blocks are plain to see.
         radius = max(np.linalg.norm(t[k : k + 2, k]) for k in range(0, self.latent, 2))
@@ -145,8 +150,8 @@ class SchurKoopman(Operator):
 
 
 @dataclass(frozen=True)
-class _Network:
-    """The state is y in scaled units. Each network is a list of matrices with tanh between them."""
+class _KoopmanLoop:
+    """The Schur-Koopman loop at fixed weights. Its state is the scaled y, and each network is a list of matrices."""
 
     encoder: list[Array]
     advance: list[Array]
@@ -166,20 +171,20 @@ class _Network:
         return self.transition(x, (v - self.units["v_offset"]) / self.units["v_scale"], False)[0]
 
     def transition(self, x: Array, r: Array | None, checked: bool) -> tuple[Array, Array]:
-        """The next state under a scaled r, if any, and if `checked` the square of each reconstruction error."""
-        z = self.through(self.advance, x)
-        free = self.through(self.decoder, z)
-        miss = ((z - self.through(self.encoder, free)) ** 2).sum(-1) if checked else None
+        """Return the next state under the scaled input r, and if `checked` the squared reconstruction errors."""
+        z = self.apply(self.advance, x)
+        free = self.apply(self.decoder, z)
+        miss = ((z - self.apply(self.encoder, free)) ** 2).sum(-1) if checked else None
         if r is None:
             return free, miss
         forced = r @ self.b.mT
         if self.varying:
-            gain = self.through(self.varying, x).reshape(*x.shape, r.shape[-1])
+            gain = self.apply(self.varying, x).reshape(*x.shape, r.shape[-1])
             forced = forced + (gain * r[..., None, :]).sum(-1)
         return free + forced, miss
 
-    def through(self, layers: list[Array], x: Array) -> Array:
-        """One network's output."""
+    def apply(self, layers: list[Array], x: Array) -> Array:
+        """Apply a network, given as its list of matrices with tanh between them, to x."""
         tanh = self.tanh or namespace(x).tanh
         for layer in layers[:-1]:
             x = tanh(x @ layer.mT)

@@ -42,14 +42,14 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """`WIDTH` entries of a C-ordered array, from the tuple `index` on. Its last axis may be left out, for 0."""
+    """Load `WIDTH` consecutive entries of a C-ordered array, from the tuple `index` on. A missing last index is 0."""
     signature = Lanes(array.dtype)(array, types.UniTuple(types.intp, len(index)))
     return signature, lambda context, builder, *call: builder.load(_pointer(context, builder, *call), align=4)
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """array[index] = value, as in `load`."""
+    """Store a SIMD value in `WIDTH` consecutive entries of a C-ordered array, from the tuple `index` on."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _pointer(context, builder, signature, values), align=4)
@@ -59,13 +59,13 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def zeros(_: Any, like: Any) -> Any:
-    """Zeros of an array's precision."""
+    """Return a SIMD value of zeros, in the precision of the array `like`."""
     return Lanes(like.dtype)(like), lambda context, *_: context.get_value_type(Lanes(like.dtype))(None)
 
 
 @intrinsic
 def total(_: Any, value: Any) -> Any:
-    """The sum of the lanes."""
+    """Return the sum of the lanes of a SIMD value."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         part, size, index = values[0], WIDTH, ir.IntType(32)
@@ -116,12 +116,12 @@ inner(rational_tanh)
 
 @inner
 def tanh(a: Any) -> Any:
-    """It keeps NaN, and is short: each neuron of a REN waits for the last."""
+    """Return the tanh of each lane, with NaN kept. It has a short latency, as each neuron waits for the one before."""
     return rational_tanh(_at_least(_at_most(a, TANH_REACH), -TANH_REACH))
 
 
 @jit
 def tanh_rows(values: np.ndarray, out: np.ndarray) -> None:
-    """out = tanh(values), both (rows, WIDTH)."""
+    """Write the tanh of the (rows, WIDTH) array `values` into `out`."""
     for i in range(len(values)):
         store(out, (i,), tanh(load(values, (i,))))

@@ -26,7 +26,9 @@ MOST_WEIGHTS, CORE_STATES = 1000, 4
 
 @dataclass(frozen=True)
 class REN(Operator):
-    """w = tanh(Lambda^-1 (C1 x + D11 w)),  E x+ = F x + B1 w + B2 r,  y = C2 x + D21 w,  x[0] = G y[0].
+    """The loop operator of Meta-ICI: a contracting recurrent equilibrium network with `order` states.
+
+        w = tanh(Lambda^-1 (C1 x + D11 w)),  E x+ = F x + B1 w + B2 r,  y = C2 x + D21 w,  x[0] = G y[0]
 
     With H = X'X + eps I in blocks of sizes (order, neurons, order),
 
@@ -56,7 +58,7 @@ class REN(Operator):
             raise ValueError(f"rate must lie in (0, 1]; got {self.rate}.")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """Every entry is drawn from N(0, 0.5^2)."""
+        """Return the initial weights, each drawn from N(0, 0.5^2), and the signal scales."""
         rng, n, q = np.random.default_rng(seed), self.order, self.neurons
         ny, nu = tasks[0][0].ny, tasks[0][0].nu
         shapes = {"X": (2 * n + q,) * 2, "Y": (n, n), "B2": (n, nu), "C2": (ny, n), "D21": (ny, q), "G": (n, ny)}
@@ -66,14 +68,20 @@ class REN(Operator):
         return params, plain_units(tasks, "r")
 
     def with_long_memory(self, drawn: Arrays) -> Arrays:
-        """Near E = P = I and a diagonal F of 0.8 to 0.98. The weights as `setup` draws them forget in a few samples."""
+        """Return initial weights with slow poles, 0.8 to 0.98.
+
+        The random weights `drawn` forget within a few samples.
+        """
         n, h = self.order, np.eye(len(drawn["X"]))
         h[-n:, :n] = h[:n, -n:] = np.diag(np.random.default_rng(0).uniform(0.8, 0.98, n))
         x = np.linalg.cholesky(h - EPSILON * np.eye(len(h))).T
         return {name: p / 5 for name, p in drawn.items()} | {"X": x + drawn["X"] / 50}
 
     def economise(self, params: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
-        """`with_long_memory`. Beyond `MOST_WEIGHTS`, X, Y, B2 and G are sparse, and keep only their free entries.
+        """Return a start for Gauss-Newton fitting: weights with slow poles, made sparse if there are
+        over `MOST_WEIGHTS`.
+
+        The sparse X, Y, B2 and G keep only their free entries.
 
         Triangular X and Y lose nothing. Besides, D11 is what C1 implies, and the neurons act on a few core states.
         Each further state stays the first-order filter of r that it starts as. y reads all the states and neurons.
@@ -97,25 +105,27 @@ class REN(Operator):
         return params, constants
 
     def build(self, params: Arrays, constants: Arrays) -> "_Explicit":
-        """Works on NumPy arrays too."""
-        params = _whole(params, constants)
+        """Return the loop as a `System` at these weights, on tensors or NumPy arrays."""
+        params = _dense_params(params, constants)
         return _Explicit(self.explicit(params), params["G"], self.biases, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        """A dense REN has kernels of its own. The compiler makes use of a sparse one's zeros."""
+        """Return the loop on NumPy arrays: a dense REN uses its own kernels, and a sparse one the general compiler."""
         if "X_places" in constants:
             return self.build(params, constants)
         return _Compiled(self.explicit(params), params["G"], self.biases, constants, Weights(self, params, constants))
 
     def rollout(self, params: Arrays, constants: Arrays, y0: Array, r: Array, penalised: bool) -> tuple[Array, Array]:
-        """See `losses.OwnRollout`."""
+        """Simulate a batch of tasks in scaled units for training, and return the outputs and a zero penalty."""
         from metaici.operators.autograd import ren_rollout
 
         system = self.build(params, constants)
         return ren_rollout(system.matrix, y0 @ system.g.mT, system.inputs(_one_row_more(r.numpy()))), 0.0
 
     def explicit(self, params: Arrays) -> Array:
-        """The matrix from (r, x, w), after a 1 if there are biases, to (artanh w, y, x+). Leading axes are kept."""
+        """Return the matrix that maps (r, x, w) to (artanh w, y, x+), with a first column of biases if
+        there are any.
+        """
         h, e, _ = self._implicit(params)
         n, q, xp, ny = self.order, self.neurons, namespace(h), params["C2"].shape[-2]
         lower, diagonal = h[..., n:, :-n], h.diagonal(0, -2, -1)[..., n:-n, None]
@@ -127,15 +137,15 @@ class REN(Operator):
         return join(params["bias"], matrix) if self.biases else matrix
 
     def _implicit(self, params: Arrays) -> tuple[Array, Array, Array]:
-        """H, E and P."""
+        """Return the matrices H, E and P of the REN's implicit form."""
         x, n = params["X"], self.order
         h = x.mT @ x + like(EPSILON * np.eye(x.shape[-1]), x)
         p = h[..., -n:, -n:]
         return h, (h[..., :n, :n] + p * self.rate**-2 + params["Y"] - params["Y"].mT) * 0.5, p
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """Two runs under one r have |dx+| < rate |dx|, in the norm of E' P^-1 E."""
-        _, e, p = self._implicit(_whole(params, constants))
+        """Return the proof of contraction: two runs under one r have |dx+| < rate |dx| in the norm of E' P^-1 E."""
+        _, e, p = self._implicit(_dense_params(params, constants))
         contracts = (
             "The learned loop r -> y contracts, by construction: under the same r, the distance between any two "
             "runs shrinks at every step by more than the factor `rate`, in the norm of `metric`."
@@ -146,15 +156,15 @@ class REN(Operator):
         ]
 
 
-def _whole(params: Arrays, constants: Arrays) -> Arrays:
-    """With whole matrices, where `economise` has left only their free entries."""
+def _dense_params(params: Arrays, constants: Arrays) -> Arrays:
+    """Return the parameters with the sparse matrices, of which only the free entries are stored, filled out."""
     sparse = [name for name in params if f"{name}_places" in constants]
     return params | {n: join(params[n], constants[f"{n}_held"])[constants[f"{n}_places"]] for n in sparse}
 
 
 @dataclass(frozen=True)
 class _Explicit:
-    """(artanh w, y, x+) = matrix (v, x, w), with v from `inputs`, and r and y in scaled units."""
+    """A REN at fixed weights, in the explicit form (artanh w, y, x+) = matrix (v, x, w) with scaled signals."""
 
     matrix: Array
     g: Array
@@ -172,14 +182,14 @@ class _Explicit:
         return self._solve(x, self._scale(v, "v"))[..., self.g.shape[1] :]
 
     def inputs(self, r: Array) -> Array:
-        """A scaled r, after a 1 if there are biases."""
+        """Return the REN's input v: the scaled r, preceded by a constant 1 if there are biases."""
         return join(namespace(r).ones_like(r[..., :1]), r) if self.biases else r
 
     def _scale(self, signal: Array, symbol: str) -> Array:
         return (signal - self.units[f"{symbol}_offset"]) / self.units[f"{symbol}_scale"]
 
     def _solve(self, x: Array, r: Array) -> Array:
-        """(y, x+). Each neuron needs only those before it."""
+        """Return (y, x+) for the state x and the scaled input r, computing the neurons one after another."""
         xp, known = namespace(x), join(self.inputs(r), x)
         first, q = known.shape[-1], len(self.matrix) - sum(self.g.shape)
         drive = known @ self.matrix[:, :first].mT
@@ -190,28 +200,28 @@ class _Explicit:
 
 @dataclass(frozen=True)
 class _Compiled(_Explicit):
-    """The same on NumPy arrays, by the kernels."""
+    """A REN at fixed weights that runs on NumPy arrays through the compiled kernels of `ren_kernel`."""
 
     weights: Weights
 
     def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """See `OwnKernel`."""
+        """Return the outputs and the states, each with T + 1 rows, from the states x0 under the (N, T, nu) inputs r."""
         rollout = self._rollout(x0, self._scale(_one_row_more(r), "v"))
         with np.errstate(all="ignore"):
             y = self.units["y_offset"] + self.units["y_scale"] * rollout.y[0]
         return y, np.concatenate([x0[:, None], rollout.next_states[0, :, :-1]], axis=1)
 
     def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
-        """See `OwnKernel`."""
+        """Return the (N, T + 1, ny, P) derivatives of y by the weights, for runs that start from `init(y0)`."""
         rollout = self._rollout(self.init(y0), self._scale(_one_row_more(r), "v"))
         of_matrix, of_x0 = np.split(rollout.jacobian(), [self.matrix.size], axis=-1)
         of_g = of_x0[..., None] * self._scale(y0, "y")[:, None, None, None]
         rows = np.concatenate([of_matrix, of_g.reshape(*of_x0.shape[:3], -1)], axis=-1) * self.units["y_scale"][:, None]
-        return (rows.reshape(-1, rows.shape[3]) @ self._chain).reshape(*rows.shape[:3], -1)
+        return (rows.reshape(-1, rows.shape[3]) @ self._matrix_jacobian).reshape(*rows.shape[:3], -1)
 
     @cached_property
-    def _chain(self) -> np.ndarray:
-        """d (matrix, G) / d theta."""
+    def _matrix_jacobian(self) -> np.ndarray:
+        """The Jacobian of the explicit matrix and of G by the flat weights theta."""
         form, theta = self.weights, self.weights.theta
         columns = form.unflatten(np.arange(len(theta)))
 
@@ -233,5 +243,5 @@ class _Compiled(_Explicit):
 
 
 def _one_row_more(r: np.ndarray) -> np.ndarray:
-    """The last y needs a step of the kernel too, though no input reaches it."""
+    """Append a row of zeros to r, because the kernel needs one more step to give the last output."""
     return np.concatenate([r, np.zeros((*r.shape[:-2], 1, r.shape[-1]), r.dtype)], axis=-2)

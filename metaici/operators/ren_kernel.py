@@ -19,7 +19,7 @@ from metaici.operators.lanes import WIDTH, load, store, tanh
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """N runs of each task, under that task's own matrix. The precision is that of the matrices."""
+    """A REN's simulation of N runs for each task, kept for computing derivatives. Each task has its own matrix."""
 
     matrices: np.ndarray  # (tasks, q + ny + n, nv + n + q)
     z: np.ndarray
@@ -29,7 +29,7 @@ class Rollout:
 
     @classmethod
     def of(cls, matrices: np.ndarray, x0: np.ndarray, v: np.ndarray) -> "Rollout":
-        """From the (tasks, N, n) states under the (tasks, N, times, nv) inputs. y has as many rows."""
+        """Simulate from the (tasks, N, n) states x0 under the (tasks, N, times, nv) inputs v."""
         (tasks, runs, times, nv), n = v.shape, x0.shape[2]
         _, rows, columns = matrices.shape
         # Compiled code checks no bounds.
@@ -42,7 +42,7 @@ class Rollout:
 
     @property
     def y(self) -> np.ndarray:
-        """(tasks, N, times, ny)."""
+        """The simulated outputs, as (tasks, N, times, ny)."""
         return self._unpack(self.z[:, :, self._y])
 
     @property
@@ -51,18 +51,20 @@ class Rollout:
         return self._unpack(self.z[:, :, -self.n :])
 
     def gradient(self, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of sum(pull y), by the matrices and by x0."""
+        """Return the gradients of sum(pull * y) by the matrices and by the initial states."""
         of_matrices, of_x0 = _gradients(self.matrices, self.z, self.nv, self.n, self._pack(pull))
         return of_matrices * self._mask, self._unpack(of_x0)[:, :, 0]
 
     def curvature(self, pull: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The derivatives of `gradient`'s two parts, at a fixed pull, and of y, in the direction given."""
+        """Return the directional derivatives of the two gradients and of y along (d_matrices, d_x0), at
+        a fixed pull.
+        """
         direction = np.ascontiguousarray(d_matrices * self._mask), self._pack(d_x0[:, :, None])
         of_matrices, of_x0, dy = _curvatures(self.matrices, self.z, self.nv, self.n, self._pack(pull), *direction)
         return of_matrices * self._mask, self._unpack(of_x0)[:, :, 0], self._unpack(dy)
 
     def jacobian(self) -> np.ndarray:
-        """dy / d(matrix, x0) of the first task, (N, times, ny, the matrix's size + n)."""
+        """Return the first task's dy / d(matrix, x0), as (N, times, ny, the matrix's size + n)."""
         matrix, z = self.matrices[0], self._unpack(self.z[:1])[0].copy()
         out = np.empty((*z.shape[:2], len(range(z.shape[2])[self._y]), matrix.size + self.n), z.dtype)
         _sensitivities(matrix, z, self.nv, self.n, out)
@@ -95,7 +97,7 @@ class Rollout:
 def _rollouts(transposed: np.ndarray, z: np.ndarray, v: np.ndarray, x0: np.ndarray) -> None:
     for at in np.ndindex(z.shape[:2]):
         _start(z[at], v[at], 0)
-        _advance(transposed[at[0]], z[at], x0[at], v.shape[2])
+        _forward_pass(transposed[at[0]], z[at], x0[at], v.shape[2])
 
 
 @jit
@@ -104,7 +106,7 @@ def _gradients(matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.nd
     adjoint, columns = np.empty_like(z[0, 0]), matrices.shape[2]
     for at in np.ndindex(z.shape[:2]):
         _start(adjoint, pull[at], columns)
-        _retreat(matrices[at[0]], z[at], adjoint, adjoint[:0], of_x0[at], nv)
+        _reverse_pass(matrices[at[0]], z[at], adjoint, adjoint[:0], of_x0[at], nv)
         _add_products(of_matrices[at[0]], adjoint[nv + n :], z[at][:columns])
     return of_matrices, of_x0
 
@@ -113,7 +115,7 @@ def _gradients(matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.nd
 def _curvatures(
     matrices: np.ndarray, z: np.ndarray, nv: int, n: int, pull: np.ndarray, d_matrices: np.ndarray, d_x0: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """The adjoint, the tangent dz, and the tangent of the adjoint: forward mode over reverse."""
+    """Compute Hessian-vector products of the rollout, by forward-mode differentiation of the reverse pass."""
     of_matrices, of_x0, dy = np.zeros_like(matrices), np.empty_like(d_x0), np.empty_like(pull)
     known, columns = nv + n, matrices.shape[2]
     adjoint, dz, d_adjoint = np.empty_like(z[0, 0]), np.zeros_like(z[0, 0]), np.zeros_like(z[0, 0])
@@ -122,11 +124,11 @@ def _curvatures(
         matrix, push = matrices[at[0]], d_matrices[at[0]]
         np.dot(push, _flat(z[at][:columns]), _flat(dz[known:]))
         _start(adjoint, pull[at], columns)
-        _retreat(matrix, z[at], adjoint, bend[:0], of_x0[at], nv)
-        _tangent(matrix.T.copy(), z[at], dz, adjoint, bend, d_x0[at], nv)
+        _reverse_pass(matrix, z[at], adjoint, bend[:0], of_x0[at], nv)
+        _tangent_pass(matrix.T.copy(), z[at], dz, adjoint, bend, d_x0[at], nv)
         _add(_line(dy[at]), 1.0, _line(dz[columns:-n]), False)
         np.dot(push.T, _flat(adjoint[known:]), _flat(d_adjoint[:columns]))
-        _retreat(matrix, z[at], d_adjoint, bend, of_x0[at], nv)
+        _reverse_pass(matrix, z[at], d_adjoint, bend, of_x0[at], nv)
         _add_products(of_matrices[at[0]], d_adjoint[known:], z[at][:columns])
         _add_products(of_matrices[at[0]], adjoint[known:], dz[:columns])
     return of_matrices, of_x0, dy
@@ -134,7 +136,7 @@ def _curvatures(
 
 @jit
 def _add_products(total: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
-    """total[i, j] += the sum over time and runs of rows[i] columns[j]."""
+    """Add to total[i, j] the sum over time and runs of rows[i] * columns[j]."""
     _add(_line(total), 1.0, _line(_flat(rows) @ _flat(columns).T), True)
 
 
@@ -150,21 +152,21 @@ def _line(array: np.ndarray) -> np.ndarray:
 
 @jit
 def _start(signals: np.ndarray, given: np.ndarray, first: int) -> None:
-    """Zero, but for the channels that are given."""
+    """Set the signals to zero, and copy `given` into their channels from `first` on."""
     _line(signals)[:] = 0
     _add(_line(signals[first : first + len(given)]), 1.0, _line(given), False)
 
 
 @inner
-def _spread(sums: np.ndarray, first: int, weights: np.ndarray, value: Any) -> None:
-    """sums[first + i] += weights[i] value. Unlike the terms of a dot product, these need not wait for each other."""
+def _add_scaled(sums: np.ndarray, first: int, weights: np.ndarray, value: Any) -> None:
+    """Add weights[i] * value to each sums[first + i]. Unlike a dot product's terms, these additions run in parallel."""
     for i in range(len(weights)):
         store(sums, (first + i,), load(sums, (first + i,)) + weights[i] * value)
 
 
 @inner
-def _spread_rows(sums: np.ndarray, first: int, weights: np.ndarray, source: int) -> None:
-    """`_spread` of each sums[source + j] by row j, four at a time to save loads and stores."""
+def _add_scaled_rows(sums: np.ndarray, first: int, weights: np.ndarray, source: int) -> None:
+    """Add weights[j, i] * sums[source + j] to each sums[first + i], four rows j at a time to save memory traffic."""
     whole = len(weights) // 4 * 4
     for j in range(0, whole, 4):
         k, wa, wb, wc, wd = source + j, weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
@@ -172,12 +174,12 @@ def _spread_rows(sums: np.ndarray, first: int, weights: np.ndarray, source: int)
         for i in range(len(wa)):
             store(sums, (first + i,), load(sums, (first + i,)) + wa[i] * a + wb[i] * b + wc[i] * c + wd[i] * d)
     for j in range(whole, len(weights)):
-        _spread(sums, first, weights[j], load(sums, (source + j,)))
+        _add_scaled(sums, first, weights[j], load(sums, (source + j,)))
 
 
 @jit
-def _advance(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> None:
-    """Fill one block's z, which holds v."""
+def _forward_pass(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> None:
+    """Run the forward pass for one block of runs, filling in z, which already holds the inputs v."""
     channels, known, sums = len(z), nv + len(x0), np.empty((len(z), WIDTH), z.dtype)
     for t in range(z.shape[1]):
         for k in range(nv):
@@ -186,17 +188,17 @@ def _advance(transposed: np.ndarray, z: np.ndarray, x0: np.ndarray, nv: int) -> 
             store(sums, (k,), load(sums, (channels - known + k,)) if t else load(x0, (k - nv, 0)))
         for k in range(known, channels):
             store(sums, (k,), load(z, (k, t)))
-        _spread_rows(sums, known, transposed[:known], 0)
+        _add_scaled_rows(sums, known, transposed[:known], 0)
         for k in range(channels):
             value = load(sums, (k,))
             if known <= k < len(transposed):
                 value = tanh(value)
-                _spread(sums, k + 1, transposed[k, k + 1 - known :], value)
+                _add_scaled(sums, k + 1, transposed[k, k + 1 - known :], value)
             store(z, (k, t), value)
 
 
 @jit
-def _tangent(
+def _tangent_pass(
     transposed: np.ndarray,
     z: np.ndarray,
     dz: np.ndarray,
@@ -205,29 +207,35 @@ def _tangent(
     d_x0: np.ndarray,
     nv: int,
 ) -> None:
-    """dz = slope (M dz + push), over the pushes that dz holds. `bend` gets what tanh'' adds to the adjoint."""
+    """Run the tangent pass dz = slope (M dz + push) in place, where dz holds the pushes at first.
+
+    `bend` receives the term that the second derivative of tanh adds to the adjoint.
+    """
     channels, known, sums = len(z), nv + len(d_x0), np.empty((len(z), WIDTH), z.dtype)
     for t in range(z.shape[1]):
         for k in range(nv, known):
             store(sums, (k,), load(sums, (channels - known + k,)) if t else load(d_x0, (k - nv, 0)))
         for k in range(known, channels):
             store(sums, (k,), load(dz, (k, t)))
-        _spread_rows(sums, known, transposed[nv:known], nv)
+        _add_scaled_rows(sums, known, transposed[nv:known], nv)
         for k in range(nv, channels):
             value = load(sums, (k,))
             if known <= k < len(transposed):
                 w = load(z, (k, t))
                 store(bend, (k - known, t), -2.0 * w * value * load(adjoint, (k, t)))
                 value = (1.0 - w * w) * value
-                _spread(sums, k + 1, transposed[k, k + 1 - known :], value)
+                _add_scaled(sums, k + 1, transposed[k, k + 1 - known :], value)
             store(dz, (k, t), value)
 
 
 @jit
-def _retreat(
+def _reverse_pass(
     matrix: np.ndarray, z: np.ndarray, adjoint: np.ndarray, bend: np.ndarray, of_x0: np.ndarray, nv: int
 ) -> None:
-    """adjoint = slope (M' adjoint + pull) + bend, backwards over the pulls that it holds. `bend` may be empty."""
+    """Run the reverse pass adjoint = slope (M' adjoint + pull) + bend in place, where it holds the pulls at first.
+
+    `bend` is a second-order term, and may be empty.
+    """
     channels, known, columns = len(z), nv + len(of_x0), matrix.shape[1]
     sums = np.zeros((channels, WIDTH), z.dtype)
     for t in range(z.shape[1] - 1, -1, -1):
@@ -235,14 +243,14 @@ def _retreat(
             store(sums, (channels - known + k,), load(sums, (k,)))
         for k in range(nv, channels - len(of_x0)):
             store(sums, (k,), load(adjoint, (k, t)))
-        _spread_rows(sums, 0, matrix[columns - known :], columns)
+        _add_scaled_rows(sums, 0, matrix[columns - known :], columns)
         for k in range(channels - 1, known - 1, -1):
             value = load(sums, (k,))
             if k < columns:
                 w = load(z, (k, t))
                 value = (1.0 - w * w) * value
                 value = value + load(bend, (k - known, t)) if len(bend) else value
-                _spread(sums, nv, matrix[k - known, nv:k], value)
+                _add_scaled(sums, nv, matrix[k - known, nv:k], value)
             store(adjoint, (k, t), value)
     for k in range(nv, known):
         store(of_x0, (k - nv, 0), load(sums, (k,)))
@@ -250,7 +258,7 @@ def _retreat(
 
 @jit
 def _sensitivities(matrix: np.ndarray, z: np.ndarray, nv: int, n: int, out: np.ndarray) -> None:
-    """The tangent recurrence in every direction at once, along z of shape (N, times, channels)."""
+    """Fill `out` with dy / d(matrix, x0), by running the tangent pass in every direction at once."""
     columns = matrix.shape[1]
     dz = np.zeros((z.shape[2], out.shape[3]), z.dtype)
     for run in range(len(z)):

@@ -9,7 +9,7 @@ from metaici.operators.contract import Arrays
 
 
 def standard_units(tasks: list[list[Episode]], input_name: str = "u") -> Arrays:
-    """`y_offset`, `y_scale`, `v_offset`, `v_scale`: the mean and deviation of y and of the input, u or r."""
+    """Return the means and standard deviations of y and of the input v (u or r), as `y_offset`, `y_scale` and so on."""
     episodes = [episode for task in tasks for episode in task]
     units = {}
     for symbol, rows in (("y", stack(episodes, "y_filled")), ("v", stack(episodes, input_name))):
@@ -18,7 +18,7 @@ def standard_units(tasks: list[list[Episode]], input_name: str = "u") -> Arrays:
 
 
 def plain_units(tasks: list[list[Episode]], input_name: str) -> Arrays:
-    """`standard_units`, except that a signal already near zero mean and unit size is left as it is.
+    """Return `standard_units`, but leave unscaled any signal that already has about zero mean and unit size.
 
     The published recipes set their learning rates for such signals unscaled.
     """
@@ -31,7 +31,7 @@ def plain_units(tasks: list[list[Episode]], input_name: str) -> Arrays:
 
 
 def pace(tasks: list[list[Episode]]) -> float:
-    """How far the fastest output moves in a sample, in its task's standard deviations: the unit of scaled time.
+    """Return how far the fastest output moves in one sample, in standard deviations. It sets the scaled time step.
 
     It is read at the longest lag over which y is still correlated, where noise matters least.
     """

@@ -1,4 +1,4 @@
-"""Hard stops, such as a joint's: finding them in data, and what a network is told of them."""
+"""Hard stops, such as a joint's limits: finding them in data, and the contact features that a network gets."""
 
 from collections.abc import Sequence
 
@@ -18,9 +18,9 @@ LEVELS, ROWS = 200, 10_000
 
 
 def contact(place: Array, rate: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
-    """How far a step at this rate would end beyond the stops; the signed share of it spent there; and the rate lost.
+    """Return three features of a step towards a stop: its overshoot, the share of it spent there, and the rate lost.
 
-    The rate is in units of its spread, and the other three in units of a step at that rate.
+    The rate is in units of its spread, and `place`, `low` and `high` in units of a step at that rate.
     """
     depth = (ahead := place + rate) - ahead.clip(low, high)
     share = (depth / (abs(rate) + SLOW)).clip(-1, 1)
@@ -28,7 +28,7 @@ def contact(place: Array, rate: Array, low: Array, high: Array) -> tuple[Array, 
 
 
 def find_stops(episodes: list[Episode], circles: Sequence[Sequence[int]] = ()) -> np.ndarray:
-    """A column (output, sine, rate, step per unit of rate, low, high) for each position that runs into a stop.
+    """Return a column (output, sine, rate, step per unit of rate, low, high) for each position that hits a stop.
 
     A position is an output, and then `sine` is the same one; or the angle of a cosine and its sine. The stop is the
     level at which the rate lost in `contact` best explains what a linear model leaves of the next rate. A side without
@@ -58,7 +58,7 @@ def find_stops(episodes: list[Episode], circles: Sequence[Sequence[int]] = ()) -
 
 
 def position(y: Array, output: int, sine: int) -> Array:
-    """(..., 1): the output, or the angle of which it is the cosine."""
+    """Return the (..., 1) position: the output itself, or the angle whose cosine it is if `sine` is another output."""
     xp, c, s = namespace(y), y[..., output : output + 1], y[..., sine : sine + 1]
     if sine == output:
         return c
@@ -70,6 +70,7 @@ def position(y: Array, output: int, sine: int) -> Array:
 
 
 def _upper_stop(place: np.ndarray, rate: np.ndarray, error: np.ndarray) -> float:
+    """Return the level at which an upper stop best explains a linear model's error, or infinity if none does."""
     levels = np.linspace((place.min() + place.max()) / 2, place.max(), LEVELS)
     near = place + rate > levels[0]
     lost = contact(place[near], rate[near], -np.inf, levels[:, None])[2]

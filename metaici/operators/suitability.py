@@ -13,9 +13,9 @@ from metaici.systems.equilibria import integrates
 
 
 def prepare(operator: Operator, task: list[Episode], name: str = "episodes") -> tuple[list[Episode], list[str]]:
-    """The task without its failed reads, and the sentences that count those.
+    """Remove failed reads from a plant's episodes, check their controllers, and return the episodes and the notes.
 
-    Its controllers must be the true ones, and must suit the operator.
+    Raises ValueError if a controller does not reproduce the logged u, or does not suit the operator.
     """
     task, notes = cleaned(operator, task)
     require_law(task, name)
@@ -26,12 +26,12 @@ def prepare(operator: Operator, task: list[Episode], name: str = "episodes") -> 
 
 
 def cleaned(operator: Operator, task: list[Episode]) -> tuple[list[Episode], list[str]]:
-    """`drop_failed_reads`, unless the operator is for plants whose contacts and wraps would pass for those."""
+    """Return the episodes without failed reads, and the notes. A `Network` keeps them, as contacts look the same."""
     return (task, []) if isinstance(operator, Network) else drop_failed_reads(task)
 
 
 def _as_loop(episode: Episode) -> Episode:
-    """Without a controller the loop is the plant, and its input r is u."""
+    """Return an open-loop episode in the form that a loop operator takes, with its u as the loop's input r."""
     u, measured = np.hsplit(episode.u, [episode.nu - episode.disturbances])
     return Episode(
         episode.y, u, r=u, dt=episode.dt, disturbance=measured if measured.size else None, names=episode.names

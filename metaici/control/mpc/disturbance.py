@@ -18,9 +18,11 @@ from metaici.systems.kalman import KalmanFilter
 def with_disturbances(
     estimator: KalmanFilter, x: np.ndarray, u: np.ndarray, u_scale: np.ndarray, samples: float | None
 ) -> KalmanFilter:
-    """The estimator of a `Disturbed` plant, designed at (x, u), that learns a disturbance in about `samples` steps.
+    """Return the estimator with constant disturbances added as states, which it learns in about `samples` steps.
 
-    None is no disturbance at all.
+    Their directions are designed at the operating point (x, u).
+
+    With `samples=None`, no disturbance is added.
     """
     directions = np.zeros((len(u) + len(estimator.sensor_variance), 0))
     if samples is not None:

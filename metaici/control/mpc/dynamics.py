@@ -18,14 +18,14 @@ NO_FEEDBACK = np.zeros((0, 0, 0, 0))
 
 
 class Rollouts(NamedTuple):
-    """One trajectory for each plan and stride, with the strides of a plan side by side."""
+    """Simulated trajectories, one for each pair of a plan and a line-search step size (stride)."""
 
     z: np.ndarray  # (N strides, H + 1, n + nu)
     y: np.ndarray  # (N strides, H, ny): the output after each step
 
 
 class Slopes(NamedTuple):
-    """The linearisation along N trajectories of H steps."""
+    """The outputs and the Jacobians of a plant along N trajectories of H steps."""
 
     y: np.ndarray  # (N, H, ny): the output after each step
     of_step: np.ndarray  # (N, H, n, n + nu): the Jacobian of the next x in (x, u)
@@ -33,7 +33,7 @@ class Slopes(NamedTuple):
 
 
 class Dynamics:
-    """Any plant that runs on NumPy. Its Jacobians are differences. `scale` is the typical variation of z."""
+    """Simulates and linearises any NumPy plant for the planner, by finite differences. `scale` is z's typical size."""
 
     def __init__(self, plant: System, nu: int, scale: np.ndarray) -> None:
         self.plant, self.n, self.scale = plant, len(scale) - nu, scale
@@ -41,7 +41,8 @@ class Dynamics:
     def roll_out(
         self, start: np.ndarray, old: np.ndarray, laws: np.ndarray, strides: np.ndarray, limits: np.ndarray
     ) -> Rollouts:
-        """Run from z = `start` under u = clip(old u + law (z - old z, stride)), for each old plan and each stride.
+        """Simulate from z = `start` under u = clip(old u + law (z - old z, stride)), for each old plan
+        and each stride.
 
         old: (N, H + 1, n + nu). laws: (N, H, nu, n + nu + 1), or `NO_FEEDBACK`.
         """
@@ -52,15 +53,15 @@ class Dynamics:
     def _run(
         self, z: np.ndarray, old: np.ndarray, laws: np.ndarray, strides: np.ndarray, limits: np.ndarray
     ) -> np.ndarray:
-        """Fill z, whose first step is given, and return y."""
+        """Fill in the trajectories z from their first step, and return the outputs y along them."""
         x, u = z[..., : self.n], z[..., self.n :]
         for t in range(len(limits)):
-            _steer_all(z, t, old, laws, strides, limits)
+            _apply_law_to_all(z, t, old, laws, strides, limits)
             x[:, t + 1] = self.plant.step(x[:, t], u[:, t + 1])
         return self.plant.output(x[:, 1:])
 
     def linearise(self, z: np.ndarray) -> Slopes:
-        """Return the slopes along the (N, H + 1, n + nu) trajectories."""
+        """Return the outputs and the Jacobians along the (N, H + 1, n + nu) trajectories z."""
         plant, n, (acting, after) = self.plant, self.n, self._arguments(z)
         of_step = jacobian(lambda v: plant.step(v[..., :n], v[..., n:]), acting, self.scale)
         return Slopes(plant.output(after), dense(of_step), dense(jacobian(plant.output, after, self.scale[:n])))
@@ -71,7 +72,7 @@ class Dynamics:
 
 
 class CompiledDynamics(Dynamics):
-    """The same in machine code, from the programs of the plant's step and output. The compiler gives the Jacobians."""
+    """Simulates and linearises a compiled plant for the planner, with exact Jacobians from the compiler."""
 
     def __init__(self, plant: System, scale: np.ndarray, step: Program, output: Program, weights: np.ndarray) -> None:
         super().__init__(plant, len(scale) - output.graph.inputs, scale)
@@ -95,10 +96,10 @@ class CompiledDynamics(Dynamics):
 
 
 @inner
-def _steer(
+def _apply_law(
     z: np.ndarray, row: int, t: int, old: np.ndarray, laws: np.ndarray, strides: np.ndarray, limits: np.ndarray
 ) -> None:
-    """Write the input of step t into z[row, t + 1]."""
+    """Apply the feedback law and the limits at step t of one trajectory, and write the input into z[row, t + 1]."""
     plan, nu, m = row // len(strides), limits.shape[2], z.shape[2]
     for i in range(nu):
         u, last = old[plan, t + 1, m - nu + i], z[row, t, m - nu + i]
@@ -111,11 +112,11 @@ def _steer(
 
 
 @kernel
-def _steer_all(
+def _apply_law_to_all(
     z: np.ndarray, t: int, old: np.ndarray, laws: np.ndarray, strides: np.ndarray, limits: np.ndarray
 ) -> None:
     for row in range(len(z)):
-        _steer(z, row, t, old, laws, strides, limits)
+        _apply_law(z, row, t, old, laws, strides, limits)
 
 
 @kernel
@@ -133,7 +134,7 @@ def _run_compiled(
     z: np.ndarray,
     y: np.ndarray,
 ) -> None:
-    """Fill z, whose first step is given, and y. `step` and `output` are the slots of those two programs."""
+    """Simulate the trajectories z and their outputs y in place. `step` and `output` are the two programs' slots."""
     n, m = z.shape[2] - limits.shape[2], z.shape[2]
     prepare(step_layout, step, step_given, 0)
     prepare(output_layout, output, output_given, 0)
@@ -141,7 +142,7 @@ def _run_compiled(
         live = min(LANES, len(z) - first)
         for t in range(len(limits)):
             for lane in range(live):
-                _steer(z, first + lane, t, old, laws, strides, limits)
+                _apply_law(z, first + lane, t, old, laws, strides, limits)
                 for i in range(m):
                     step[i, lane] = z[first + lane, t if i < n else t + 1, i]
             call(step_layout[FORWARD], step)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from metaici.control.measured import Held
-from metaici.control.mpc.planned import Present
+from metaici.control.mpc.planning_model import PlantEstimate
 from metaici.models.model import Model
 from metaici.models.online import OnlineEstimator
 from metaici.models.prior import Prior
@@ -15,7 +15,7 @@ from metaici.systems.kalman import Estimate, KalmanFilter
 
 
 class FixedObserver:
-    """Estimates the state and the constant disturbances.
+    """The observer of an MPC with a fixed model, which estimates the state and constant disturbances.
 
     estimator: the result of `with_disturbances`.
     measured: the number of measured disturbances.
@@ -35,7 +35,7 @@ class FixedObserver:
         self.estimate, self._predictor = other.estimate, other._predictor
 
     def start(self, y: np.ndarray) -> None:
-        """Begin at the output y."""
+        """Initialise the state estimate from the first output y of an episode."""
         self.estimate, self._predictor = self.estimator.start(y[None]), self.estimator
 
     def step(self, u: np.ndarray, measured: np.ndarray, y: np.ndarray) -> None:
@@ -47,14 +47,14 @@ class FixedObserver:
             predictor = replace(predictor, plant=replace(disturbed, plant=held))
         self.estimate = self.estimator.correct(predictor.predict(self.estimate, u[None]), y[None])
 
-    def present(self) -> Present:
-        """Return the present estimates."""
+    def present(self) -> PlantEstimate:
+        """Return the current estimates of the state and of the input and output disturbances."""
         offsets, x = cast(Disturbed, self.estimator.plant).split(self.estimate.x[0])
-        return Present(x, np.concatenate([offsets.on_input, self._of_measured]), offsets.on_output)
+        return PlantEstimate(x, np.concatenate([offsets.on_input, self._of_measured]), offsets.on_output)
 
 
 class AdaptingObserver:
-    """Estimates the parameters as well. They carry over from one episode to the next."""
+    """The observer of an adapting MPC, which also estimates the parameters and keeps them between episodes."""
 
     def __init__(self, model: Model, prior: Prior | None) -> None:
         self.estimator, self._model, self._prior = OnlineEstimator(prior or model), model, prior
@@ -71,16 +71,16 @@ class AdaptingObserver:
         self.estimator.reset(self._model.estimator.plant.output(x), state=x)
 
     def start(self, y: np.ndarray) -> None:
-        """Begin at the output y."""
+        """Initialise the state estimate from the first output y of an episode, and keep the parameters."""
         self.estimator.reset(y)
 
     def step(self, u: np.ndarray, measured: np.ndarray, y: np.ndarray) -> None:
         """Take in the last input and measured disturbances, and the output that followed them."""
         self.estimator.step(np.concatenate([u, measured]), y)
 
-    def present(self) -> Present:
-        """Return the present estimates."""
+    def present(self) -> PlantEstimate:
+        """Return the current estimates of the state, the input load, the parameters and the dead times."""
         estimator, dead_times = self.estimator, None
         if self._chooses_dead_times:
             dead_times = tuple(estimator.model.operator.dead_times(self._model.nu).tolist())
-        return Present(estimator.state, estimator.offset, self._no_bias, estimator.theta, dead_times)
+        return PlantEstimate(estimator.state, estimator.offset, self._no_bias, estimator.theta, dead_times)

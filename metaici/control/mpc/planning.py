@@ -1,4 +1,4 @@
-"""Finite-horizon optimal control of any `System`: sampling finds the basins, and iterative LQR descends them."""
+"""Finite-horizon optimal control of any `System`: random plans find the local minima, and iLQR refines them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,19 +10,19 @@ from metaici.control.mpc import riccati
 from metaici.control.mpc.dynamics import NO_FEEDBACK, Dynamics, Rollouts
 from metaici.control.mpc.quadratic_cost import Stencil
 
-# The line search tries all these at once. With 0, the old plan competes too, under the new feedback.
+# The step sizes of the line search, which are tried as one batch. Size 0 keeps the old plan, under the new feedback.
 STRIDES = np.array([0.0, 1.0, 0.5, 0.2, 0.05])
 # Refinement ends once an iteration gains less than this share of the cost.
 TOLERANCE = 1e-3
 # How many of the sampled plans are refined.
-CHALLENGERS = 3
-# They are ranked over this many horizons, so that reaching the goal late beats coming near it early.
-PATIENCE = 10
+REFINED_SAMPLES = 3
+# Sampled plans are ranked over this many horizons, so that reaching the goal late beats coming near it early.
+RANKING_HORIZONS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Minimises the sum over k of cost(y[k+1], u[k]) + sum_j move_j (u_j[k] - u_j[k-1])^2, within the limits.
+    """An iLQR planner, which minimises sum_k cost(y[k+1], u[k]) + sum_j move_j (u_j[k] - u_j[k-1])^2 within limits.
 
     A trajectory holds z = (x, the last u) at each step.
     """
@@ -35,7 +35,8 @@ class Planner:
     stencil: Stencil  # for the cost's arguments (y, u)
 
     def best(self, z: np.ndarray, iterations: int) -> np.ndarray | None:
-        """Descend from each of the (N, H + 1, n + nu) trajectories, and return the best, or None if all overflow.
+        """Refine each of the (N, H + 1, n + nu) trajectories z by iLQR, and return the best, or None if
+        all overflow.
 
         They need neither begin at `start` nor obey the plant. They are compared as if each stayed where it ends
         for one more horizon.
@@ -51,18 +52,18 @@ class Planner:
                 break
         if len(z) == 1:
             return z[0] if np.isfinite(cost[0]) else None
-        outlook = cost + len(self.limits) * stages[chosen, -self._stay :].mean(axis=1)
+        extended_cost = cost + len(self.limits) * stages[chosen, -self._dwell_steps :].mean(axis=1)
         # Among near equals the first stays, so that the plan does not flicker between them.
-        outlook[0] -= TOLERANCE * np.abs(np.nan_to_num(outlook[0]))
-        return z[outlook.argmin()] if np.isfinite(cost).any() else None
+        extended_cost[0] -= TOLERANCE * np.abs(np.nan_to_num(extended_cost[0]))
+        return z[extended_cost.argmin()] if np.isfinite(cost).any() else None
 
     @property
-    def _stay(self) -> int:
-        """Over how many steps a trajectory's cost at one place is averaged."""
+    def _dwell_steps(self) -> int:
+        """The number of steps over which the cost of staying in one place is averaged."""
         return max(len(self.limits) // 10, 1)
 
     def explore(self, rng: np.random.Generator, samples: int) -> np.ndarray:
-        """The most promising of `samples` trajectories under inputs that switch a few times, mostly to a limit.
+        """Simulate `samples` random bang-bang inputs, and return the most promising trajectories as starts for iLQR.
 
         An open-loop input cannot hold an unstable goal. So a trajectory is judged as if it could stay at the best
         place that it reaches, and is returned stopped there; `best` then finds the feedback that catches it.
@@ -72,15 +73,17 @@ class Planner:
         levels = rng.uniform(-3, 3, (samples, horizon + 2, len(low))).clip(-1, 1)
         u = np.take_along_axis(levels, switches.cumsum(axis=1), axis=1)
         tried = self.follow((high + low + (high - low) * u[:, 1:]) / 2)
-        spent, stay = self.stage_costs(tried).cumsum(axis=1), self._stay
-        lately = (spent - np.pad(spent, ((0, 0), (stay, 0)))[:, :horizon]) / stay
-        hoped = np.nan_to_num(spent + lately * (PATIENCE * horizon - np.arange(horizon)), nan=np.inf)[:, stay - 1 :]
-        chosen = hoped.min(axis=1).argsort()[:CHALLENGERS]
-        stop = hoped[chosen].argmin(axis=1) + stay - stay // 2
+        cumulative_cost, dwell = self.stage_costs(tried).cumsum(axis=1), self._dwell_steps
+        recent_cost = (cumulative_cost - np.pad(cumulative_cost, ((0, 0), (dwell, 0)))[:, :horizon]) / dwell
+        optimistic_cost = np.nan_to_num(
+            cumulative_cost + recent_cost * (RANKING_HORIZONS * horizon - np.arange(horizon)), nan=np.inf
+        )[:, dwell - 1 :]
+        chosen = optimistic_cost.min(axis=1).argsort()[:REFINED_SAMPLES]
+        stop = optimistic_cost[chosen].argmin(axis=1) + dwell - dwell // 2
         return tried.z[chosen[:, None], np.minimum(np.arange(horizon + 1), stop[:, None])]
 
     def follow(self, inputs: np.ndarray) -> Rollouts:
-        """Return the trajectories under the (N, H, nu) inputs, as far as the limits allow those."""
+        """Simulate the (N, H, nu) inputs in open loop, clipped to the limits, and return the trajectories."""
         z = np.zeros((len(inputs), len(self.limits) + 1, len(self.start)))
         z[:, 1:, -len(self.move) :] = inputs
         return self.dynamics.roll_out(self.start, z, NO_FEEDBACK, STRIDES[:1], self.limits)

@@ -9,7 +9,10 @@ from metaici.codegen.jit import dense, kernel
 
 
 class Stencil:
-    """The points around v at which a cost is evaluated. `scale` is the typical variation of each entry of v."""
+    """The finite-difference points around v at which a cost is evaluated.
+
+    `scale` is the typical size of v's entries.
+    """
 
     def __init__(self, scale: np.ndarray) -> None:
         m, self.scale = len(scale), scale
@@ -30,15 +33,15 @@ class Stencil:
             (i, j), shifts = self._pairs
             rises = np.nan_to_num(np.concatenate([values[: 2 * m], cost(v + shifts)]) - values[-1], posinf=0, neginf=0)
             up, down, paired = np.split(np.moveaxis(rises, 0, -1), [m, 2 * m], axis=-1)
-            bends = (up + down)[..., None] * np.eye(m)
-            bends[..., i, j] = bends[..., j, i] = paired - up[..., i] - up[..., j]
-            curvature, axes = np.linalg.eigh(bends)
+            second_differences = (up + down)[..., None] * np.eye(m)
+            second_differences[..., i, j] = second_differences[..., j, i] = paired - up[..., i] - up[..., j]
+            curvature, axes = np.linalg.eigh(second_differences)
             forms[..., :m, :m] = (axes * np.abs(curvature)[..., None, :]) @ axes.mT / np.outer(self.steps, self.steps)
         return forms, size
 
     @cached_property
     def _pairs(self) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-        """Every pair of axes, and the step along both."""
+        """The indices of every pair of axes, and the shift along both axes of each pair."""
         i, j = np.triu_indices(len(self.steps), 1)
         return (i, j), self._shifts[i] + self._shifts[j]
 
@@ -54,14 +57,14 @@ def _fill_diagonal_forms(
     m, separable, size = len(steps), True, 0.0
     for plan in range(values.shape[1]):
         for t in range(values.shape[2]):
-            centre, summed, bends = values[-1, plan, t], 0.0, 0.0
+            centre, summed, second_differences = values[-1, plan, t], 0.0, 0.0
             for i in range(m):
                 up, down = values[i, plan, t] - centre, values[m + i, plan, t] - centre
                 up, down = up if np.isfinite(up) else 0.0, down if np.isfinite(down) else 0.0
                 forms[plan, t, i, i] = abs(up + down) / steps[i] ** 2
                 forms[plan, t, i, m] = forms[plan, t, m, i] = (up - down) / (2 * steps[i])
                 size = max(size, forms[plan, t, i, i] * scale[i] ** 2, abs(forms[plan, t, i, m]) * scale[i])
-                summed, bends = summed + up, bends + abs(up + down)
-            if abs(values[-2, plan, t] - centre - summed) > 1e-3 * bends + 1e-14 * m * abs(centre):
+                summed, second_differences = summed + up, second_differences + abs(up + down)
+            if abs(values[-2, plan, t] - centre - summed) > 1e-3 * second_differences + 1e-14 * m * abs(centre):
                 separable = False
     return separable, size

@@ -8,29 +8,24 @@ column hold the gradient.
 import numpy as np
 
 from metaici.codegen.jit import jit, kernel
+from metaici.systems.recursions import multiply_rows
 
 
 @kernel
-def _add_congruence(target: np.ndarray, form: np.ndarray, change: np.ndarray, room: np.ndarray) -> None:
-    """target += change' form change, for a symmetric form. Zeros are skipped, as dead time makes `change` sparse."""
+def _add_congruence(target: np.ndarray, form: np.ndarray, change: np.ndarray, scratch: np.ndarray) -> None:
+    """Add change' form change to `target`, for a symmetric form. Zeros are skipped, as dead time makes many."""
     rows, columns = change.shape
-    half, turned = room[0], room[1]
+    half, transposed = scratch[0], scratch[1]
+    multiply_rows(change.T, rows, form, half)
     for j in range(columns):
         for i in range(rows):
-            half[j, i] = 0.0
-        for p in range(rows):
-            factor = change[p, j]
-            if factor != 0.0:
-                for i in range(rows):
-                    half[j, i] += factor * form[p, i]
-        for i in range(rows):
-            turned[i, j] = half[j, i]
+            transposed[i, j] = half[j, i]
     for p in range(rows):
         for i in range(columns):
             factor = change[p, i]
             if factor != 0.0:
                 for j in range(columns):
-                    target[i, j] += factor * turned[p, j]
+                    target[i, j] += factor * transposed[p, j]
 
 
 @kernel
@@ -98,26 +93,26 @@ def backward(
     nu, ny = m - n, output_slopes.shape[2]
     laws, value, q = np.empty((plans, horizon, nu, m + 1)), np.empty((m + 1, m + 1)), np.empty((m + 1 + nu, m + 1 + nu))
     step = np.zeros((m + 1, m + 1 + nu))  # maps (dz, 1, du) to (next dz, 1)
-    shown = np.zeros((ny + nu + 1, m + 1))  # maps (next dz, 1) to (next dy, du, 1)
+    to_cost = np.zeros((ny + nu + 1, m + 1))  # maps (next dz, 1) to (next dy, du, 1)
     closed = np.zeros((m + 1 + nu, m + 1))  # maps (dz, 1) to (dz, 1, du)
-    room = np.empty((2, m + 1 + nu + ny, m + 1 + nu + ny))
+    scratch = np.empty((2, m + 1 + nu + ny, m + 1 + nu + ny))
     for i in range(m + 1):
         closed[i, i] = 1.0
     for i in range(nu):
-        step[n + i, m + 1 + i] = shown[ny + i, n + i] = 1.0
-    step[m, m] = shown[ny + nu, m] = 1.0
+        step[n + i, m + 1 + i] = to_cost[ny + i, n + i] = 1.0
+    step[m, m] = to_cost[ny + nu, m] = 1.0
     for plan in range(plans):
         value[:] = 0.0
         for t in range(horizon - 1, -1, -1):
-            _copy_finite(shown, output_slopes[plan, t], 0)
-            _add_congruence(value, forms[plan, t], shown, room)
+            _copy_finite(to_cost, output_slopes[plan, t], 0)
+            _add_congruence(value, forms[plan, t], to_cost, scratch)
             for i in range(m + 1):
                 for j in range(i):  # From one triangle: rounding would let an unstable plant skew it.
                     value[j, i] = value[i, j]
             _copy_finite(step, step_slopes[plan, t, :, :n], 0)
             _copy_finite(step, step_slopes[plan, t, :, n:], m + 1)
             q[:] = 0.0
-            _add_congruence(q, value, step, room)
+            _add_congruence(q, value, step, scratch)
             u, last = z[plan, t + 1, n:], z[plan, t, n:]
             for i in range(nu):
                 for a, sign in ((m + 1 + i, 1.0), (n + i, -1.0)):
@@ -127,7 +122,7 @@ def backward(
                 q[m + 1 + i, m + 1 + i] += ridge[i]
             _limited_law(q, u, last, limits[t], closed[m + 1 :])
             value[:] = 0.0
-            _add_congruence(value, q, closed, room)
+            _add_congruence(value, q, closed, scratch)
             for i in range(nu):
                 for j in range(m + 1):
                     laws[plan, t, i, j] = closed[m + 1 + i, j]

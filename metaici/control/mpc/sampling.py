@@ -10,16 +10,16 @@ from metaici.control.mpc.planning import Planner
 ELITE = 0.1
 # Each sample has its own size of noise, as a share of half the limits: wide ones find a manoeuvre, fine ones hold it.
 NOISE = (0.03, 1.5)
-# And its own correlation time, in steps.
+# Each sample's noise also has its own correlation time, in steps, from this range.
 SMOOTHNESS = (1.5, 15.0)
 
 
 @dataclass(frozen=True, eq=False)
 class SamplingPlanner(Planner):
-    """The cross-entropy method, with smooth noise of many sizes in place of a fitted covariance."""
+    """A planner by the cross-entropy method, with smooth noise of many sizes in place of a fitted covariance."""
 
     def search(self, z: np.ndarray, rng: np.random.Generator, samples: int, iterations: int) -> np.ndarray | None:
-        """The best trajectory that was tried around the (H + 1, n + nu) one z, or None if all overflow."""
+        """Return the best trajectory found by sampling around the (H + 1, n + nu) plan z, or None if all overflow."""
         nu, best, cost = len(self.move), z, np.inf
         mean = z[1:, -nu:]
         for _ in range(iterations):
@@ -33,7 +33,7 @@ class SamplingPlanner(Planner):
         return last.z[0] if self.stage_costs(last).sum() < cost else best if np.isfinite(cost) else None
 
     def _noise(self, rng: np.random.Generator, samples: int) -> np.ndarray:
-        """(samples, H, nu), from first-order filters."""
+        """Return (samples, H, nu) low-pass filtered noise, each sample with a random size and correlation time."""
         size, time = (low * (high / low) ** rng.random((samples, 1)) for low, high in (NOISE, SMOOTHNESS))
         noise, pole = rng.standard_normal((len(self.limits), samples, len(self.move))), np.exp(-1 / time)
         for t in range(1, len(noise)):

@@ -10,16 +10,16 @@ from metaici.learners.contract import Job
 
 
 def generator(job: Job, *place: int) -> np.random.Generator:
-    """The random numbers of one place in a run, such as an update and a task.
+    """Return the random generator for one place in a run, such as (update, task).
 
-    They depend on nothing that came before, so neither resuming nor the number of ranks changes them.
+    Its numbers depend only on the seed and the place, so resuming or adding processes does not change them.
     """
     return np.random.default_rng(np.random.SeedSequence(job.seed, spawn_key=place))
 
 
 @dataclass(frozen=True)
 class Adam:
-    """theta+ = theta - rate m / (sqrt(v) + 1e-8), with m and v the unbiased running means of g and g^2.
+    """The Adam optimiser: theta+ = theta - rate m / (sqrt(v) + 1e-8), for running means m of g and v of g^2.
 
     clip: the largest norm of g, if any.
     advice: the settings to change if the loss is not finite.
@@ -38,7 +38,7 @@ class Adam:
         scores: Callable[[np.ndarray, int], np.ndarray] | None = None,
         every: int = 1,
     ) -> tuple[np.ndarray, int]:
-        """The last theta, or with `scores` the one that had the lowest of them, and that score's index.
+        """Run all the updates, and return the final theta, or with `scores` the best one and the index of its score.
 
         gradient: (theta, update) -> this rank's part of the loss and of its gradient.
         scores: (theta, updates done) -> validation errors, the same on every rank. It is called after `every`
@@ -69,8 +69,8 @@ class Adam:
         return arrays["best"], int(state["index"])
 
 
-def last_sound(path: Iterable[tuple[np.ndarray, float]], job: Job, advice: str) -> np.ndarray:
-    """The last (P,) weights of one task's descent; if that diverged, its best ones, with a doubt for the job."""
+def final_weights(path: Iterable[tuple[np.ndarray, float]], job: Job, advice: str) -> np.ndarray:
+    """Return the last (P,) weights of a gradient descent, or if it diverged its best weights, with a warning."""
     thetas, losses = zip(*path, strict=True)
     if losses[-1] <= 2 * losses[0]:
         return thetas[-1][0]

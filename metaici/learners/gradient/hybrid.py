@@ -9,7 +9,7 @@ import numpy as np
 from closedloop_envs.checks import check_fields, count, flag, positive
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
-from metaici.learners.gradient.adam import Adam, generator, last_sound
+from metaici.learners.gradient.adam import Adam, final_weights, generator
 from metaici.learners.gradient.markov import has_hidden_state
 from metaici.learners.gradient.segments import Pool, Segments
 from metaici.operators.weights import Weights
@@ -23,7 +23,11 @@ VALIDATION_ROLLOUTS, VALIDATION_HORIZONS = 16, 5
 
 @dataclass(frozen=True)
 class HybridMAML:
-    """min over theta and rates of the mean over tasks of L_roll(theta - rates * grad L_step(theta)) + penalty(theta).
+    """The learner of Fast Meta-ICI, which adapts on single transitions and is meta-trained on rollouts.
+
+        min over theta and rates:  mean over tasks of L_roll(theta - rates * grad L_step(theta)) + penalty(theta)
+
+    Use it as `meta_fit(sources, operator=SchurKoopman(), learner=HybridMAML())`.
 
     L_step is the mean squared error of single transitions plus the operator's penalty, and L_roll the squared
     error summed over a rollout of `horizon` steps. The defaults are those of Fast Meta-ICI, but for `quasi_newton`.
@@ -69,10 +73,10 @@ class HybridMAML:
             raise ValueError(f"held_out must be a share in [0, 1); got {self.held_out!r}.")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """min L_roll + penalty by Adam, keeping the epoch that is best on the held-out episodes."""
+        """Fit one plant by Adam on the rollout loss plus the penalty, and keep the epoch that validates best."""
         loss = _loss(first, [task], job)
         _require_measured_state([task], job)
-        trained, held = ([task[i] for i in part] for part in self._parts(len(task), job))
+        trained, held = ([task[i] for i in part] for part in self._split_indices(len(task), job))
         pool, horizon = Pool.of(trained), min(self.horizon, max(episode.steps for episode in task))
         # An epoch sees each step once on average. Few data would leave too few updates to converge.
         epoch = max(10, -(-int(pool.steps.sum()) // (horizon * self.fit_batch)))
@@ -89,7 +93,9 @@ class HybridMAML:
         return first.at(adam.run(first.theta, gradient, job, scores, epoch)[0])
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """theta and the rates, by Adam on `meta_loss`, with the number of steps that suits the held-out sources."""
+        """Learn the initial weights and the adaptation rates by Adam, and choose the number of steps on
+        held-out sources.
+        """
         loss = _loss(first, tasks, job)
         if min(job.ranks.gather([max(episode.steps for episode in task) for task in tasks])) < 2:
             raise ValueError(
@@ -98,7 +104,7 @@ class HybridMAML:
             )
         _require_measured_state(tasks, job)
         halves = dict(zip(job.ranks.share, map(_halves, tasks), strict=True))
-        trained, held = self._parts(job.ranks.tasks, job)
+        trained, held = self._split_indices(job.ranks.tasks, job)
 
         def draw(indices: Any, queries: int, horizon: int, *place: int) -> tuple[Segments, Segments]:
             support, query = [], []
@@ -134,24 +140,27 @@ class HybridMAML:
         return replace(prior(both), learned={**prior(both).learned, "steps": np.array(steps)})
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """min L_step from the prior's theta: by L-BFGS, or else by steps of theta - rates * grad L_step."""
+        """Fit a new plant's transitions from the prior's weights, by L-BFGS or by steps with the learned rates."""
         if self.quasi_newton:
-            return replace(prior.at(self._converge(prior, task, job)), learned={})
+            return replace(prior.at(self._adapt_by_lbfgs(prior, task, job)), learned={})
         steps = min(int(prior.learned["steps"]), self.adapt_steps)
         advice = (
             "The learned rates do not suit these data, which may reach further than the sources' did. "
             f"Use an adapt_steps below {steps}, or leave quasi_newton at its default."
         )
-        return replace(prior.at(last_sound(self.path(prior, task, steps, job), job, advice)), learned={})
+        return replace(prior.at(final_weights(self.path(prior, task, steps, job), job, advice)), learned={})
 
     def path(self, prior: Weights, task: list[Episode], steps: int, job: Job) -> Iterator[tuple[np.ndarray, float]]:
-        """The (1, P) weights, with their loss, after 0 to `steps` steps on all the task's transitions."""
+        """Yield the (1, P) weights and their loss after 0 to `steps` gradient steps on all of a plant's transitions."""
         loss = _loss(prior, [task], job)
         support = loss.segments(Pool.of(task).draw(None, 1), penalised=True)
         return loss.descent(support, prior.theta[None], prior.learned["rates"], steps)
 
     def meta_loss(self, loss: "SimulationLoss", both: Any, support: Segments, query: Segments) -> Any:
-        """The objective, summed over these tasks. `both` is a tensor of theta and then the rates."""
+        """Return the rollout loss after adaptation, summed over the tasks.
+
+        `both` is a tensor of theta and the rates.
+        """
         from metaici.learners.gradient.losses import inner_loop
 
         (theta, rates), tasks = both.chunk(2), len(query.y)
@@ -160,15 +169,20 @@ class HybridMAML:
         return loss.segments(query)(thetas).sum() + tasks * loss.penalty(theta, query.y[:, :, 0])
 
     def select(self, weights: Weights, updates: int, errors: np.ndarray) -> np.ndarray:
-        """The scores by which checkpoints are chosen, the lowest winning. Override it to validate on other data.
+        """Return the scores by which a checkpoint is chosen, where the lowest wins. Override it to
+        validate otherwise.
 
         `errors` are those on the held-out data after `updates`: one in `fit`, and in `meta_fit` one for each
         number of adaptation steps, whose rates are in `weights.learned`.
         """
         return errors
 
-    def _converge(self, prior: Weights, task: list[Episode], job: Job) -> np.ndarray:
-        """Rates that were learned for one step need not converge in many, and the penalty would bias the limit."""
+    def _adapt_by_lbfgs(self, prior: Weights, task: list[Episode], job: Job) -> np.ndarray:
+        """Minimise the one-step error by L-BFGS, with the learned rates as the metric, and return the weights.
+
+        Rates that were learned for one step need not converge in many. The penalty is left out, as it would bias the
+        result.
+        """
         import scipy.optimize
 
         loss, root = _loss(prior, [task], job), np.sqrt(np.maximum(prior.learned["rates"], 0))
@@ -183,15 +197,15 @@ class HybridMAML:
         return prior.theta + root * found.x
 
     def _errors(self, loss: "SimulationLoss", prior: Weights, support: Segments, query: Segments) -> np.ndarray:
-        """The sum over tasks of the root of the rollout loss, after each number of steps."""
+        """Return the root of the rollout loss, summed over the tasks, after each number of adaptation steps."""
         start, rollout = np.tile(prior.theta, (len(query.y), 1)), loss.segments(query)
         path = loss.descent(loss.segments(support, penalised=True), start, prior.learned["rates"], self.adapt_steps)
         return np.array(
             [rollout(loss.tensor(at)).sqrt().sum().item() if value < np.inf else np.inf for at, value in path]
         )
 
-    def _parts(self, items: int, job: Job) -> tuple[list[int], list[int]]:
-        """The indices to train on, and those to validate on."""
+    def _split_indices(self, items: int, job: Job) -> tuple[list[int], list[int]]:
+        """Split `items` indices at random, and return those to train on and those to validate on."""
         order, size = generator(job).permutation(items).tolist(), int(self.held_out * items + 1e-9)
         return sorted(order[size:]), sorted(order[: size or self.task_batch])
 
@@ -208,7 +222,7 @@ def _loss(form: Weights, tasks: list[list[Episode]], job: Job) -> "SimulationLos
 
 
 def _require_measured_state(tasks: list[list[Episode]], job: Job) -> None:
-    """By a vote of the first few tasks."""
+    """Raise ValueError if most of the first five tasks show a state that is not measured."""
     votes = job.ranks.gather([has_hidden_state(task) for i, task in zip(job.ranks.share, tasks, strict=True) if i < 5])
     if 2 * sum(votes) > len(votes):
         raise ValueError(
@@ -219,7 +233,7 @@ def _require_measured_state(tasks: list[list[Episode]], job: Job) -> None:
 
 
 def _halves(task: list[Episode]) -> tuple[Pool, Pool]:
-    """Two disjoint parts of a source, which take turns as support and query."""
+    """Split a source's episodes into two disjoint pools, which take turns as support and query."""
     if len(task) == 1:
         middle = len(task[0]) // 2
         task = [task[0][:middle], task[0][middle:]]

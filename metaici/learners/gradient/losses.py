@@ -31,7 +31,7 @@ class OwnRollout(Protocol):
     def rollout(
         self, params: Arrays, constants: Arrays, y0: torch.Tensor, r: torch.Tensor, penalised: bool
     ) -> tuple[torch.Tensor, Any]:
-        """y, (tasks, N, T + 1, ny), and if `penalised` each task's penalty on y0.
+        """Return the (tasks, N, T + 1, ny) simulated outputs and, if `penalised`, each task's penalty at y0.
 
         Every parameter has a leading axis over the tasks. y0, r and y are in the operator's scaled units.
         """
@@ -40,7 +40,7 @@ class OwnRollout(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class SimulationLoss:
-    """|(y - simulated y) / y_scale|^2 from `init(y[0])`, plus the operator's penalty.
+    """The loss |(y - simulated y) / y_scale|^2 of a simulation from `init(y[0])`, plus the operator's penalty.
 
     A loop is driven by r. A plant runs in the episode's own closed loop. With `compiled`, the operator's `rollout`
     runs on signals that were scaled beforehand, so float32 loses nothing to their offsets.
@@ -70,11 +70,11 @@ class SimulationLoss:
         return cls(form, scale, job.device)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        """A copy on the device, in the working precision."""
+        """Return a copy of the array on the loss's device, in its working precision."""
         return torch.tensor(array, dtype=self.dtype, device=self.device)
 
     def episodes(self, tasks: list[list[Episode]], summed: bool) -> Objective:
-        """The mean over samples, or if `summed` the mean over episodes of the sum over time."""
+        """Return the loss of each task's episodes: the mean over samples, or if `summed` the sum over time."""
         if self.form.operator.kind == "plant":
             tables = [Table.of(task) for task in tasks]
             return lambda thetas: torch.stack([self._plant(*pair, summed) for pair in zip(thetas, tables, strict=True)])
@@ -86,7 +86,9 @@ class SimulationLoss:
         return lambda thetas: error(thetas) + torch.stack(list(map(self.penalty, thetas, outputs)))
 
     def segments(self, batch: Segments, summed: bool = True, penalised: bool = False) -> Objective:
-        """The same for a loop, on any stretches. The penalty, if wanted, is taken at their first outputs."""
+        """Return a loop operator's loss on a batch of segments, with the penalty at their first outputs
+        if `penalised`.
+        """
         y, r = self._signal(batch.y, "y"), self._signal(batch.r, "v")
         terms = (batch.real[..., :1] if summed else batch.real).sum(axis=(1, 2), keepdims=True)
         weight = self.tensor((batch.real / terms)[..., None] / (1.0 if self.compiled else self.y_scale**2))
@@ -111,12 +113,12 @@ class SimulationLoss:
         return objective
 
     def penalty(self, theta: torch.Tensor, y: np.ndarray) -> torch.Tensor:
-        """The operator's penalty at one parameter vector, on (..., ny) outputs."""
+        """Return the operator's penalty for one parameter vector, at the (..., ny) outputs y."""
         value = self.form.operator.penalty(self._params(theta), self._constants, self._signal(y, "y"))
         return theta.new_zeros(()) + value
 
     def gradient(self, function: Callable[[torch.Tensor], torch.Tensor], at: np.ndarray) -> tuple[float, np.ndarray]:
-        """The value and gradient of a scalar function; NaN where the weights have left the range of numbers."""
+        """Return the value and the gradient of a scalar function at `at`, or NaN if the weights have overflowed."""
         theta = self.tensor(at).requires_grad_()
         try:
             with torch.enable_grad():
@@ -128,7 +130,9 @@ class SimulationLoss:
     def descent(
         self, objective: Objective, start: np.ndarray, rate: np.ndarray | float, steps: int
     ) -> Iterator[tuple[np.ndarray, float]]:
-        """theta+ = theta - rate grad objective(theta) from the (tasks, P) start: each theta, with its total loss."""
+        """Run gradient descent from the (tasks, P) weights `start`, and yield the weights and total
+        loss at each step.
+        """
         for _ in range(steps + 1):
             value, gradient = self.gradient(lambda thetas: objective(thetas).sum(), start)
             yield start, value
@@ -150,7 +154,7 @@ class SimulationLoss:
         return self.tensor((values - units[f"{symbol}_offset"]) / units[f"{symbol}_scale"] if self.compiled else values)
 
     def _params(self, theta: torch.Tensor) -> Arrays:
-        """`Weights.unflatten` along the last axis. One split has a far cheaper derivative than many slices."""
+        """Split flat weights into the named parameters along the last axis. One split is cheap to differentiate."""
         named = sorted(self.form.params.items())
         parts = theta.split([p.size for _, p in named], dim=-1)
         return {name: part.reshape((*theta.shape[:-1], *p.shape)) for (name, p), part in zip(named, parts, strict=True)}
@@ -172,7 +176,7 @@ class SimulationLoss:
 def inner_loop(
     support: Objective, thetas: torch.Tensor, rate: torch.Tensor | float, steps: int, first_order: bool
 ) -> torch.Tensor:
-    """The inner loop: `steps` of theta - rate grad support(theta), differentiable in theta and the rate.
+    """Take `steps` gradient steps on the support loss, and return weights that are differentiable in theta and rate.
 
     With `first_order` the gradients count as constants.
     """

@@ -9,7 +9,7 @@ import numpy as np
 from closedloop_envs.checks import check_fields, choice, count, flag, positive
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
-from metaici.learners.gradient.adam import Adam, generator, last_sound
+from metaici.learners.gradient.adam import Adam, final_weights, generator
 from metaici.operators.weights import Weights
 
 if TYPE_CHECKING:
@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MAML:
-    """min over theta of the mean over tasks of L_query(theta - inner_rate grad L_support(theta)).
+    """Model-agnostic meta-learning, the learner of Meta-ICI. It finds weights that a few gradient steps adapt well.
+
+        min over theta:  mean over tasks of L_query(theta - inner_rate grad L_support(theta))
+
+    Use it as `meta_fit(sources, operator=REN(), learner=MAML())`.
 
     L is the squared simulation error, and the outer gradient is exact: it includes the second order.
     The defaults are those of Meta-ICI, but for `over_time`.
@@ -58,7 +62,7 @@ class MAML:
         choice("over_time", self.over_time, "mean", "sum")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """min L by Adam, on batches of one plant's episodes."""
+        """Fit one plant by Adam on the simulation error of batches of its episodes."""
         loss, epoch = _loss(first, [task], job), -(-len(task) // self.fit_batch)
 
         def gradient(theta: np.ndarray, update: int) -> tuple[float, np.ndarray]:
@@ -70,7 +74,7 @@ class MAML:
         return first.at(adam.run(first.theta, gradient, job)[0])
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """The theta from which adaptation starts, by Adam on `meta_loss`."""
+        """Learn the weights from which adaptation starts, by Adam on `meta_loss`."""
         if min(job.ranks.gather(list(map(len, tasks)))) < 2:
             raise ValueError(
                 "MAML adapts on some episodes of a task and scores on others, so each task needs two or more. "
@@ -90,12 +94,12 @@ class MAML:
         return first.at(adam.run(first.theta, gradient, job)[0])
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """`adapt_steps` of theta - adapt_rate grad L, from the prior's theta."""
+        """Fit a new plant by `adapt_steps` gradient steps of size `adapt_rate`, from the prior's weights."""
         advice = f"Lower adapt_rate, which is {self.adapt_rate:g}."
-        return prior.at(last_sound(self.path(prior, task, job), job, advice))
+        return prior.at(final_weights(self.path(prior, task, job), job, advice))
 
     def path(self, prior: Weights, task: list[Episode], job: Job) -> Iterator[tuple[np.ndarray, float]]:
-        """The (1, P) weights, with their loss, after 0 to `adapt_steps` steps of adaptation."""
+        """Yield the (1, P) weights and their loss after 0 to `adapt_steps` steps of adaptation."""
         loss = _loss(prior, [task], job)
         objective = loss.episodes([task], self.over_time == "sum")
         for step, point in enumerate(loss.descent(objective, prior.theta[None], self.adapt_rate, self.adapt_steps)):
@@ -105,7 +109,7 @@ class MAML:
     def meta_loss(
         self, loss: "SimulationLoss", theta: Any, support: list[list[Episode]], query: list[list[Episode]]
     ) -> Any:
-        """The query loss after the inner steps, summed over these tasks and differentiable in the tensor theta."""
+        """Return the query loss after the inner steps, summed over the tasks and differentiable in the tensor theta."""
         from metaici.learners.gradient.losses import inner_loop
 
         inner, outer = (loss.episodes(tasks, self.over_time == "sum") for tasks in (support, query))
@@ -113,14 +117,14 @@ class MAML:
         return outer(inner_loop(inner, thetas, self.inner_rate, self.inner_steps, self.first_order)).sum()
 
     def _split(self, task: list[Episode], rng: np.random.Generator) -> tuple[list[Episode], list[Episode]]:
-        """Disjoint support and query episodes. A small task is shared out in the same proportion."""
+        """Draw disjoint support and query episodes from a task. A small task is divided in the same proportion."""
         drawn = [task[i] for i in rng.permutation(len(task))[: self.support + self.query]]
         size = max(1, len(drawn) * self.support // (self.support + self.query))
         return drawn[:size], drawn[size:]
 
 
 def _batch(items: int, size: int, update: int, job: Job) -> list[int]:
-    """The items of one update. Each epoch goes through all of them, in an order of its own."""
+    """Return the indices of the batch for one update. Each epoch visits all the items in a new random order."""
     epoch, index = divmod(update, -(-items // size))
     return generator(job, epoch).permutation(items)[index * size : (index + 1) * size].tolist()
 

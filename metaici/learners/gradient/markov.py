@@ -15,7 +15,7 @@ ERROR = 0.05
 
 
 def has_hidden_state(task: list[Episode]) -> bool:
-    """Whether earlier y and r make y[k + AHEAD] far more predictable than y[k] and the r from there on do.
+    """Return whether earlier y and r predict y[k + AHEAD] far better than y[k] and the later r do.
 
     Both predictions are ridge regressions with random tanh features of y[k], scored on the later half of the
     stretches. It is False if there are too few of them to tell.
@@ -26,8 +26,8 @@ def has_hidden_state(task: list[Episode]) -> bool:
         return False
     y, r = ((signal - signal.mean(axis=(0, 1))) / variation(signal[:, 0]) for signal in (y, r))
     rng, now, rows = np.random.default_rng(0), y[:, PAST], len(y)
-    bent = np.tanh(now @ rng.normal(0, y.shape[2] ** -0.5, (y.shape[2], FEATURES)) + rng.normal(size=FEATURES))
-    present = np.hstack([np.ones((rows, 1)), now, bent, r[:, PAST:].reshape(rows, -1)])
+    features = np.tanh(now @ rng.normal(0, y.shape[2] ** -0.5, (y.shape[2], FEATURES)) + rng.normal(size=FEATURES))
+    present = np.hstack([np.ones((rows, 1)), now, features, r[:, PAST:].reshape(rows, -1)])
     past = np.hstack([y[:, :PAST].reshape(rows, -1), r[:, :PAST].reshape(rows, -1)])
 
     def error(inputs: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from metaici.data.episode import Episode
 
 
 class Segments(NamedTuple):
-    """N stretches of at most T steps for each task. Padding holds finite values of the signals' own size."""
+    """A padded batch of N segments of at most T steps for each task. The padding holds harmless finite values."""
 
     y: np.ndarray  # (tasks, N, T + 1, ny)
     r: np.ndarray  # (tasks, N, T, nu)
@@ -17,7 +17,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def whole(cls, tasks: list[list[Episode]]) -> "Segments":
-        """Each episode as one stretch."""
+        """Return a batch in which each episode of each task is one segment."""
         first, shape = tasks[0][0], (len(tasks), max(map(len, tasks)), 1 + max(e.steps for t in tasks for e in t))
         y, r = np.tile(first.y_filled[0], (*shape, 1)), np.tile(first.r[0], (*shape, 1))
         real = np.zeros(shape, dtype=bool)
@@ -28,13 +28,13 @@ class Segments(NamedTuple):
 
     @classmethod
     def join(cls, parts: list["Segments"]) -> "Segments":
-        """The tasks of batches of one shape, together."""
+        """Concatenate batches of the same shape along their task axis."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """One task's episodes end to end, to draw stretches from. No stretch crosses into the next episode."""
+    """The concatenated episodes of one task, from which segments are drawn that never cross into the next episode."""
 
     y: np.ndarray
     r: np.ndarray
@@ -43,13 +43,13 @@ class Pool:
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Pool":
-        """From the episodes of one task."""
+        """Concatenate the episodes of one task into a pool."""
         steps = np.array([e.steps for e in episodes])
         r = np.concatenate([part for e in episodes for part in (e.r[: e.steps], e.r[-1:])])
         return cls(np.concatenate([e.y_filled for e in episodes]), r, np.cumsum(steps + 1) - steps - 1, steps)
 
     def draw(self, size: int | None, length: int, rng: np.random.Generator | None = None) -> Segments:
-        """`size` of the stretches of `length` steps, or all of them. A shorter episode counts as one, padded."""
+        """Draw `size` random segments of `length` steps, or return all of them. A shorter episode is padded."""
         counts = np.maximum(self.steps - length, 0) + 1
         ends = np.cumsum(counts)
         picks = np.arange(ends[-1]) if size is None or rng is None else rng.choice(ends[-1], size, size > ends[-1])

@@ -1,4 +1,4 @@
-"""What MPC knows of a plant, whether that is a learned model or the plant's own equations."""
+"""The plant as MPC sees it, whether that is a learned model or known equations."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,8 +18,8 @@ from metaici.systems.kalman import KalmanFilter
 
 
 @dataclass(frozen=True, eq=False)
-class Knowledge:
-    """A plant with its state estimator and its usual ranges.
+class ControlModel:
+    """A plant together with what MPC needs to control it: a state estimator and the ranges of its signals.
 
     source: what the user gave, or else the typical plant of the `prior` that the user gave.
     plant: it takes the driven inputs and then any measured disturbances. Its state includes any loads and queue.
@@ -31,13 +31,13 @@ class Knowledge:
     estimator: KalmanFilter
     y_range: np.ndarray
     u_range: np.ndarray
-    y_usual: np.ndarray
+    y_nominal: np.ndarray
     measured: np.ndarray
     prior: Prior | None = None
 
     @classmethod
-    def of(cls, given: object, adapt: bool) -> "Knowledge":
-        """Take a model. An MPC that adapts may also start from a prior, as its family's typical plant."""
+    def of(cls, given: object, adapt: bool) -> "ControlModel":
+        """Build it from the user's `Model`, or with `adapt` from the typical plant of a `Prior`."""
         if isinstance(given, Prior) and adapt:
             return replace(cls.of_model(typical_model(given.weights, given.signature)), prior=given)
         if not isinstance(given, Model):
@@ -47,8 +47,8 @@ class Knowledge:
         return cls.of_model(given)
 
     @classmethod
-    def of_model(cls, model: Model) -> "Knowledge":
-        """Take the filter and the ranges from the model's data."""
+    def of_model(cls, model: Model) -> "ControlModel":
+        """Build it from a learned model, with the Kalman filter and the signal ranges of that model's data."""
         recheck_code(model)
         own = driven(model)
         profile, estimator = own.profile, with_queue(own)
@@ -56,8 +56,8 @@ class Knowledge:
         return cls(model, model.estimator.plant, estimator, profile.y_range, profile.u_range, profile.y_mean, measured)
 
     @classmethod
-    def of_equations(cls, plant: System, y_range: np.ndarray, u_range: np.ndarray, noise: ArrayLike) -> "Knowledge":
-        """Take the equations as all but exact, and the plant as starting at rest. `noise` is the sensors' rms."""
+    def of_equations(cls, plant: System, y_range: np.ndarray, u_range: np.ndarray, noise: ArrayLike) -> "ControlModel":
+        """Build it from known equations, taken as nearly exact and starting at rest. `noise` is the sensors' rms."""
         y, y_scale = y_range.mean(axis=0), np.ptp(y_range, axis=0) / 2
         sensor = np.maximum(noise, 1e-6 * y_scale) ** 2
         rest = jacobian(plant.init, y, y_scale)
@@ -68,7 +68,7 @@ class Knowledge:
 
     @cached_property
     def model(self) -> Model | None:
-        """The source, if it is a learned model."""
+        """The learned model, or None if the plant was given as equations."""
         return self.source if isinstance(self.source, Model) else None
 
     @property
@@ -76,17 +76,19 @@ class Knowledge:
         """The number of states."""
         return len(self.estimator.state_scale)
 
-    def replaced_by(self, new: object) -> "Knowledge":
-        """Return the knowledge of another model, or of other equations, after checking that it has the same signals."""
-        ny, nu = len(self.y_usual), self.u_range.shape[1]
+    def replaced_by(self, new: object) -> "ControlModel":
+        """Return the `ControlModel` of another model or other equations, after checking that the
+        signals are the same.
+        """
+        ny, nu = len(self.y_nominal), self.u_range.shape[1]
         if isinstance(new, Model):
             if self.model is not None:
                 self.model.signature.require(new.signature, "The new model", "the present one")
-            found = Knowledge.of_model(new)
+            found = ControlModel.of_model(new)
             sizes = new.ny, new.nu - new.disturbances, new.disturbances
         elif isinstance(new, System):
-            found = Knowledge.of_equations(new, self.y_range, self.u_range, self.estimator.sensor_variance**0.5)
-            sizes = len(new.output(new.init(self.y_usual))), nu, 0
+            found = ControlModel.of_equations(new, self.y_range, self.u_range, self.estimator.sensor_variance**0.5)
+            sizes = len(new.output(new.init(self.y_nominal))), nu, 0
         else:
             raise ValueError(f"model must be a Model or a System; got {type(new).__name__}.")
         if sizes != (wanted := (ny, nu, len(self.measured))):
@@ -96,7 +98,7 @@ class Knowledge:
             )
         return found
 
-    def shares_states(self, other: "Knowledge") -> bool:
+    def shares_states(self, other: "ControlModel") -> bool:
         """Say whether a state of this plant means the same in the other, which may have other parameters."""
         # What started from a prior may have chosen another dead time since.
         if self.order != other.order or (self.model is None) != (other.model is None) or other.prior is not None:
@@ -104,8 +106,8 @@ class Knowledge:
         if self.model is None or other.model is None:
             return True
         ours, theirs = self.model.weights, other.model.weights
-        is_measured = self.order == len(self.y_usual) and all(
-            np.array_equal(each.plant.init(self.y_usual), self.y_usual) for each in (self, other)
+        is_measured = self.order == len(self.y_nominal) and all(
+            np.array_equal(each.plant.init(self.y_nominal), self.y_nominal) for each in (self, other)
         )
         same_loads = len({each.noise_model and each.noise_model.channels for each in (ours, theirs)}) == 1
         # Models that come from one prior, or from one another, share their traced equations and their scales.
