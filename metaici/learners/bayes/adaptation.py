@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.bayes.dead_times import other_dead_times
 from metaici.learners.bayes.disturbances import DISTURBANCE_MOVES
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
-from metaici.learners.bayes.search import improve
 from metaici.operators.weights import Learned, Weights
 
 # The multiples of each parameter's slack by which a prior may be widened.

@@ -11,12 +11,12 @@ from metaici._util.errors import ADVICE, FitError
 from metaici._util.threads import serial_blas, spread
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
+from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.bayes import adaptation
 from metaici.learners.bayes.dead_times import other_dead_times
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.population import Gaussian, most_likely_population, predictive_prior, slack, stacked
-from metaici.learners.bayes.search import improve
 from metaici.learners.bayes.structure import best_structure
 from metaici.learners.contract import Job, source_summary
 from metaici.operators.sparse import Sparse, within

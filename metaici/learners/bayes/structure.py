@@ -7,6 +7,7 @@ import numpy as np
 
 from metaici._util import archive
 from metaici._util.errors import NotApplicable
+from metaici.estimation.improve import MOST_WORK, History, Move, improve
 from metaici.estimation.windows import Table
 from metaici.learners.bayes.dead_times import likeliest_dead_times, other_dead_times
 from metaici.learners.bayes.disturbances import DISTURBANCE_MOVES
@@ -14,7 +15,6 @@ from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.innovations import Innovations, Linearisation, Record
 from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
-from metaici.learners.bayes.search import MOST_WORK, History, Move, improve
 from metaici.learners.bayes.sparse import moves
 from metaici.learners.bayes.sparse.starts import PLAIN_FORMS, first_fit, hidden_states
 from metaici.learners.checkpoint import State
@@ -31,7 +31,9 @@ CLEARLY_NONLINEAR = 2
 def best_structure(first: Weights, tables: list[Table], job: Job) -> LikelihoodFit:
     """Return the fit of these plants under the best noise model, and with whatever the operator leaves open."""
     has_memory = bool(max(table.steps.max() for table in tables) >= FEWEST_STEPS)
-    timing: list[Move] = [other_dead_times] * (first.operator.searches_dead_times and tables[0].u.size > 0)
+    timing: list[Move[LikelihoodFit]] = [other_dead_times] * (
+        first.operator.searches_dead_times and tables[0].u.size > 0
+    )
     is_open = isinstance(first.operator, Sparse) and first.operator.equations is None
     history = History(MOST_WORK * (job.effort if is_open else 1))
     if saved := job.checkpoint.load():
@@ -62,10 +64,12 @@ def _require_nonlinearity(fit: LikelihoodFit, job: Job, is_clear: bool = True) -
         raise NotApplicable("The data show no clear nonlinearity, and StateSpace knows more about linear plants.")
 
 
-def _sparse_moves(first: Weights, timing: list[Move], has_memory: bool, history: History) -> list[Move]:
+def _sparse_moves(
+    first: Weights, timing: list[Move[LikelihoodFit]], has_memory: bool, history: History
+) -> list[Move[LikelihoodFit]]:
     """List the moves of the search for terms. Each physical effect comes before the moves that could imitate it."""
     fewer_disturbances, *more_disturbances = DISTURBANCE_MOVES
-    usual: list[Move] = [fewer_disturbances, moves.more_substeps, moves.other_terms, *timing]
+    usual: list[Move[LikelihoodFit]] = [fewer_disturbances, moves.more_substeps, moves.other_terms, *timing]
     if not has_memory:
         return [*usual, *more_disturbances, moves.tanh_terms]
 
@@ -73,7 +77,7 @@ def _sparse_moves(first: Weights, timing: list[Move], has_memory: bool, history:
         """This move starts afresh, so it would fail again on a better fit."""
         return () if fit.is_precise or "a_larger_plant" in history.failures else hidden_states(first, fit)
 
-    physical: list[Move] = [moves.other_lag, moves.a_mass_matrix, a_larger_plant]
+    physical: list[Move[LikelihoodFit]] = [moves.other_lag, moves.a_mass_matrix, a_larger_plant]
     return [*usual, *physical, *more_disturbances, moves.later_inputs, moves.tanh_terms]
 
 

@@ -8,12 +8,12 @@ from typing import cast
 import numpy as np
 
 from metaici._util.differences import jacobian, variation
+from metaici.estimation.improve import improve
 from metaici.learners.bayes.dead_times import longest_dead_time
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.innovations import Innovations, Linearisation
 from metaici.learners.bayes.noise_fitting import first_noise
 from metaici.learners.bayes.population import Gaussian
-from metaici.learners.bayes.search import improve
 from metaici.learners.bayes.sparse import candidates
 from metaici.learners.bayes.sparse.regression import choose_terms, earlier_inputs
 from metaici.operators.contract import Arrays

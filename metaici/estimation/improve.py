@@ -3,12 +3,34 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from metaici.learners.bayes.fitting import LikelihoodFit
 
-Move = Callable[[LikelihoodFit], Iterable[LikelihoodFit]]
+class Scored(Protocol):
+    """What the search needs to know of a fit."""
+
+    @property
+    def cost(self) -> float:
+        """-2 log likelihood of the data, up to a constant."""
+
+    @property
+    def score(self) -> float:
+        """The cost with the price of the model's complexity. Of two fits to the same data, the lower is better."""
+
+    @property
+    def price(self) -> float:
+        """What one more parameter must take off the cost."""
+
+    @property
+    def work(self) -> float:
+        """A measure of the time that the fit took. It counts operations and not seconds, so that results repeat."""
+
+
+F = TypeVar("F", bound=Scored)
+
+Move = Callable[[F], Iterable[F]]
 """From a fit to fits of other structures near it, the most promising first. Each is only made when it is asked for."""
 
 # Every step lowers the score, so the search ends anyway. These bound its steps and, at an effort of 1, the work of its
@@ -28,11 +50,11 @@ class History:
 
 
 def improve(
-    fit: LikelihoodFit,
-    moves: Sequence[Move],
+    fit: F,
+    moves: Sequence[Move[F]],
     history: History | None = None,
-    on_step: Callable[[LikelihoodFit], None] = lambda fit: None,
-) -> LikelihoodFit:
+    on_step: Callable[[F], None] = lambda fit: None,
+) -> F:
     """Return the fit on which no move can improve. After each success the moves are tried again from the first.
 
     history: that of a search to be resumed. It is kept up to date.
@@ -40,7 +62,7 @@ def improve(
     """
     history = history or History()
 
-    def trials() -> Iterator[LikelihoodFit]:
+    def trials() -> Iterator[F]:
         for move in moves:
             change = abs(fit.cost - history.failures.get(move.__name__, np.inf))
             if move is moves[0] or change > WORTH_A_RETRY * fit.price:
