@@ -38,10 +38,11 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=closedloop_envs.families())
     parser.add_argument("--fits", type=int, default=2, help="how many targets of each family get `fit`")
     parser.add_argument("--priors", type=Path, help="a folder that keeps each family's prior for the next run")
+    parser.add_argument("--seed", type=int, default=0, help="draws the plants and their records")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in options.families:
-        trial, path = Trial.of(name, 0), options.priors and options.priors / f"{name}.safetensors"
+        trial, path = Trial.of(name, options.seed), options.priors and options.priors / f"{name}.safetensors"
         prior = metaici.load(path) if path and path.exists() else metaici.meta_fit(trial.sources(), progress=False)
         if path and not path.exists():
             prior.save(path)

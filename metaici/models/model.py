@@ -15,7 +15,7 @@ from metaici.data.arrays import held
 from metaici.data.checks import as_episodes, require_disturbances
 from metaici.data.episode import Episode, same_controller
 from metaici.learners.bayes.forecasts import forecast_spread, normal_scores
-from metaici.learners.bayes.noise import has_noise_variances
+from metaici.learners.bayes.noise import Noise, has_noise_variances
 from metaici.learners.context.design import PLANTS, Knowledge, design_excitation, each
 from metaici.models import simulation
 from metaici.models.base import LearnedPlant
@@ -122,7 +122,8 @@ class Model(LearnedPlant):
             raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
         runs = np.array([model.simulate(u, y0=y0, history=history) for model in self.sample(DRAWS, seed=seed)])
         if has_noise_variances(self.weights):
-            spread = forecast_spread(self.weights, self.simulate(u, y0=y0, history=history), u, history, self.dt)
+            forecast, noise = self.simulate(u, y0=y0, history=history), Noise.from_arrays(self.weights.learned)
+            spread = forecast_spread(self.estimator, noise, forecast, u, history)
             runs = runs + spread * np.random.default_rng(seed).permuted(normal_scores(runs.shape), axis=0)
         return band(list(runs), level)
 

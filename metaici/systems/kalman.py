@@ -111,6 +111,10 @@ class KalmanFilter:
 
         `filled` is y with its gaps bridged, which gives the first state.
         """
+        return [estimate.x for estimate in self.estimates(y, u, filled, wanted)]
+
+    def estimates(self, y: np.ndarray, u: np.ndarray, filled: np.ndarray, wanted: Sequence[int]) -> list[Estimate]:
+        """Return the `states` with their covariances, which leave out a queue of inputs that the log supplies."""
         plant, own, first, found = self.plant, self, 0, []
         with np.errstate(all="ignore"):
             x, inputs, longest = plant.init(filled[:, 0]), u, 0
@@ -125,7 +129,8 @@ class KalmanFilter:
             estimate = Estimate(x, np.tile(self.start_covariance, (len(y), 1, 1)))
             for last in wanted:
                 estimate, first = own._filter(estimate, u[:, first:last], y[:, first + 1 : last + 1]), last
-                found.append(np.hstack([estimate.x, inputs[:, last : last + longest].reshape(len(x), -1)]))
+                waiting = inputs[:, last : last + longest].reshape(len(x), -1)
+                found.append(estimate._replace(x=np.hstack([estimate.x, waiting])))
         return found
 
     def follow(self, y: np.ndarray, u: np.ndarray, filled: np.ndarray) -> np.ndarray:

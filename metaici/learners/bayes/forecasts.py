@@ -1,4 +1,4 @@
-"""How far a forecast strays for other reasons than its parameters: the error of its first state, and process noise."""
+"""The error of a forecast that its parameters do not cause: that of its first state, and later disturbances."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,44 +9,58 @@ from numpy.typing import ArrayLike
 
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.estimation.windows import Table
-from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.noise import Noise
-from metaici.operators.weights import Weights
+from metaici.systems.kalman import KalmanFilter
 
 # The filter has long forgotten anything older than this many samples.
 MEMORY = 2000
 
 
 def forecast_spread(
-    weights: Weights, forecast: np.ndarray, u: ArrayLike, history: Episode | Sequence[Episode] | None, dt: float
+    estimator: KalmanFilter,
+    noise: Noise,
+    forecast: np.ndarray,
+    u: ArrayLike,
+    history: Episode | Sequence[Episode] | None,
 ) -> np.ndarray:
-    """Return the standard deviation of each entry of a (..., T + 1, ny) forecast under the inputs u.
+    """Return the rms error of each entry of a (..., T + 1, ny) forecast under the inputs u, at known parameters.
 
-    The filter runs through the history, and then along the forecast with nothing measured. Without a history, the first
-    state is known and any load stays at its mean.
+    The filter that made the forecast runs through the history, and then on with nothing measured. Without a history,
+    the first state is known and any load stays at its mean.
     """
-    noise, runs = Noise.from_arrays(weights.learned), forecast.reshape(-1, *forecast.shape[-2:])
-    (count, rows, _), nu = runs.shape, len(weights.constants["v_scale"])
+    runs, n = forecast.reshape(-1, *forecast.shape[-2:]), len(noise.state_spread)
     inputs = np.asarray(u, dtype=float)
-    inputs = np.broadcast_to(inputs[:, None] if inputs.ndim == 1 else inputs, (count, rows - 1, nu))
-    pasts = [None] if history is None else [episode[-MEMORY:] for episode in as_episodes(history, "history")]
+    inputs = inputs[:, None] if inputs.ndim == 1 else inputs
+    inputs = np.broadcast_to(inputs, (len(runs), *inputs.shape[-2:]))
     if history is None:
-        noise = replace(noise.without_part("load").without_part("colour"), state_spread=0 * noise.state_spread)
-    colour, found = noise.start_variance[len(noise.state_spread) + noise.loads :], []
-    for i, (y, later) in enumerate(zip(runs, inputs, strict=True)):
-        if not np.isfinite(y).all():
-            found.append(0 * np.nan_to_num(y))  # The draws overflow too, and that opens the band.
-            continue
-        if (past := pasts[i % len(pasts)]) is not None:
-            y, later = np.vstack([past.y, y[len(past.y) - len(past) :]]), np.vstack([past.u, later])
-        table = Table.of([Episode(y, later, dt=dt)])
-        table = replace(table, seen=table.seen & (table.age < (0 if past is None else len(past.y)))[:, None])
-        (filtered,) = LikelihoodFit.start(weights, [table], noise).plants
-        # The first row may be the history's last, where the filter's variance is that before its measurement.
-        variance = filtered.expected_variances[-rows:] - noise.variance("sensor") - (colour if len(colour) else 0.0)
-        found.append(np.sqrt(np.nan_to_num(variance).clip(0)))
-    return np.reshape(found, forecast.shape)
+        on_states = estimator.process_variance * (np.arange(len(noise.process_variance)) < n)
+        estimator = replace(estimator, process_variance=on_states, start_covariance=0 * estimator.start_covariance)
+        variances = _variances(estimator, noise, runs[:, :1], inputs, runs[:, :1])
+    else:
+        pasts = [episode[-MEMORY:] for episode in as_episodes(history, "history")]
+        pairs = [(pasts[i % len(pasts)], later) for i, later in enumerate(inputs)]
+        records = [(past.y, np.vstack([past.u, later]), past.y_filled) for past, later in pairs]
+        variances = np.concatenate(
+            [_variances(estimator, noise, *(a[None] for a in record))[:, -runs.shape[1] :] for record in records]
+        )
+    # Where the filter overflows the draws do too, and that opens the band.
+    return np.sqrt(np.nan_to_num(variances, posinf=0.0).clip(0)).reshape(forecast.shape)
+
+
+def _variances(estimator: KalmanFilter, noise: Noise, y: np.ndarray, u: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    """Return the (N, rows, ny) mean square error of the predicted outputs, from the last row of y to the end of u.
+
+    A prediction is x + c, the plant's output and the coloured error. The data cannot tell whether c is the sensor's or
+    a load on the true output. The error is var(x) + c^2 in the first case and var(x + c) in the second, and the larger
+    of the two is returned.
+    """
+    h, ny = noise.output_matrix, y.shape[2]
+    estimates = estimator.estimates(y, u, filled, range(y.shape[1] - 1, u.shape[1] + 1))
+    states, covariances = (np.stack(part, axis=1) for part in zip(*estimates, strict=True))
+    with np.errstate(all="ignore"):
+        colour = states[..., ny : h.shape[1]] @ h[:, ny:].T
+        as_sensor_noise = np.diagonal(covariances, axis1=2, axis2=3)[..., :ny] + colour**2
+        return np.maximum(as_sensor_noise, np.einsum("ij,...jk,ik->...i", h, covariances, h))
 
 
 def normal_scores(shape: tuple[int, ...]) -> np.ndarray:
