@@ -18,13 +18,33 @@ from metaici.operators.weights import Weights
 
 # The share of the updates that are on single steps. They cost less, and a poor model's longer runs say little.
 SINGLE = 0.6
-# How many times as long a later update takes, for the estimate of the time left.
-LONGER = 1.8
+# The share of the updates, at the end, that are on long forecasts, and the most steps of those. A real machine has
+# states and loads that y does not show, and the best model of a few steps then drifts over many. A family has no such
+# updates: each of its plants is adapted on short forecasts again, and they gained nothing on simulated robots.
+LONG, LONG_HORIZON = 0.033, 50
+# An update takes about as long as this many steps of a forecast, besides its own. It is for the progress bar.
+OVERHEAD = 4
 DECAY, CONTEXT_DECAY = 0.1, 1e-3
 # Starts are moved at random by this share of the error of a step, which keeps a fit of contacts smooth.
 JITTER = 0.3
 # The rows on which the finished network is measured.
 SURVEYED = 20_000
+
+
+def schedule(updates: int, horizon: int, long_horizon: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steps that each update forecasts, and its learning rate as a share of the largest.
+
+    Single steps come first and `horizon` steps next, while the rate rises and falls to zero. The last few updates are
+    on `long_horizon` steps, with a smaller rise and fall of their own.
+    """
+
+    def cycle(length: int, rise: int) -> np.ndarray:
+        done = np.arange(length)
+        return np.minimum((done + 1) / rise, (1 - done / max(length, 1)) / 0.8).clip(0, 1)
+
+    single, long = int(SINGLE * updates), int(LONG * updates) * (long_horizon > horizon)
+    horizons = np.repeat([1, horizon, long_horizon], [single, updates - single - long, long])
+    return horizons, np.append(cycle(updates - long, 30), 0.3 * cycle(long, 10))
 
 
 class Training:
@@ -62,11 +82,12 @@ class Training:
         """The family's mean plant, with what adaptation needs. See `Minibatch` for the settings."""
         if saved := self.job.checkpoint.load():
             self._restore(saved)
-        single = int(SINGLE * updates)
-        work = np.cumsum(np.where(np.arange(updates) < single, 1.0, LONGER) * (np.arange(updates) >= self.done))
+        long_horizon = min(LONG_HORIZON, int(self.rows.left.max()) // 4) if self.job.ranks.tasks == 1 else horizon
+        horizons, rates = schedule(updates, horizon, long_horizon)
+        work = np.cumsum((OVERHEAD + horizons) * (np.arange(updates) >= self.done))
         while (done := self.done) < updates:
-            runs, steps = (batch, 1) if done < single else (max(batch // 4, 1), horizon)
-            self._update(runs, steps, rate * min((done + 1) / 30, 1, (1 - done / updates) / 0.8))
+            runs = batch if done < int(SINGLE * updates) else max(batch // 4, 1)
+            self._update(runs, int(horizons[done]), rate * float(rates[done]))
             self.done += 1
             if self.done % 20 == 0 or self.done == updates:
                 self.job.checkpoint.save(self._state, now=self.done == updates)
