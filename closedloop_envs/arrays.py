@@ -1,4 +1,4 @@
-"""The little that is needed to write an equation once for NumPy and torch."""
+"""Helpers for writing an equation once, so that it runs on NumPy arrays and on torch tensors."""
 
 from typing import Any, TypeAlias
 
@@ -10,26 +10,26 @@ Array: TypeAlias = Any
 
 
 def namespace(x: Array) -> Any:
-    """The array library of `x`."""
+    """Return the array library of `x`: NumPy or torch."""
     return np if isinstance(x, np.ndarray) else array_namespace(x)
 
 
 def like(constant: np.ndarray, x: Array) -> Array:
-    """`constant` in the library, and on the device, of `x`."""
+    """Return the NumPy array `constant` in the library, and on the device, of `x`."""
     return constant if isinstance(x, np.ndarray) else x.new_tensor(constant)
 
 
 def join(*parts: Array) -> Array:
-    """Concatenate along the channel axis."""
+    """Concatenate the arrays along their last axis, which holds the channels."""
     return namespace(parts[0]).concat(parts, axis=-1)
 
 
 def times(matrix: np.ndarray, x: Array) -> Array:
-    """A constant (m, n) matrix times each of the (..., n) vectors."""
+    """Multiply each of the (..., n) vectors x by a constant (m, n) matrix."""
     return x @ like(matrix, x).T
 
 
 def clip(x: Array, low: np.ndarray, high: np.ndarray) -> Array:
-    """x within constant bounds. NaN stays NaN."""
+    """Clip x to constant bounds. NaN stays NaN."""
     xp = namespace(x)
     return xp.minimum(xp.maximum(x, like(low, x)), like(high, x))

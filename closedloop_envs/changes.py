@@ -29,7 +29,9 @@ def _check(change: "Jump | Ramp") -> None:
 
 @dataclass(frozen=True)
 class Jump:
-    """A parameter has the value `to` in every step that starts at `time` or later.
+    """A sudden change of a parameter during an episode: it has the value `to` in every step from `time` on.
+
+        env = gym.make("Pendulum-ClosedLoop-v0", schedule={"omega": closedloop_envs.Jump(time=2.0, to=2.4)})
 
     Each of the two is a number, or the (low, high) from which each episode draws one. `to=None` draws from the
     parameter's own range.
@@ -46,7 +48,8 @@ class Jump:
 
 @dataclass(frozen=True)
 class Ramp:
-    """From `time` on, a parameter drifts at a constant rate, so that it reaches the value `to` after `duration`.
+    """A gradual change of a parameter: from `time` on it moves at a constant rate, and reaches `to`
+    after `duration`.
 
     `time` and `to` are as in `Jump`.
     """
@@ -61,7 +64,7 @@ class Ramp:
 
 
 class Changes:
-    """A schedule, {name: a `Jump`, a `Ramp` or a list of them}, of a family with these parameters and sample time.
+    """The checked schedule of a family's parameters, from a dict of a `Jump`, a `Ramp` or a list of them for each.
 
     Each change in turn moves its parameter from p to (1 - s) p + s to, where the share s grows from 0 to 1. So a
     parameter stays between values that are valid.
@@ -97,7 +100,7 @@ class Changes:
         self._low, self._high = np.reshape(bounds, (-1, 2, 2)).T
 
     def draw(self, rng: np.random.Generator, batch: int) -> np.ndarray:
-        """Draw (batch, 2, changes): the step after which each change shows, and the value that it leads to."""
+        """Draw each change's starting step and final value for a batch of episodes, as a (batch, 2, changes) array."""
         drawn = np.tile(self._low, (batch, 1, 1))
         if np.any(self._high > self._low):  # A fixed schedule leaves a seed's start and noise as they are without it.
             drawn += (self._high - self._low) * rng.random(drawn.shape)

@@ -17,12 +17,12 @@ MOST_CHANNELS = 32
 
 
 def split(array: np.ndarray) -> Channels:
-    """The channels of a (batch, n) array, or the one bare channel of a (batch,) array."""
+    """Return the channels of a (batch, n) array: floats for a batch of one, and otherwise its columns."""
     return array.tolist()[0] if len(array) == 1 else array.T
 
 
 def stack(channels: Channels, batch: int) -> np.ndarray:
-    """A new (batch, n) array."""
+    """Return a new (batch, n) array from a list of n channels."""
     array = np.empty((batch, len(channels)))
     for i, channel in enumerate(channels):
         array[:, i] = channel
@@ -30,7 +30,7 @@ def stack(channels: Channels, batch: int) -> np.ndarray:
 
 
 def on_channels(function: Callable[..., Any], widths: Sequence[int], batch: int, *, pure: bool) -> Callable[..., Any]:
-    """A function of (batch, width) arrays that returns a tuple of arrays, as a function of their channels.
+    """Turn a function of (batch, width) arrays, which returns a tuple of arrays, into a function of their channels.
 
     A `pure` one is unrolled where that can be done. Overflow gives infinity or NaN, without a warning.
     """

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def numbers(name: str, value: Any) -> np.ndarray:
-    """A float64 copy of `value`."""
+    """Return `value` as a new float64 array, or raise ValueError naming the argument `name`."""
     try:
         return np.array(value, dtype=float)
     except (TypeError, ValueError) as error:
@@ -16,7 +16,7 @@ def numbers(name: str, value: Any) -> np.ndarray:
 
 
 def finite(name: str, value: Any) -> np.ndarray:
-    """A float64 copy of `value`, which holds no NaN or infinity."""
+    """Return `value` as a new float64 array, and refuse NaN and infinity."""
     array = numbers(name, value)
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite; got {value!r}.")
@@ -24,7 +24,7 @@ def finite(name: str, value: Any) -> np.ndarray:
 
 
 def actions(value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """A float64 copy of an action of this shape, without NaN. A single input may leave its axis out."""
+    """Return an action as a new float64 array of this shape, and refuse NaN. A single input may omit its axis."""
     array = numbers("The action", value)
     if array.shape != shape and (*array.shape, 1) != shape:
         raise ValueError(f"The action must have shape {shape}; got {array.shape}.")
@@ -34,7 +34,7 @@ def actions(value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int, if it is a whole number of `least` or more."""
+    """Return `value` as an int, and refuse anything but a whole number of `least` or more."""
     if not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be an integer of {least} or more; got {value!r}.")
     return int(value)
@@ -49,7 +49,7 @@ def row_mask(name: str, value: Any, rows: int) -> np.ndarray:
 
 
 def sides(name: str, bounds: Any) -> np.ndarray:
-    """(low, high), each a number, one value per channel or None, as a read-only (2,) or (2, channels) array."""
+    """Return limits (low, high) as a read-only (2,) or (2, channels) array. A side that is None becomes infinite."""
     problem = f"{name} must be (low, high) with low < high, each a number or one per channel; got {bounds!r}."
     try:
         low, high = bounds
@@ -64,7 +64,7 @@ def sides(name: str, bounds: Any) -> np.ndarray:
 
 
 def interval(name: str, bounds: Any) -> np.ndarray:
-    """Finite `sides`, as a read-only (2, channels) array."""
+    """Return finite limits (low, high) as a read-only (2, channels) array."""
     # An env that draws a member at each reset may build a `Task` for it, so the usual form takes a short cut.
     is_table = type(bounds) is np.ndarray and bounds.dtype == float and bounds.ndim == len(bounds) == 2
     if is_table and all(-inf < low < high < inf for low, high in bounds.T.tolist()):
@@ -77,7 +77,7 @@ def interval(name: str, bounds: Any) -> np.ndarray:
 
 
 def channel_limits(name: str, limits: Any, channels: int) -> np.ndarray:
-    """(2, channels) low and high limits, infinite where there is none."""
+    """Return limits (low, high) as a (2, channels) array, with infinity where there is no limit."""
     pairs = sides(name, limits).reshape(2, -1)
     if pairs.shape[1] not in (1, channels):
         raise ValueError(f"Each side of {name} must be a number, or {channels} of them; got {limits!r}.")
@@ -93,7 +93,7 @@ def per_channel(name: str, value: Any, channels: int) -> np.ndarray:
 
 
 def setpoint_table(name: str, target: Any, tracked: Sequence[int], usual: np.ndarray) -> np.ndarray:
-    """(steps, ny) setpoints: `target` for the tracked outputs, and the (ny,) `usual` for the others.
+    """Return (steps, ny) setpoints: `target` for the tracked outputs, and the (ny,) values `usual` for the others.
 
     `target` is a number, one value per tracked output, or one such row per step.
     """
@@ -111,14 +111,14 @@ def setpoint_table(name: str, target: Any, tracked: Sequence[int], usual: np.nda
 
 
 def outputs(name: str, listed: Sequence[int], ny: int) -> list[int]:
-    """`listed`, if it names one or more different outputs."""
+    """Return `listed` as a list of ints, and refuse it unless it names one or more different outputs."""
     if np.ndim(listed) != 1 or not 0 < len(listed) == len(set(listed) & set(range(ny))):
         raise ValueError(f"{name} must list different outputs from 0 to {ny - 1}; got {listed!r}.")
     return [int(i) for i in listed]
 
 
 def positive(name: str, value: Any) -> float:
-    """`value` as a float, if it is a finite number above zero."""
+    """Return `value` as a float, and refuse anything but a finite number above zero."""
     if type(value) is float and 0 < value < inf:
         return value
     number = finite(name, value)
@@ -128,19 +128,19 @@ def positive(name: str, value: Any) -> float:
 
 
 def same_period(a: float, b: float) -> bool:
-    """Equal, up to the rounding of a sample time that was read off a clock."""
+    """Return whether two sample times agree to 0.1%, which allows for one that was read off a clock."""
     return abs(a - b) <= 1e-3 * max(a, b)
 
 
 def choice(name: str, value: Any, *options: Any) -> Any:
-    """`value`, if it is one of the options."""
+    """Return `value`, and refuse it unless it is one of the options."""
     if value not in options:
         raise ValueError(f"{name} must be one of {options}; got {value!r}.")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
-    """`value` as a bool, if it is True or False."""
+    """Return `value` as a bool, and refuse anything but True or False."""
     return bool(choice(name, value, False, True))
 
 

@@ -7,7 +7,7 @@ from closedloop_envs.loads import ProcessNoise, checked_loads
 
 
 class Conditions(NamedTuple):
-    """The keywords of `PlantEnv` that have these names."""
+    """The sensor noise and resolution, the loads, the output limits and the ending rule of a `PlantEnv`."""
 
     noise: Any = 0.0
     resolution: Any = 0.0
@@ -28,7 +28,7 @@ class Conditions(NamedTuple):
         return Conditions(noise if noise.ndim else float(noise), resolution, loads, limits, endings)
 
     def changed(self, **given: Any) -> "Conditions":
-        """Replace the conditions that are given as other than None.
+        """Return the conditions with those replaced that are given and are not None.
 
         Whoever asks for no noise wants clean outputs, so that turns the rounding off too, unless a resolution is given.
         """
@@ -38,5 +38,5 @@ class Conditions(NamedTuple):
         return self._replace(**given)
 
     def for_another_plant(self) -> "Conditions":
-        """Leave out the process noise, which is stated in the states of one plant."""
+        """Return the conditions without any process noise, which is stated in the states of one particular plant."""
         return self._replace(loads=tuple(load for load in self.loads if not isinstance(load, ProcessNoise)))

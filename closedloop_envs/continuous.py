@@ -1,4 +1,4 @@
-"""A differential equation, sampled."""
+"""A plant that is given by a differential equation, and sampled with a zero-order hold."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -11,7 +11,7 @@ from closedloop_envs.system import runge_kutta
 
 @dataclass(frozen=True, eq=False)
 class ContinuousPlant:
-    """dx/dt = dynamics(x, u, **parameters),  y = the first `ny` of the `order` states.
+    """A `System` from the equation dx/dt = dynamics(x, u, **parameters), whose output is its first `ny` states.
 
     `dynamics` maps x (..., order) and u (..., nu) to (..., order). A step holds u for `dt` and integrates by
     RK4 in `substeps` equal parts. `rest(y0, **parameters)` gives the state at rest with output y0; without
@@ -53,5 +53,5 @@ class ContinuousPlant:
 
 
 def channels(x: Array) -> list[Array]:
-    """The (..., 1) columns of x, which `join` puts together again."""
+    """Split x into its (..., 1) columns, which `join` puts together again."""
     return [x[..., i : i + 1] for i in range(x.shape[-1])]

@@ -15,7 +15,9 @@ DeadTimes: TypeAlias = int | tuple[int | tuple[int, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class Delayed:
-    """x[k+1] = system.step(x[k], v[k - samples]), where `samples` is one number, or has an entry for each input.
+    """A `System` with dead time at its inputs: x[k+1] = system.step(x[k], v[k - samples]).
+
+    `samples` is one number of samples for all the inputs, or has an entry for each input.
 
     An entry may be a tuple of dead times, and the system then gets a channel for each of them. With ((1, 7), 3)
     it gets three: the first input 1 sample late, the first input 7 samples late, and the second 3 samples late.
@@ -48,12 +50,12 @@ class Delayed:
 
     @property
     def queue_length(self) -> int:
-        """How many numbers at the end of the state are inputs that wait."""
+        """The number of entries at the end of the state that hold delayed inputs."""
         return max(self.dead_times) * self.nu
 
     @property
     def pure(self) -> bool:
-        """Whether the inner system is, as in `ContinuousPlant`."""
+        """Whether the inner system promises to depend on nothing but its arguments."""
         return getattr(self.system, "pure", False)
 
     def init(self, y0: Array) -> Array:
@@ -69,7 +71,7 @@ class Delayed:
         return join(self.system.step(inner, queue[..., self.taps]), queue[..., self.nu :])
 
     def split(self, x: Array) -> tuple[Array, Array]:
-        """The inner state, and the queue."""
+        """Split a state, and return the inner system's state and the queue of delayed inputs."""
         order = x.shape[-1] - self.queue_length
         return x[..., :order], x[..., order:]
 

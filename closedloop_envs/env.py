@@ -1,5 +1,7 @@
 """The Gymnasium environment of any plant, true or learned."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +21,9 @@ from closedloop_envs.task import Task
 
 
 class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
-    """u[k] = controller(y[k], setpoint[k], action[k]),  y[k+1] = the plant's next output + noise.
+    """A Gymnasium env that simulates any `System`, true or learned, with or without a controller around it.
+
+        u[k] = controller(y[k], setpoint[k], action[k]),  y[k+1] = the plant's next output + noise
 
     Without a controller, u is the action. `plant` is a `System` on NumPy arrays.
 
@@ -36,7 +40,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     With `output_limits`, `violated` says whether an output without noise lies outside them. With a `domain`,
     `out_of_range` says whether an output or a state lies outside that.
     Start: the task's, or `reset(options={"state": x0})`.
-    Ending: only as `terminate_on` says; `gym.make` adds a time limit. A run that has diverged stays at its last sound
+    Ending: only as `terminate_on` says; `gym.make` adds a time limit. A run that has diverged stays at its last valid
     state and earns the lowest reward there is.
     """
 
@@ -79,12 +83,12 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     @property
     def task(self) -> Task:
-        """Its starts, limits, setpoints and reward."""
+        """The `Task`, which gives the starts, the action limits, the setpoints and the reward."""
         return self.simulator.task
 
     @property
     def controller(self) -> Controller | None:
-        """What closes the loop, or None."""
+        """The controller that closes the loop, or None in an open-loop env."""
         return self.simulator.controller
 
     @property
@@ -109,7 +113,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     @property
     def dt(self) -> float:
-        """The sample time."""
+        """The sample time, in the plant's unit of time."""
         return self.task.dt
 
     @property
@@ -118,11 +122,12 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return 0.0 if self.snapshot is None else self.snapshot.k * self.dt
 
     def usual_excitation(self) -> Callable[[np.random.Generator, int, int], np.ndarray]:
-        """The actions with which to collect data."""
+        """Return the default excitation for collecting data: a function (rng, batch, steps) -> (batch, steps, nu)."""
         return self.simulator.task.excitation
 
-    def with_plant(self, system: System) -> "PlantEnv":
-        """A fresh env that differs only in its plant, and holds no reference to this one's.
+    def with_plant(self, system: System) -> PlantEnv:
+        """Return a new env with the same task, controller and sensors that simulates `system` in place
+        of this plant.
 
         Process noise is left out, since it is stated in the states of this env's plant.
         """
@@ -130,7 +135,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return PlantEnv(system, self.task, controller=self.controller, render_mode=self.render_mode, **conditions)
 
     def begin(self, rng: np.random.Generator, batch: int, options: dict[str, Any] | None) -> Snapshot:
-        """Step 0 of a batch of episodes, under the options of `reset`."""
+        """Start a batch of episodes under the options of `reset`, and return their snapshot at step 0."""
         return self.simulator.reset(rng, batch, given_state(options))
 
     def begin_rows(self, rng: np.random.Generator, rows: np.ndarray, options: dict[str, Any]) -> Snapshot:
@@ -157,7 +162,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return self.simulator.render(started(self.snapshot), 0) if self.render_mode else None
 
     def rollout(self, r: ArrayLike, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Whole episodes from the task's start under the actions r, (batch, steps, nu), clipped as in `step`.
+        """Simulate whole episodes from the task's start under the (batch, steps, nu) actions r, clipped
+        as in `step`.
 
         Returns the noisy y (batch, steps + 1, ny), u (batch, steps, nu) and the setpoint (batch, steps, ny).
         The env's own episode and generator are left alone. Every episode runs for all the steps, whatever
@@ -167,7 +173,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def _observe(self, now: Snapshot) -> tuple[np.ndarray, dict[str, Any]]:
         simulator, setpoint = self.simulator, now.setpoint.flatten()
-        info = {"u": np.array(now.u), "state": np.array(now.x), "setpoint": setpoint, "diverged": not now.sound}
+        info = {"u": np.array(now.u), "state": np.array(now.x), "setpoint": setpoint, "diverged": not now.valid}
         if simulator.domain is not None:
             info["out_of_range"] = not now.inside
         if simulator.conditions.output_limits is not None:
@@ -179,7 +185,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
 
 class Recording(NamedTuple):
-    """The signals of `PlantEnv.rollout`, and each episode's controller and number of steps."""
+    """The recorded y, u and setpoints of a batch of episodes, with each episode's controller and number of steps."""
 
     y: np.ndarray
     u: np.ndarray
@@ -189,23 +195,23 @@ class Recording(NamedTuple):
 
 
 def record(env: PlantEnv, r: ArrayLike, rng: np.random.Generator, *, terminates: bool) -> Recording:
-    """Run the episodes of `PlantEnv.rollout`. If `terminates`, each is as long as `terminate_on` lets it be."""
+    """Simulate and record a batch of episodes under the actions r. If `terminates`, `terminate_on` may shorten them."""
     r, ny = numbers("r", r), env.task.ny
     if r.ndim != 3 or not r.size:
         raise ValueError(f"r must have shape (batch, steps, {env.task.nu}), none zero; got {r.shape}.")
     batch, steps = r.shape[:2]
     r = env.simulator.clip(r, batch, steps)
     y, u, setpoint = np.empty((batch, steps + 1, ny)), np.empty(r.shape), np.empty((batch, steps, ny))
-    sound, ended = np.empty((batch, steps), dtype=bool), np.empty((batch, steps), dtype=bool)
+    valid, ended = np.empty((batch, steps), dtype=bool), np.empty((batch, steps), dtype=bool)
     env = copy.copy(env)  # `begin` may give the env another plant.
     now = env.begin(rng, batch, None)
     for k in range(steps):
         y[:, k], setpoint[:, k] = np.transpose(now.y), now.setpoint
         now, _ = env.simulator.step(now, split(r[:, k]), rng)
-        u[:, k], sound[:, k], ended[:, k] = np.transpose(now.u), now.sound, terminates and env.simulator.terminated(now)
+        u[:, k], valid[:, k], ended[:, k] = np.transpose(now.u), now.valid, terminates and env.simulator.terminated(now)
     y[:, steps], ended[:, -1] = np.transpose(now.y), True
     last = ended.argmax(axis=1)
-    if diverged := batch - np.sum(sound[np.arange(batch), last]):
+    if diverged := batch - np.sum(valid[np.arange(batch), last]):
         raise ValueError(
             f"{diverged} of {batch} episodes diverged within {steps} steps. "
             "Use a controller that stabilises the plant, smaller actions or fewer steps."
@@ -223,7 +229,7 @@ def given_state(options: dict[str, Any] | None) -> ArrayLike | None:
 
 
 def started(now: Snapshot | None) -> Snapshot:
-    """`now`, if an episode has begun."""
+    """Return the snapshot `now`, or raise ResetNeeded if no episode has begun."""
     if now is None:
         raise gym.error.ResetNeeded("Call reset before step or render.")
     return now

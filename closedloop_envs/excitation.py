@@ -11,7 +11,7 @@ _SHORTEST_RECORD = 32
 
 @dataclass(frozen=True)
 class FilteredNoise:
-    """r = clip(std z, +-limit): z is low-passed white noise, scaled to mean 0 and variance 1 per episode.
+    """Low-pass filtered white noise z, scaled to mean 0 and variance 1 in each episode: r = clip(std z, +-limit).
 
     The filter is a second-order Butterworth with corner frequency `cutoff`, in cycles per unit of `dt`.
     """
@@ -33,7 +33,7 @@ class FilteredNoise:
 
 @dataclass(frozen=True)
 class Multisine:
-    """r[k] = a sum_i sin(2 pi f_i k dt + phase_i), with the f_i evenly spaced over `band`.
+    """A multisine, r[k] = a sum_i sin(2 pi f_i k dt + phase_i), with frequencies f_i evenly spaced over `band`.
 
     Each episode has its own phases, and a is such that max |r| is uniform in `peak`.
     """
@@ -53,7 +53,7 @@ class Multisine:
 
 @dataclass(frozen=True, eq=False)
 class RandomSteps:
-    """Levels uniform in [low, high], each held for `hold` samples. The bounds have one entry per input."""
+    """Random steps whose levels are uniform in [low, high], one bound per input, and are held for `hold` samples."""
 
     low: ArrayLike
     high: ArrayLike
@@ -67,7 +67,7 @@ class RandomSteps:
 
 @dataclass(frozen=True)
 class NoExcitation:
-    """r = 0, for loops that their setpoints excite."""
+    """The signal r = 0, for loops that are excited by their setpoints."""
 
     nu: int = 1
 

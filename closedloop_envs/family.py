@@ -1,9 +1,12 @@
 """Plants that share their equations and differ in a few numbers, and the environment of one of them."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -27,23 +30,26 @@ from closedloop_envs.varying import Variation, VaryingSimulator
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
-    """dx/dt = dynamics(x, u, **parameters), with the settings of its two environments.
+    """A family of plants that share the equation dx/dt = dynamics(x, u, **parameters) and differ in its parameters.
 
-    The controller and the tasks may each be a function of the parameters instead.
+    `register_family` makes two Gymnasium envs of it. The controller and the tasks may each be a function of the
+    parameters.
 
-    Attributes:
-        name: the ids are `<name>-ClosedLoop-v0` and `<name>-OpenLoop-v0`.
-        dynamics, order, rest, substeps, pure: as in `ContinuousPlant`; dt and ny are the task's.
-        parameters: the keywords of `dynamics`.
-        controller: the default of the closed-loop id.
-        closed_loop_task, open_loop_task: the task of each id.
-        closed_loop_steps, open_loop_steps: the time limit of each id.
-        noise: the default standard deviation of the sensor noise: a number, or one per output.
-        resolution: the default step to which the sensor rounds, after the noise: a number, or one per output.
-            0 is no rounding.
-        loads: the default unmeasured disturbances, each a `Drift`, `Steps`, `Periodic` or `ProcessNoise`.
-        delay: the dead time at the inputs, in samples, in any of the forms that `Delayed` takes.
-        rest_input: (x, **parameters) -> the input that holds x at rest. A delay needs it.
+    name: the ids are `<name>-ClosedLoop-v0` and `<name>-OpenLoop-v0`.
+    dynamics: a function from x, (..., order), and u, (..., nu), to dx/dt. It takes the parameters by keyword.
+    order: the number of states. The first ny of them are measured, where the task gives ny and the sample time.
+    parameters: a dict of a `Parameter` for each keyword of `dynamics`.
+    controller: the default controller of the closed-loop env.
+    closed_loop_task, open_loop_task: the `Task` of each env.
+    closed_loop_steps, open_loop_steps: the time limit of each env, in samples.
+    noise: the default standard deviation of the sensor noise: a number, or one per output.
+    resolution: the default step to which the sensor rounds: a number, or one per output. 0 is no rounding.
+    loads: the default unmeasured disturbances, each a `Drift`, `Steps`, `Periodic` or `ProcessNoise`.
+    rest: a function (y0, **parameters) -> the state at rest with the output y0. By default hidden states start at 0.
+    substeps: the number of Runge-Kutta steps in one sample.
+    pure: a promise that `dynamics` depends on its arguments alone, which makes the env several times faster.
+    delay: the dead time at the inputs, in samples, in any of the forms that `Delayed` takes.
+    rest_input: a function (x, **parameters) -> the input that holds x at rest. A delay needs it.
     """
 
     name: str
@@ -72,7 +78,7 @@ class Family:
             raise ValueError(f"The env has its own use for the names {taken}. Rename these parameters.")
 
     def values(self, given: Mapping[str, Any]) -> dict[str, float]:
-        """Every parameter, checked: as given, or else its default."""
+        """Return a dict of every parameter's value, checked: the given one, or else its default."""
         if not isinstance(given, Mapping):
             raise ValueError(f"A member of {self.name} must be a dict of {list(self.parameters)}; got {given!r}.")
         unknown = sorted(set(given) - set(self.parameters))
@@ -87,7 +93,7 @@ class Family:
         return values
 
     def plant(self, task: Task, parameters: Mapping[str, Any]) -> System:
-        """The member with these parameters, sampled and measured as the task says."""
+        """Return the `System` of the member with these parameters, with the task's sample time and outputs."""
         plant = ContinuousPlant(
             self.dynamics,
             dt=task.dt,
@@ -111,7 +117,7 @@ _KEYWORDS = {
 
 
 class FamilyEnv(PlantEnv):
-    """A member of a family. Its parameters are attributes, and setting one changes the dynamics.
+    """The env of one member of a family. Its parameters are attributes, and setting one changes the dynamics.
 
     tasks: the name of a split, or a list of dicts of parameters. Each reset draws a member from it. A parameter that is
         given as a keyword, or set later, keeps its value in every episode.
@@ -121,6 +127,9 @@ class FamilyEnv(PlantEnv):
     With any of these three, `info["parameters"]` is a dict of the values that act in the next step.
     The other keywords are those of `PlantEnv`, where None stands for the family's own setting.
     """
+
+    # copy and pickle ask for attributes before any is set.
+    _parameters: Mapping[str, float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -155,7 +164,7 @@ class FamilyEnv(PlantEnv):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """A copy of the current values. In a batch whose rows have values of their own, each is an array."""
+        """A dict of the current parameter values. In a batch whose rows have their own values, each is an array."""
         now = self.snapshot
         if now is None or now.members is None:
             return dict(self._parameters)
@@ -179,16 +188,16 @@ class FamilyEnv(PlantEnv):
 
     @property
     def controller(self) -> Controller | None:
-        """What closes the loop around the present member, or None."""
+        """The controller that closes the loop around the present member, or None."""
         own = self.snapshot.members.controllers if self._runs_one_member() else None  # type: ignore[union-attr]
         return super().controller if own is None else own[0]
 
     def set_parameters(self, **changes: float) -> None:
-        """Become the member with these values, from the next step on.
+        """Change some of the plant's parameters, from the next step on.
 
         The family's controller and task follow the parameters; a controller or target that was given stays.
         """
-        values, pinned = self.family.values(self._parameters | changes), self._pinned | changes.keys()
+        values, pinned = self.family.values({**self._parameters, **changes}), self._pinned | changes.keys()
         simulator = self._simulator(values, pinned, self.conditions)
         if isinstance(simulator, VaryingSimulator) and self.snapshot is not None:
             self.snapshot = simulator.revised(self.snapshot, {name: values[name] for name in changes})
@@ -218,7 +227,7 @@ class FamilyEnv(PlantEnv):
         now = self.snapshot
         return now is not None and now.members is not None and len(now.setpoint) == 1
 
-    def _simulator(self, values: dict[str, float], pinned: set[str], conditions: Conditions) -> Simulator:
+    def _simulator(self, values: Mapping[str, float], pinned: set[str], conditions: Conditions) -> Simulator:
         family, drawn, law = self.family, self._draw is not None, self._controller
         task_of = partial(_member_task, self._task, self._target)
         is_fixed = law is None or self._own_controller or isinstance(law, Controller)
@@ -239,13 +248,12 @@ class FamilyEnv(PlantEnv):
         return VaryingSimulator(plant, task, controller, conditions, variation)
 
     def __getattr__(self, name: str) -> Any:
-        # Through __dict__, because copy and pickle ask for attributes before any is set.
-        if name not in self.__dict__.get("_parameters", ()):
+        if name not in self._parameters:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         return self.parameters[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_parameters", ()):
+        if name in self._parameters:
             self.set_parameters(**{name: value})
         else:
             super().__setattr__(name, value)

@@ -15,9 +15,11 @@ from closedloop_envs.vector import PlantVectorEnv
 
 
 def register_family(family: Family | str) -> None:
-    """Register `<name>-ClosedLoop-v0` and `<name>-OpenLoop-v0`, for `gym.make` and `gym.make_vec`.
+    """Register a family's two envs, `<name>-ClosedLoop-v0` and `<name>-OpenLoop-v0`, with Gymnasium.
 
-    A family given by its address, "module:NAME", has specs that can be written as JSON.
+    family: a `Family`, or its address "module:NAME".
+
+    A family that is given by its address has specs that can be written as JSON.
     """
     found = _resolve(family)
     for kind, steps in (("ClosedLoop", found.closed_loop_steps), ("OpenLoop", found.open_loop_steps)):
@@ -45,7 +47,9 @@ def get_family(name: str) -> Family:
 
 
 def sample_tasks(id: str, n: int, *, seed: int | None = None, split: str | None = None) -> list[dict[str, float]]:
-    """Draw n members of the family with this id or name, as keywords for `gym.make`.
+    """Draw n members of the family with this id or name, and return a list of dicts of their parameters.
+
+        envs = [gym.make("Pendulum-ClosedLoop-v0", **task) for task in sample_tasks("Pendulum", 8, seed=0)]
 
     split: None draws each parameter uniformly from its range. "train" and "test" fill the ranges too, and never share
         a member, whatever the seeds. "beyond" takes one or more parameters out of their ranges, by up to a quarter of
@@ -57,7 +61,7 @@ def sample_tasks(id: str, n: int, *, seed: int | None = None, split: str | None 
 
 
 def make_env(family: Family | str, **keywords: Any) -> FamilyEnv:
-    """The entry point of `gym.make`."""
+    """Build a family's env. `gym.make` calls this."""
     return FamilyEnv(_resolve(family), **keywords)
 
 
@@ -71,14 +75,14 @@ def make_vector_env(
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **keywords: Any,
 ) -> PlantVectorEnv:
-    """The entry point of `gym.make_vec`."""
+    """Build a family's vector env. `gym.make_vec` calls this."""
     return PlantVectorEnv(
         make_env(**keywords), num_envs, max_episode_steps=max_episode_steps, autoreset_mode=autoreset_mode
     )
 
 
 def _registered() -> dict[str, Family | str]:
-    """The family, or its address, behind each of our ids in Gymnasium's registry."""
+    """Return the family, or its address, behind each of this package's ids in Gymnasium's registry."""
     ours = f"{__name__}:make_env"
     return {id: spec.kwargs["family"] for id, spec in gym.registry.items() if spec.entry_point == ours}
 

@@ -14,7 +14,7 @@ _OVERSAMPLING = 2
 
 
 class Canvas:
-    """Shapes in a picture 4 units wide and 3 high, with the origin at its center and y upwards.
+    """A picture to draw shapes in, 4 units wide and 3 high, with the origin at its center and y upwards.
 
     The band below y = -0.8 is kept for the gauges.
     """
@@ -42,7 +42,7 @@ class Canvas:
         self._pen.text(self._pixel(left), words, color, self._font, anchor="lm")
 
     def pixels(self) -> np.ndarray:
-        """(HEIGHT, WIDTH, 3) uint8."""
+        """Return the picture as a (HEIGHT, WIDTH, 3) array of uint8."""
         return np.array(self._image.reduce(_OVERSAMPLING))
 
     def _pixel(self, point: Point) -> Point:
@@ -57,7 +57,7 @@ Drawing = Callable[[Canvas, np.ndarray, np.ndarray], None]
 def frame(
     drawing: Drawing | None, output_range: np.ndarray, y: np.ndarray, setpoint: np.ndarray, caption: str
 ) -> np.ndarray:
-    """One (HEIGHT, WIDTH, 3) uint8 frame. y and the setpoint are (ny,), and `output_range` is (2, ny)."""
+    """Draw one (HEIGHT, WIDTH, 3) uint8 frame of the (ny,) outputs and setpoints. `output_range` is (2, ny)."""
     canvas = Canvas()
     if drawing is not None:
         drawing(canvas, y, setpoint)

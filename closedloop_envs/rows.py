@@ -18,7 +18,9 @@ def row_by_row(functions: Iterable[Callable[..., Any]], *arrays: np.ndarray) -> 
 
 
 class OfParameters:
-    """function(parameters, *arrays), called with a (batch, n) array that holds each row's parameters.
+    """Calls function(parameters, *arrays) on a batch in which each row has its own parameters.
+
+    The parameters are given as a (batch, n) array.
 
     `function` takes them as a dict. It gets (batch, 1) columns if a trial on these `probes`, which are the arguments
     of one call, shows that they give the same result as floats. Otherwise it gets floats, one row at a time.

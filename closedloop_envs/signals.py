@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 @dataclass(frozen=True, eq=False)
 class Uniform:
-    """(batch, ny) outputs, uniform in [low, high]. The bounds have one entry per output, and may be equal."""
+    """Draws (batch, ny) outputs uniformly from [low, high]. The bounds have one entry per output, and may be equal."""
 
     low: ArrayLike
     high: ArrayLike
@@ -27,7 +27,7 @@ class Uniform:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """setpoint[k] = values[k], from a (steps, ny) table whose last row is held."""
+    """Setpoints that are known beforehand: setpoint[k] = values[k], from a (steps, ny) table whose last row is held."""
 
     values: Sequence[ArrayLike] | np.ndarray
 
@@ -41,7 +41,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class RandomSetpoints:
-    """A setpoint from `levels` at the start of an episode and, if given, again after `every` steps."""
+    """Setpoints that are drawn from `levels` at the start of an episode and, if `every` is given, at that interval."""
 
     levels: Uniform
     every: int | None = None
@@ -57,7 +57,9 @@ class RandomSetpoints:
 
 @dataclass(frozen=True)
 class UnitNoise:
-    """v[k] = a v[k-1] + sqrt(1 - a^2) clip(e[k], +-bound), with a the `correlation` and e standard normal.
+    """Sensor noise of about unit variance, which may be coloured and bounded.
+
+    It is v[k] = a v[k-1] + sqrt(1 - a^2) clip(e[k], +-bound), with a the `correlation` and e standard normal.
 
     v[0] = clip(e[0], +-bound), so the variance is the same from the first sample on.
     """
@@ -66,11 +68,11 @@ class UnitNoise:
     bound: float = np.inf
 
     def first(self, e: np.ndarray) -> np.ndarray:
-        """v[0]."""
+        """Return the first noise sample v[0], given the standard normal draw e."""
         return np.minimum(np.maximum(e, -self.bound), self.bound)
 
     def next(self, e: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        """v[k], from e[k] and v[k-1]."""
+        """Return the noise v[k], given the standard normal draw e[k] and the previous sample v[k-1]."""
         if not self.correlation:
             return self.first(e)
         return self.correlation * previous + (1 - self.correlation**2) ** 0.5 * self.first(e)

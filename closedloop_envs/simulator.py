@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import isnan
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,11 +22,11 @@ from closedloop_envs.snapshot import Members, Snapshot
 from closedloop_envs.system import Controller, System
 from closedloop_envs.task import Task
 
-# A run has diverged once an output is this many times its usual range from the middle of that range,
+# A run has diverged once an output is this many times its usual range from the middle of that range.
 DIVERGED_RANGES = 1e6
-# or once a step earns less than this.
+# A run has also diverged once a step earns less than this reward.
 LOWEST_REWARD = -1e10
-# It then earns this per step: less than 100,000 steps of any other run, yet its square fits in a float32.
+# A diverged run earns this per step: less than 100,000 steps of any other run, yet its square fits in a float32.
 DIVERGED_REWARD = -1e15
 
 
@@ -38,7 +38,7 @@ class Domain(NamedTuple):
 
 
 class Stages(NamedTuple):
-    """The parts of a step, as functions of channels."""
+    """The functions that make up one simulation step, each of which works on channels."""
 
     actuate: Callable[..., Any]
     disturb: Callable[..., Any]
@@ -49,11 +49,13 @@ class Stages(NamedTuple):
 
 
 class Simulator:
-    """y[k] = round(plant.output(x[k]) + output load + noise v[k]),  u[k] = controller(y[k], setpoint[k], r[k]),
-    x[k+1] = plant.step(x[k] + process noise, u[k] + input load).
+    """Steps a batch of episodes of one plant, with its controller, loads and sensors.
+
+        y[k] = round(plant.output(x[k]) + output load + noise v[k]),  u[k] = controller(y[k], setpoint[k], r[k]),
+        x[k+1] = plant.step(x[k] + process noise, u[k] + input load)
 
     r is the action, clipped to the task's limits; without a controller u = r. An episode that diverges is
-    flagged, and stays at its last sound step. The simulator itself holds no episode and no generator.
+    flagged, and stays at its last valid step. The simulator itself holds no episode and no generator.
 
     A plant, controller or reward whose attribute `pure` is true is unrolled. A plant may instead bring its own
     `step_channels(x, u) -> (next x, its output)`.
@@ -76,7 +78,7 @@ class Simulator:
         self._order, self._ny, self._nu = _check_plant(plant, task), task.ny, task.nu
         self._inner_order = self._order - getattr(plant, "queue_length", 0)
         # The inputs that wait out a dead time cannot diverge by themselves, and a long queue would be slow to check.
-        self._judged = self._inner_order if domain is None else self._order
+        self._checked_states = self._inner_order if domain is None else self._order
         if controller is not None:
             check_controller(controller, task.ny, task.nu, task.dt)
         loads = self.conditions.loads
@@ -84,10 +86,10 @@ class Simulator:
         self._stages: dict[int, Stages] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stages": {}}  # Unrolled code does not pickle.
+        return cast(dict[str, Any], super().__getstate__()) | {"_stages": {}}  # Unrolled code does not pickle.
 
     def with_twin(self, plant: System) -> "Simulator":
-        """This simulator with a plant of the same dimensions, at none of the cost of a new one."""
+        """Return a cheap copy of this simulator that runs another plant of the same dimensions."""
         twin = copy.copy(self)
         twin.plant = plant
         twin._stages = {batch: stages._replace(move=twin._mover(batch)) for batch, stages in self._stages.items()}
@@ -96,7 +98,9 @@ class Simulator:
     def reset(
         self, rng: np.random.Generator, batch: int, state: ArrayLike | None = None, members: Members | None = None
     ) -> Snapshot:
-        """Step 0, from the task's start or from `state`, (n,) or (batch, n)."""
+        """Start `batch` episodes from the task's start or from `state`, (n,) or (batch, n), and return
+        their snapshot.
+        """
         (init, task, controller), zero = self._starting_parts(members), np.zeros((batch, self._ny))
         y0 = task.start(rng, batch)
         unit_noise = self.task.unit_noise.first(rng.standard_normal(zero.shape))
@@ -105,8 +109,8 @@ class Simulator:
         with np.errstate(all="ignore"):
             x = init(y0) if state is None else self.given_state(state, batch)
             output = self.plant.output(x) + offset if offset.size else self.plant.output(x)
-            sound, inside, allowed = self._judge(x, output, np.zeros((batch, 1)))
-        x, output = np.where(sound[:, None], x, 0.0), np.where(sound[:, None], output, y0)
+            valid, inside, allowed = self._check_runs(x, output, np.zeros((batch, 1)))
+        x, output = np.where(valid[:, None], x, 0.0), np.where(valid[:, None], output, y0)
         y, u = self._sense(output, unit_noise), np.zeros((batch, self._nu))
         xc = np.zeros((batch, 0)) if controller is None else controller.init(y, setpoint)
         if (start_input := task.start_input) is not None:
@@ -114,14 +118,14 @@ class Simulator:
             if controller is not None:  # It has been holding y with that input, and meets its setpoint now.
                 xc = xc + controller.init(y, y, u) - controller.init(y, y)
         x, xc, output, unit_noise, y, u, load = map(split, (x, xc, output, unit_noise, y, u, load))
-        sound, inside, allowed = map(split, (sound, inside, allowed))
+        valid, inside, allowed = map(split, (valid, inside, allowed))
         parameters = self._parameters_at(0, members)
         return Snapshot(
-            0, x, xc, output, unit_noise, y, u, load, parameters, setpoint, due, sound, inside, allowed, members
+            0, x, xc, output, unit_noise, y, u, load, parameters, setpoint, due, valid, inside, allowed, members
         )
 
     def step(self, now: Snapshot, r: Channels, rng: np.random.Generator) -> tuple[Snapshot, Any]:
-        """The next snapshot and the reward, which is one channel, for actions that came from `read`."""
+        """Advance the episodes by one sample under the actions r, and return the next snapshot and the rewards."""
         x, load, parameters, setpoint, members = now.x, now.load, now.parameters, now.setpoint, now.members
         k, batch, goal = now.k + 1, len(setpoint), split(setpoint)
         actuate, disturb, move, score, judge, measure = self._stages_for(now)
@@ -133,16 +137,16 @@ class Simulator:
             x, output = move(_plus(x, at_state), _plus(u, at_input), parameters)
             output = _plus(output, at_output)
         (reward,) = score(output, u, goal)
-        sound, inside, allowed = judge(x[: self._judged], output, [reward])
-        sound = sound & now.sound
-        if not (sound if batch == 1 else sound.all()):
+        valid, inside, allowed = judge(x[: self._checked_states], output, [reward])
+        valid = valid & now.valid
+        if not (valid if batch == 1 else valid.all()):
             new, old = (x, xc, output, u, [reward]), (now.x, now.xc, now.output, now.u, [DIVERGED_REWARD])
-            x, xc, output, u, (reward,) = old if batch == 1 else map(partial(_where, sound), new, old)
-            inside, allowed = inside & sound, allowed & sound
+            x, xc, output, u, (reward,) = old if batch == 1 else map(partial(_where, valid), new, old)
+            inside, allowed = inside & valid, allowed & valid
         unit_noise, y = measure(output, now.unit_noise, _white(rng, batch, self._ny))
         setpoint, due = self._setpoints(rng, k, setpoint, now.setpoint_due, members)
         after = Snapshot(
-            k, x, xc, output, unit_noise, y, u, load, parameters, setpoint, due, sound, inside, allowed, members
+            k, x, xc, output, unit_noise, y, u, load, parameters, setpoint, due, valid, inside, allowed, members
         )
         return after, reward
 
@@ -151,10 +155,10 @@ class Simulator:
         endings = self.conditions.terminate_on
         if not endings:
             return False
-        return np.logical_not(now.allowed if "violated" in endings else now.sound)  # To diverge is to violate.
+        return np.logical_not(now.allowed if "violated" in endings else now.valid)  # To diverge is to violate.
 
     def read(self, action: ArrayLike) -> list[float]:
-        """The checked channels of one episode's action."""
+        """Check one episode's action, and return it as a list of floats."""
         if type(action) is np.ndarray and action.shape == (self._nu,) and action.dtype.kind == "f":
             r = action.tolist()
             if not any(map(isnan, r)):
@@ -162,13 +166,13 @@ class Simulator:
         return self.clip(action).tolist()
 
     def clip(self, action: ArrayLike, *leading: int) -> np.ndarray:
-        """Actions of shape (*leading, nu), within the limits. A single input may leave its axis out."""
+        """Check actions of shape (*leading, nu), and clip them to the limits. A single input may omit its axis."""
         return self._limit(actions(action, (*leading, self._nu)))
 
     def render(self, now: Snapshot, row: int) -> np.ndarray:
-        """A frame of one episode of the batch."""
+        """Draw one episode of the batch, and return the frame as an RGB array."""
         u, output = (stack(channels, len(now.setpoint))[row] for channels in (now.u, now.output))
-        status = f"u = {', '.join(f'{value:.3g}' for value in u)}" if np.ravel(now.sound)[row] else "diverged"
+        status = f"u = {', '.join(f'{value:.3g}' for value in u)}" if np.ravel(now.valid)[row] else "diverged"
         caption = f"t = {(now.k[row] if np.ndim(now.k) else now.k) * self.task.dt:.5g}    {status}"
         return frame(self.task.drawing, self.task.output_range, output, now.setpoint[row], caption)
 
@@ -180,7 +184,7 @@ class Simulator:
         return np.full((batch, self._order), x)
 
     def _starting_parts(self, members: Members | None) -> tuple[Callable[..., np.ndarray], Any, Any]:
-        """The plant's `init`, the task and the controller with which these members start."""
+        """Return the plant's `init`, the task and the controller with which these members start."""
         return self.plant.init, self.task, self.controller
 
     def _parameters_at(self, k: Any, members: Members | None) -> Channels:
@@ -189,14 +193,14 @@ class Simulator:
     def _setpoints(
         self, rng: np.random.Generator, k: Any, previous: np.ndarray, due: Any, members: Members | None
     ) -> tuple[np.ndarray, Any]:
-        """The setpoints of step k, and the step before which they cannot change again."""
+        """Return the setpoints of step k, and the first step at which they may change again."""
         tasks = None if members is None else members.tasks
         if type(k) is int and (tasks is None or len(tasks) == 1):
             return (self.task if tasks is None else tasks[0]).setpoints(rng, k, previous), 0.0
         return row_setpoints(self.task if tasks is None else tasks, rng, k, previous, due)
 
     def _stages_for(self, now: Snapshot) -> Stages:
-        """The stages of a step, on the channels of such a batch."""
+        """Return the functions of one step for a batch of this size, which are built at their first use."""
         batch = len(now.setpoint)
         if batch not in self._stages:
             ny, controller, loads = self._ny, self.controller, self._loads
@@ -206,7 +210,7 @@ class Simulator:
                 loads and on_channels(loads.step, (loads.width, loads.draws), batch, pure=True),  # type: ignore[arg-type]
                 self._mover(batch),
                 self._scorer(self.task.reward, batch),
-                on_channels(self._judge, (self._judged, ny, 1), batch, pure=True),
+                on_channels(self._check_runs, (self._checked_states, ny, 1), batch, pure=True),
                 on_channels(self._measure, (ny, ny, ny), batch, pure=True),
             )
         return self._stages[batch]
@@ -224,13 +228,13 @@ class Simulator:
         order = self._order - plant.queue_length
         move = on_channels(self._move, (order, len(plant.taps), len(self.names)), batch, pure=_pure(plant))
 
-        def move_late(x: Channels, u: Channels, parameters: Channels) -> tuple[Channels, Channels]:
-            """The queue only passes channels on, so a long dead time costs next to nothing."""
+        def move_delayed(x: Channels, u: Channels, parameters: Channels) -> tuple[Channels, Channels]:
+            """Step a plant with dead time. The queue only shifts channels along, so a long dead time costs little."""
             queue = [*x[order:], *u]
             inner, output = move(x[:order], [queue[i] for i in plant.taps], parameters)
             return [*inner, *queue[plant.nu :]], output
 
-        return move_late
+        return move_delayed
 
     def _limit(self, r: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(r, self.task.action_limits[0]), self.task.action_limits[1])
@@ -246,15 +250,15 @@ class Simulator:
         x = plant.step(x, u)
         return x, plant.output(x)
 
-    def _judge(self, x: np.ndarray, output: np.ndarray, reward: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Which runs are sound; and which of those lie within the domain, and within the output limits."""
+    def _check_runs(self, x: np.ndarray, output: np.ndarray, reward: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return three masks of the runs: not diverged, within the trusted domain, and within the output limits."""
         near = (np.abs(output - self._middle) <= self._reach).all(axis=-1)
-        sound = inside = allowed = near & np.isfinite(x.sum(axis=-1)) & (reward[:, 0] >= LOWEST_REWARD)
+        valid = inside = allowed = near & np.isfinite(x.sum(axis=-1)) & (reward[:, 0] >= LOWEST_REWARD)
         if self.domain is not None:
-            inside = sound & _within(output, self.domain.outputs) & _within(x, self.domain.states)
+            inside = valid & _within(output, self.domain.outputs) & _within(x, self.domain.states)
         if self.conditions.output_limits is not None:
-            allowed = sound & _within(output, self.conditions.output_limits)
-        return sound, inside, allowed
+            allowed = valid & _within(output, self.conditions.output_limits)
+        return valid, inside, allowed
 
     def _measure(self, output: np.ndarray, previous: np.ndarray, white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         unit_noise = self.task.unit_noise.next(white, previous)
@@ -292,7 +296,7 @@ def _pure(part: object) -> bool:
 
 
 def _check_plant(plant: System, task: Task) -> int:
-    """The size of the plant's state, after one trial step."""
+    """Check the plant against the task by one trial step, and return the size of its state."""
     if not isinstance(plant, System):
         raise ValueError(f"The plant must have the methods init, output and step; got {plant!r}.")
     if (own := getattr(plant, "dt", None)) is not None and not np.isclose(own, task.dt, rtol=1e-6, atol=0):

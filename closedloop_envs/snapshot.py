@@ -9,7 +9,7 @@ from closedloop_envs.channels import Channels
 
 
 class Members(NamedTuple):
-    """The member of a family that each row of a batch runs on. A field is None if the rows share that part."""
+    """The family member that each row of a batch simulates. A field is None if all the rows share that part."""
 
     values: np.ndarray  # (batch, parameters), at the start of the episode
     changes: np.ndarray  # what the schedule drew for the episode
@@ -34,7 +34,7 @@ class Snapshot:
     parameters: Channels  # those that act in the next step; none if they are fixed in the plant
     setpoint: np.ndarray  # (batch, ny)
     setpoint_due: Any  # the setpoint cannot change before this step: a number, or (batch,)
-    sound: Any  # one channel of flags: the run has not diverged
+    valid: Any  # one channel of flags: the run has not diverged
     inside: Any  # one channel of flags: the run is within the domain
     allowed: Any  # one channel of flags: the outputs are within their limits
     members: Members | None
@@ -54,7 +54,7 @@ class Snapshot:
             old = getattr(self, name)
             merged[name] = np.array(old, dtype=float).reshape(len(old), batch)
             merged[name][:, rows] = np.reshape(getattr(fresh, name), (len(old), len(rows)))
-        for name in ("k", "setpoint", "setpoint_due", "sound", "inside", "allowed"):
+        for name in ("k", "setpoint", "setpoint_due", "valid", "inside", "allowed"):
             merged[name] = by_row(getattr(self, name), getattr(fresh, name))
         members = self.members and fresh.members and Members(*map(by_row, self.members, fresh.members))
         return Snapshot(**merged, members=members)

@@ -17,7 +17,12 @@ CHANCE_OUTSIDE = 0.25
 
 
 class Parameter(NamedTuple):
-    """`sample_tasks` draws it uniformly from [low, high]. An env takes any value strictly inside `valid`."""
+    """One physical parameter of a `Family` or of `Equations`, in the plant's own units.
+
+    default: the value that is used when none is given.
+    low, high: the usual range. `sample_tasks` draws uniformly from it, and `Equations` takes its prior from it.
+    valid: the open interval of the values that are possible at all, such as (0, inf) for a mass.
+    """
 
     default: float
     low: float

@@ -1,4 +1,4 @@
-"""The two contracts that everything else is built on, and the integrator of continuous dynamics.
+"""The `System` and `Controller` interfaces on which everything else is built, and a Runge-Kutta step.
 
 Both contracts are pure: the state is one (..., n) array that is passed in and out. Leading axes are a batch.
 """
@@ -11,35 +11,35 @@ from closedloop_envs.arrays import Array
 
 @runtime_checkable
 class System(Protocol):
-    """x[k+1] = step(x[k], v[k]),  y[k] = output(x[k]).
+    """The interface of a discrete-time dynamical system: x[k+1] = step(x[k], v[k]),  y[k] = output(x[k]).
 
     A true plant, a learned plant (v is u) and a learned loop (v is r) are all systems.
     `output` takes no input, so every system is strictly causal.
     """
 
     def init(self, y0: Array) -> Array:
-        """The (..., n) state whose output is y0, (..., ny). States that are not measured are at rest."""
+        """Return the (..., n) state whose output is the (..., ny) y0. States that are not measured are at rest."""
         ...
 
     def output(self, x: Array) -> Array:
-        """The (..., ny) output."""
+        """Return the (..., ny) output at the (..., n) state x."""
         ...
 
     def step(self, x: Array, v: Array) -> Array:
-        """The state after holding v, (..., nu), for one sample."""
+        """Return the next state, after the (..., nu) input v has been held for one sample."""
         ...
 
 
 @runtime_checkable
 class Controller(Protocol):
-    """u[k] = clip(r[k] + C(setpoint, y)[k], limits), with C the negative feedback."""
+    """The interface of a feedback law: u[k] = clip(r[k] + C(setpoint, y)[k], limits), with C the negative feedback."""
 
     def init(self, y0: Array, setpoint0: Array, u0: Array | None = None) -> Array:
-        """The (..., nc) state before the first sample; nc may be 0. If it can, C starts at `u0`."""
+        """Return the (..., nc) state before the first sample, where nc may be 0. If it can, C starts at `u0`."""
         ...
 
     def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
-        """The next state and the applied u, (..., nu)."""
+        """Return the controller's next state and the (..., nu) input u that it applies now."""
         ...
 
 
@@ -51,7 +51,7 @@ TABLEAUS = {
 
 
 def runge_kutta(f: Callable[[Array, Array], Array], x: Array, u: Array, h: float, method: str = "rk4") -> Array:
-    """k_i = f(x + h node_i k_(i-1), u),  x+ = x + h sum_i weight_i k_i: one step of dx/dt = f(x, u)."""
+    """Take one Runge-Kutta step of size h on dx/dt = f(x, u), with u held, and return the new state."""
     (_, weight), *later = TABLEAUS[method]
     k = f(x, u)
     slope = weight * k

@@ -1,5 +1,7 @@
 """What an environment asks of a plant, written in its outputs only."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -18,7 +20,7 @@ Process = Callable[[np.random.Generator, int, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class QuadraticReward:
-    """-(sum_i weights_i (y_i - setpoint_i)^2 + sum_j effort_j (u_j - u_center_j)^2), over the last axis."""
+    """The reward -(sum_i weights_i (y_i - setpoint_i)^2 + sum_j effort_j (u_j - u_center_j)^2)."""
 
     weights: ArrayLike
     effort: ArrayLike = 0.001
@@ -34,24 +36,24 @@ class QuadraticReward:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Task:
-    """Everything about an environment but its plant, its controller and the size of its noise.
+    """What an env asks of its plant: the sample time, the starts, the setpoints, the action limits and the reward.
 
-    A task knows no state and no parameter, so the same one serves a true plant and a model of it.
+    A task refers only to outputs and inputs, so the same one serves a true plant and a model of it. `Task.tracking`
+    builds one from the signals' ranges alone.
 
-    Attributes:
-        dt: the sample time.
-        output_range: (low, high), (2, ny), where the outputs usually lie. It is no constraint: it sets the
-            scale of the drawing and of what counts as divergence.
-        action_limits: (low, high), (2, nu). The action is r under a controller, and u without one.
-        start: (rng, batch) -> y0, (batch, ny).
-        setpoints: (rng, k, previous) -> the (batch, ny) setpoint of step k.
-        reward: (y[k+1] without noise, u[k], setpoint[k]) -> the reward of step k; leading axes are a batch.
-        excitation: (rng, batch, steps) -> (batch, steps, nu) actions for collecting data.
-        tracked: the outputs that a target is given for.
-        observe_setpoint: whether the observation is y followed by the setpoint, and not y alone.
-        start_input: the (nu,) input with which the controller has held the plant until the start, if not 0.
-        unit_noise: the sensor noise before it is scaled by its standard deviation.
-        drawing: (canvas, y, setpoint) -> None, a picture to go above the gauges of a frame.
+    dt: the sample time, in the plant's unit of time.
+    output_range: the (2, ny) low and high values between which the outputs usually lie. It is no constraint, and sets
+        only the scale of the drawing and of what counts as divergence.
+    action_limits: the (2, nu) low and high limits of the action, which is r under a controller and u without one.
+    start: a function (rng, batch) -> the (batch, ny) first outputs.
+    setpoints: a function (rng, k, previous) -> the (batch, ny) setpoint of step k.
+    reward: a function (y[k+1] without noise, u[k], setpoint[k]) -> the reward of step k, over any leading axes.
+    excitation: a function (rng, batch, steps) -> the (batch, steps, nu) actions with which data are collected.
+    tracked: the indices of the outputs that a target is given for.
+    observe_setpoint: whether the observation is y followed by the setpoint, and not y alone.
+    start_input: the (nu,) input with which the controller has held the plant until the start, if that is not 0.
+    unit_noise: the sensor noise before it is scaled by its standard deviation.
+    drawing: a function (canvas, y, setpoint) that draws a picture above the gauges of a frame.
     """
 
     dt: float
@@ -91,8 +93,10 @@ class Task:
         dt: float,
         closed_loop: bool = False,
         tracked: Sequence[int] | None = None,
-    ) -> "Task":
-        """reward = -(|(y - setpoint) / y_half|^2 + 0.001 |(u - u_mid) / u_half|^2), from the ranges alone.
+    ) -> Task:
+        """Return the task of holding a random setpoint, built from the ranges of y and u alone.
+
+            reward = -(|(y - setpoint) / y_half|^2 + 0.001 |(u - u_mid) / u_half|^2)
 
         A range is (low, high) with one entry per channel; `mid` is its middle and `half` half its width.
         Each episode draws its start and one setpoint from `y_range`, and the observation is (y, setpoint).
@@ -118,8 +122,8 @@ class Task:
             start_input=u.mean(axis=0) if closed_loop else None,
         )
 
-    def with_target(self, target: ArrayLike) -> "Task":
-        """The same task with known setpoints. Outputs that are not tracked aim for the middle of their range.
+    def with_target(self, target: ArrayLike) -> Task:
+        """Return the same task with known setpoints. Outputs that are not tracked aim for the middle of their range.
 
         `target` is a number or one value per step; the last is held. With several tracked outputs it is a
         number, one value per tracked output, or one such row per step.

@@ -63,11 +63,11 @@ _LARGEST_INTEGER = 2.0**53
 
 
 class Untraceable(Exception):
-    """The function does something that has no straight-line form here."""
+    """Raised when a function cannot be recorded as a fixed sequence of scalar operations, as when it branches."""
 
 
 class Symbol:
-    """An argument, or the result of an operation. Any use of it but through `Symbols` raises.
+    """One scalar in a trace: an argument, or the result of an operation. Branching on it raises `Untraceable`.
 
     bound: the largest size that the value can have if it is a boolean or an integer, and otherwise None.
     """
@@ -87,7 +87,8 @@ class Symbol:
 
 
 class Tape:
-    """At most `limit` operations on floats, in order, each recorded once. `calls` counts the calls on arrays.
+    """The record of a trace: up to `limit` scalar operations in order, each once. `calls` counts the
+    calls on arrays.
 
     exact: if false, operations are also simplified in ways that hold only for finite values, and to rounding.
     """
@@ -142,7 +143,7 @@ class Tape:
         return None
 
     def record_integer(self, operation: str, *arguments: Any) -> Any:
-        """As `record`, for an operation on integers, which must stay small enough for a float to hold them."""
+        """Record an operation on integers, and refuse a result that may be too large for a float to hold exactly."""
         sizes = [_bound(a) for a in arguments]
         bound = sizes[0] * sizes[-1] if operation in ("multiply", "square") else sum(sizes)
         if operation == "power" or bound > _LARGEST_INTEGER:
@@ -165,14 +166,14 @@ class Tape:
 
 
 def _bound(entry: Any) -> float:
-    """The largest size that a symbol or a constant can have."""
+    """Return the largest magnitude that a symbol or a constant can have."""
     if type(entry) is not Symbol:
         return abs(entry)
     return np.inf if entry.bound is None else entry.bound
 
 
 def _dtype(operand: Any) -> np.dtype:
-    """The type that NumPy would give to this operand if its symbols were numbers."""
+    """Return the dtype that NumPy would give this operand if its symbols were numbers."""
     if isinstance(operand, Symbols):
         return operand.dtype
     array = np.asarray(operand)
@@ -185,13 +186,13 @@ def _dtype(operand: Any) -> np.dtype:
 
 
 def _promoted(operand: Any) -> Any:
-    """What `resolve_dtypes` must know of an operand. A Python number takes the precision of the other operands."""
+    """Return an operand's type for `resolve_dtypes`. A Python number takes the precision of the other operands."""
     return type(operand) if type(operand) in (int, float) else _dtype(operand)
 
 
 @cache
 def _loop_types(ufunc: np.ufunc, *operands: Any) -> tuple[np.dtype, np.dtype]:
-    """The type in which NumPy computes this ufunc of these operands, and the type of its result."""
+    """Return the dtype in which NumPy computes this ufunc of these operands, and the dtype of its result."""
     types = ufunc.resolve_dtypes((*operands, None))
     return types[0], types[-1]
 
@@ -324,7 +325,7 @@ class Symbols(np.ndarray):
         return self.of(np.frompyfunc(record, 3, 1)(*map(_entries, (condition, yes, no))), self.tape, dtype)
 
     def _solve(self, a: Any, b: Any = None) -> Any:
-        """a^-1 b, or a^-1, by Gauss-Jordan elimination. Rows are swapped by `where`, so that each pivot is largest."""
+        """Record a^-1 b, or a^-1, by Gauss-Jordan elimination. Partial pivoting is done with `where`."""
         a, b = (self.of(part, self.tape, _FLOAT) for part in (a, np.eye(a.shape[-1]) if b is None else b))
         if b.ndim == 1 or b.shape == a.shape[:-1]:
             return self._solve(a, b[..., None])[..., 0]
@@ -345,27 +346,27 @@ class Symbols(np.ndarray):
         return _torch_call(function.__name__.strip("_"), *arguments, **options or {})
 
     def __getattr__(self, name: str) -> Any:
-        """A tensor's method, such as x.sin()."""
+        """Provide the methods of a torch tensor, such as x.sin()."""
         if name.startswith("_") or not (name in _torch_forms() or hasattr(np, _TORCH_NAMES.get(name, name))):
             raise AttributeError(name)
         return partial(_torch_call, name, self)
 
     def sum(self, *arguments: Any, **options: Any) -> Any:
-        """With torch's keywords too."""
+        """Sum over axes, with NumPy's keywords or with torch's `dim` and `keepdim`."""
         return super().sum(*arguments, **_numpy_keywords(options))
 
     def transpose(self, *axes: Any) -> Any:
-        """As in torch, two axes are swapped. NumPy would take them for a permutation."""
+        """Swap two axes, as torch does. Any other number of axes is a permutation, as in NumPy."""
         return self.swapaxes(*axes) if len(axes) == 2 else super().transpose(*axes)
 
 
 def _entries(operand: Any) -> np.ndarray:
-    """The operand as a plain array of objects."""
+    """Return the operand as a plain NumPy array of objects."""
     return np.asarray(operand, dtype=object)
 
 
 def _product(a: Symbols, b: Symbols) -> Any:
-    """The matrix product a @ b."""
+    """Record the matrix product a @ b as sums of products."""
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise Untraceable(f"a matrix product of the shapes {a.shape} and {b.shape}")
     if b.ndim == 1:
@@ -374,19 +375,19 @@ def _product(a: Symbols, b: Symbols) -> Any:
 
 
 def _truncated_division(a: Symbols, b: Symbols) -> tuple[Any, Any]:
-    """fmod(a, b), which has the sign of a, and whether that sign differs from the sign of b."""
+    """Return fmod(a, b), which has the sign of a, and whether that sign differs from the sign of b."""
     rest = np.fmod(a, b)
     return rest, np.where(b < 0, rest > 0, rest < 0)
 
 
 def _remainder(a: Symbols, b: Symbols) -> Any:
-    """a % b. Unlike a - b floor(a / b), this is exact."""
+    """Record a % b exactly, which a - b floor(a / b) would not be."""
     rest, crossed = _truncated_division(a, b)
     return np.copysign(np.where(crossed, rest + b, rest), b)
 
 
 def _floor_divide(a: Symbols, b: Symbols) -> Any:
-    """a // b, the whole number that goes with `_remainder`. It is not floor(a / b): 1 // 0.1 is 9."""
+    """Record a // b as NumPy computes it. That is not floor(a / b): 1 // 0.1 is 9."""
     rest, crossed = _truncated_division(a, b)
     nearly = (a - rest) / b - crossed
     whole = np.floor(nearly)
@@ -394,7 +395,7 @@ def _floor_divide(a: Symbols, b: Symbols) -> Any:
 
 
 def _nan_to_num(x: Symbols, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    """As NumPy's function of that name, which would leave an array of objects unchanged."""
+    """Record `np.nan_to_num`, which by itself would leave an array of objects unchanged."""
     if not copy:
         raise Untraceable("nan_to_num in place")
     if x.dtype.kind != "f":
@@ -405,7 +406,7 @@ def _nan_to_num(x: Symbols, copy: bool = True, nan: float = 0.0, posinf: Any = N
 
 
 def _full_like(x: Symbols, fill_value: Any, dtype: Any = None, shape: Any = None) -> Symbols:
-    """As NumPy's function of that name."""
+    """Return an array of symbols with the shape and type of x, filled with one value, as `np.full_like` does."""
     filled = Symbols.of(np.zeros(x.shape if shape is None else shape), x.tape, np.dtype(dtype or x.dtype))
     filled[...] = fill_value
     return filled
@@ -434,7 +435,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @cache
 def _torch_forms() -> dict[str, Callable[..., Any]]:
-    """The functions of torch that NumPy lacks, or means otherwise. Others go by their name."""
+    """Return, by name, the implementations of the torch functions that NumPy lacks or defines differently."""
     return {
         "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
         "silu": lambda x, inplace=False: x * x.sigmoid(),
@@ -477,7 +478,7 @@ def _numpy_keywords(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Trace(NamedTuple):
-    """What a function did: its arguments' symbols, the operations that its results need, and those results."""
+    """The result of tracing a function: its arguments' symbols, the operations that it needs, and its results."""
 
     inputs: list[list[Symbol]]
     operations: list[Symbol]
@@ -488,7 +489,7 @@ class Trace(NamedTuple):
 
 
 def trace(function: Callable[..., Sequence[Any]], widths: Sequence[int], limit: float, exact: bool = True) -> Trace:
-    """The graph of a pure function that takes (batch, width) arrays and returns a tuple of arrays.
+    """Run a pure function on (batch, width) arrays of symbols, and return its `Trace`. It must return a tuple.
 
     Raises `Untraceable` if it branches on a value, calls something unknown, or takes over `limit` operations.
 
@@ -512,7 +513,7 @@ def trace(function: Callable[..., Sequence[Any]], widths: Sequence[int], limit: 
 
 
 def needed(tape: Tape, results: Sequence[Any]) -> list[Symbol]:
-    """The operations on which these symbols depend, in order."""
+    """Return the recorded operations on which these results depend, in order."""
     wanted = set(map(id, results))
     for symbol in reversed(tape.symbols.values()):
         if id(symbol) in wanted:

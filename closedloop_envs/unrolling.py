@@ -74,7 +74,7 @@ def unroll(function: Callable[..., Any], widths: Sequence[int], *, floats: bool)
     on_columns = cache(lambda: _generate(traced, floats=False))
 
     def through_numpy(*signals: Sequence[float]) -> tuple[Any, ...]:
-        """Python's floats raise where NumPy gives infinity or NaN, so such a call is repeated on NumPy's floats."""
+        """Repeat a call on NumPy's floats, which give infinity or NaN where Python's floats raise."""
         with np.errstate(all="ignore"):
             results = on_columns()(*(np.array(signal, dtype=float) for signal in signals))
         return tuple(np.array(result).tolist() for result in results)
@@ -90,7 +90,7 @@ def _generate(traced: Trace, *, floats: bool, on_error: Callable[..., Any] | Non
     texts = {id(symbol): f"a{i}_{j}" for i, row in enumerate(inputs) for j, symbol in enumerate(row)}
 
     def text(entry: Any, truth: bool = False) -> str:
-        """The expression for an entry as a float, or as a boolean if `truth`."""
+        """Return the Python expression for an entry as a float, or as a boolean if `truth`."""
         if not isinstance(entry, Symbol):
             value = bool(entry) if truth else float(entry)
             # NumPy takes an array faster than a float, which it converts at every call.
@@ -101,7 +101,7 @@ def _generate(traced: Trace, *, floats: bool, on_error: Callable[..., Any] | Non
         return f"({texts[id(entry)]} != 0.0)" if truth else forms["number"].format(texts[id(entry)])
 
     def result(entry: Any, truth: bool) -> str:
-        """A constant must still fill its column."""
+        """Return the expression for one output, in which a constant is broadcast to fill its column."""
         written = text(entry, truth)
         return written if isinstance(entry, Symbol) else forms["full"].format(text(first), written)
 

@@ -125,7 +125,7 @@ class VaryingSimulator(Simulator):
         return ours is not theirs
 
     def _gains(self, controller: Controller) -> np.ndarray:
-        """The flat gain matrix of a `Gain` that has the limits of the simulator's, and NaN for any other controller."""
+        """Return the flat gain matrix of a `Gain` with the simulator's own limits, and NaN for any other controller."""
         ours = self.controller
         if type(controller) is Gain and type(ours) is Gain:
             pairs = (controller.limits, ours.limits), (controller.feedback_limit, ours.feedback_limit)
@@ -167,7 +167,7 @@ class VaryingSimulator(Simulator):
     def _actuate_gains(
         self, unit: Gain, gains: np.ndarray, xc: np.ndarray, y: np.ndarray, setpoint: np.ndarray, r: np.ndarray
     ) -> tuple[np.ndarray, ...]:
-        """Weigh each row's errors by its own gains, and let a gain of 1 apply the limits."""
+        """Apply proportional control with each row's own gain matrix, and the limits of the `Gain` called `unit`."""
         weighted = (gains.reshape(len(y), self._nu, self._ny) * (setpoint - y)[:, None, :]).sum(axis=-1)
         return self._actuate(unit, xc, 0.0 * weighted, weighted, r)
 

@@ -1,5 +1,7 @@
 """Many episodes of one environment, stepped as a batch."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +17,7 @@ from closedloop_envs.env import PlantEnv, started
 
 
 class PlantVectorEnv(VectorEnv):
-    """`num_envs` episodes of `template`, drawn from one generator.
+    """A vector env that steps `num_envs` episodes of the env `template` as one batch. `gym.make_vec` returns one.
 
     Each row ends on its own: it is truncated after `max_episode_steps` (None or -1: never), and terminates as the
     template's `terminate_on` says. With `AutoresetMode.NEXT_STEP` the step after that ignores the row's action and
@@ -24,6 +26,8 @@ class PlantVectorEnv(VectorEnv):
 
     A family's parameters are attributes, as they are of its single env. `info["parameters"]` holds an array for each.
     """
+
+    template: PlantEnv = None  # type: ignore[assignment]  # copy and pickle ask for attributes before any is set.
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class PlantVectorEnv(VectorEnv):
         return tuple(self.template.simulator.render(started(self.template.snapshot), i) for i in range(self.num_envs))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("parameters", "set_parameters", *self._parameter_names()) and "template" in self.__dict__:
+        if name in ("parameters", "set_parameters", *self._parameter_names()) and self.template is not None:
             return getattr(self.template, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
@@ -107,15 +111,14 @@ class PlantVectorEnv(VectorEnv):
             super().__setattr__(name, value)
 
     def _parameter_names(self) -> Iterable[str]:
-        # Through __dict__, because copy and pickle ask for attributes before any is set.
-        family = getattr(self.__dict__.get("template"), "family", None)
+        family = getattr(self.template, "family", None)
         return () if family is None else family.parameters
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         env, batch = self.template, self.num_envs
         now, simulator = started(env.snapshot), env.simulator
         info: dict[str, Any] = {"u": stack(now.u, batch), "state": stack(now.x, batch), "setpoint": now.setpoint.copy()}
-        info["diverged"] = ~np.atleast_1d(now.sound)
+        info["diverged"] = ~np.atleast_1d(now.valid)
         if simulator.domain is not None:
             info["out_of_range"] = ~np.atleast_1d(now.inside)
         if simulator.conditions.output_limits is not None:
@@ -128,7 +131,7 @@ class PlantVectorEnv(VectorEnv):
         return stack(observation, batch), marked(info, self._flags(True))
 
     def _flags(self, value: Any) -> np.ndarray:
-        """A new (num_envs,) array of one flag, or of a flag for each row."""
+        """Return a new (num_envs,) boolean array, from one flag for all the rows or from a flag for each."""
         return value.copy() if type(value) is np.ndarray else self._constant[int(value)].copy()
 
 

@@ -1,5 +1,7 @@
 """Closing a loop around any Gymnasium env, and looking through an env's wrappers."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,9 @@ from closedloop_envs.system import Controller
 
 
 class ClosedLoop(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """u[k] = clip(r[k] + C(setpoint[k], y[k]), the env's action bounds): any env with Box spaces, under feedback.
+    """A wrapper that closes a feedback loop around any env with Box spaces.
+
+        u[k] = clip(r[k] + C(setpoint[k], y[k]), the env's action bounds)
 
     Action: r, (nu,), clipped to plus or minus half the width of the env's action space.
     Observation: y, the env's observation, flattened. Reward and ending are the env's.
@@ -71,7 +75,7 @@ class ClosedLoop(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return y.copy(), reward, terminated, truncated, info | {"u": u, "setpoint": self._setpoint(k + 1)}
 
     def usual_excitation(self) -> RandomSteps:
-        """The actions with which to collect data."""
+        """Return the default excitation for collecting data: random steps within half of the action's range."""
         return gentle_steps(np.stack([-self._reach, self._reach]))
 
     def _setpoint(self, k: int) -> np.ndarray:
@@ -99,7 +103,10 @@ class Limited:
 
 
 def limited(controller: Any, bounds: np.ndarray, ny: int) -> Controller:
-    """The controller of an actuator with these (2, nu) bounds. A built-in one takes them among its own limits."""
+    """Return the controller with its output clipped to an actuator's (2, nu) bounds.
+
+    A built-in controller takes the bounds among its own limits, so that its anti-windup sees them.
+    """
     if not is_builtin(controller):
         return controller if np.isinf(bounds).all() else Limited(controller, tuple(bounds[0]), tuple(bounds[1]))
     own = controller.bounds(ny)
@@ -110,25 +117,25 @@ def limited(controller: Any, bounds: np.ndarray, ny: int) -> Controller:
 
 
 def gentle_steps(limits: np.ndarray) -> RandomSteps:
-    """The excitation of a loop that has none of its own: steps within half of the (2, nu) limits of r."""
+    """Return the excitation for a loop that has none of its own: random steps within half the (2, nu) limits of r."""
     if not np.isfinite(limits).all():
         raise ValueError("The env's actions are unbounded, so there is no default excitation. Pass one.")
     return RandomSteps(limits[0] / 2, limits[1] / 2, hold=5)
 
 
 def layers(env: gym.Env) -> list[gym.Wrapper]:
-    """The env's wrappers, outermost first."""
+    """Return the env's wrappers, outermost first."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
 def added_layers(env: gym.Env) -> list[gym.Wrapper]:
-    """The env's wrappers, but for those that `gym.make` adds."""
+    """Return the env's wrappers, except those that `gym.make` adds by itself."""
     usual = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
     return [layer for layer in layers(env) if type(layer) not in usual]
 
 
 def plant_env(env: gym.Env, name: str) -> tuple[PlantEnv, int | None]:
-    """The `PlantEnv` in `env`, and its time limit. Wrappers that change its signals would be lost, and are refused."""
+    """Return the `PlantEnv` inside `env` and its time limit. Refuse wrappers that change its signals."""
     core = getattr(env, "unwrapped", env)
     if not isinstance(core, PlantEnv):
         raise ValueError(f"{name} must be a single env from closedloop_envs or make_env; got {type(core).__name__}.")
@@ -137,5 +144,9 @@ def plant_env(env: gym.Env, name: str) -> tuple[PlantEnv, int | None]:
             raise ValueError(
                 f"{type(layer).__name__} changes the env's signals, and would be bypassed. Pass {name} without it."
             )
-    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
-    return core, min(limits, default=None)
+    return core, time_limit(layers(env))
+
+
+def time_limit(wrappers: list[gym.Wrapper]) -> int | None:
+    """Return the shortest time limit among these wrappers, in steps, or None if there is none."""
+    return min((w._max_episode_steps for w in wrappers if isinstance(w, gym.wrappers.TimeLimit)), default=None)

@@ -20,24 +20,24 @@ ACTUATORS = np.exp(-(((GRID - CENTRES[:, None]) / 0.1) ** 2))
 
 
 def transport(left: Array, v: Array, right: Array, viscosity: float, dz: float) -> Array:
-    """nu v_zz - v v_z at points with these neighbours. This form of v v_z conserves the sum of v^2."""
+    """Return nu v_zz - v v_z at points with these neighbours. This form of v v_z conserves the sum of v^2."""
     return viscosity / dz**2 * (left - 2 * v + right) - (left + v + right) * (right - left) / (6 * dz)
 
 
 def dynamics(x: Array, u: Array, *, viscosity: float) -> Array:
-    """v_t = nu v_zz - v v_z + sum_j u_j exp(-((z - z_j) / 0.1)^2),  v(0) = v(1) = 0."""
+    """Return v_t = nu v_zz - v v_z + sum_j u_j exp(-((z - z_j) / 0.1)^2) on the grid, with v(0) = v(1) = 0."""
     end = 0 * x[..., :1]
     padded = join(end, x, end)
     return transport(padded[..., :-2], x, padded[..., 2:], viscosity, GRID[0]) + u @ like(ACTUATORS, x)
 
 
 def start(rng: np.random.Generator, batch: int) -> np.ndarray:
-    """a sin(pi z) + b sin(2 pi z), with a and b uniform in [-1, 1]."""
+    """Draw initial fields a sin(pi z) + b sin(2 pi z), with a and b uniform in [-1, 1]."""
     return rng.uniform(-1, 1, (batch, 2)) @ np.sin(np.pi * np.outer([1, 2], GRID))
 
 
 def drawing(canvas: Canvas, y: np.ndarray, setpoint: np.ndarray) -> None:
-    """The field over the two actuators."""
+    """Draw the field above the two actuators."""
     across = -1.8 + 3.6 * np.concatenate([[0], GRID, [1]])
     for centre in -1.8 + 3.6 * CENTRES:
         canvas.box((centre - 0.36, -0.7), (centre + 0.36, 1.2), FAINT)

@@ -16,7 +16,9 @@ GRAVITY = 9.81
 
 
 def dynamics(x: Array, u: Array, *, mass: float, length: float, friction: float) -> Array:
-    """p'' = (u - friction p' + mass s (length angle'^2 - g c)) / (1 + mass s^2),
+    """Return the slope of the state, where p is the cart's position and u the force on it.
+
+    p'' = (u - friction p' + mass s (length angle'^2 - g c)) / (1 + mass s^2),
     angle'' = (g s - p'' c) / length.
 
     x = (p, angle, p', angle'), and s, c are the sine and cosine of the angle from upright. The cart is 1 kg.
@@ -28,7 +30,7 @@ def dynamics(x: Array, u: Array, *, mass: float, length: float, friction: float)
 
 
 def drawing(canvas: Canvas, y: np.ndarray, setpoint: np.ndarray) -> None:
-    """The cart on its rail, with a mark at the setpoint."""
+    """Draw the cart on its rail, with a mark at the setpoint."""
     cart, goal = 0.8 * y[0], 0.8 * setpoint[0]
     tip = (cart + 0.9 * np.sin(y[1]), 0.2 + 0.9 * np.cos(y[1]))
     canvas.line((-2.0, 0.0), (2.0, 0.0))

@@ -17,18 +17,18 @@ DT = 0.1
 
 
 def dynamics(x: Array, u: Array, *, c: float) -> Array:
-    """x1' = x2,  x2' = -c (1 + x1^2) x2 - x1 + u."""
+    """Return the slope of the state: x1' = x2,  x2' = -c (1 + x1^2) x2 - x1 + u."""
     x1, x2 = channels(x)
     return join(x2, u - c * (1 + x1 * x1) * x2 - x1)
 
 
 def controller(*, c: float) -> Gain:
-    """C = clip(-(0.3 - 0.1 c) y, +-0.5)."""
+    """Return the paper's controller for this member, C = clip(-(0.3 - 0.1 c) y, +-0.5)."""
     return Gain(0.3 - 0.1 * c, feedback_limit=0.5)
 
 
 def drawing(canvas: Canvas, y: np.ndarray, setpoint: np.ndarray) -> None:
-    """A mass on a spring."""
+    """Draw the oscillator as a mass on a spring."""
     mass, goal = 0.3 + 0.43 * y[0], 0.3 + 0.43 * setpoint[0]
     coils = [0.3, 0.3, *[0.42, 0.18] * 7, 0.3, 0.3]
     canvas.line((-1.8, 0.9), (-1.8, 0.0), (1.9, 0.0))

@@ -17,18 +17,21 @@ DT = 0.05
 
 
 def dynamics(x: Array, u: Array, *, zeta: float, omega: float) -> Array:
-    """angle'' = -omega^2 sin(angle) - 2 zeta omega angle' + u. The angle is 0 hanging, and is not wrapped."""
+    """Return the slope of (angle, angle'), where angle'' = -omega^2 sin(angle) - 2 zeta omega angle' + u.
+
+    The angle is 0 when the pendulum hangs, and is not wrapped.
+    """
     angle, rate = channels(x)
     return join(rate, u - omega**2 * namespace(x).sin(angle) - 2 * zeta * omega * rate)
 
 
 def controller(*, zeta: float, omega: float) -> Gain:
-    """C = -(2 omega + 1) angle - 2 zeta angle'."""
+    """Return the paper's controller for this member, C = -(2 omega + 1) angle - 2 zeta angle'."""
     return Gain([2 * omega + 1, 2 * zeta])
 
 
 def drawing(canvas: Canvas, y: np.ndarray, setpoint: np.ndarray) -> None:
-    """The rod, and a thin one at the setpoint."""
+    """Draw the pendulum's rod, and a thin one at the setpoint."""
     pivot = (0.0, 0.25)
     bob, goal = ((0.9 * np.sin(angle), 0.25 - 0.9 * np.cos(angle)) for angle in (y[0], setpoint[0]))
     canvas.line(pivot, goal, color=SETPOINT)

@@ -22,17 +22,22 @@ START_INPUT = 3.0
 
 
 def outflow(h: Array, outlet: float) -> Array:
-    """q_i = outlet hole_i sqrt(2 g h_i), for the first tanks or all four. Nothing leaves an empty one."""
+    """Return the outflows q_i = outlet hole_i sqrt(2 g h_i) of the first tanks, or of all four.
+
+    An empty one has none.
+    """
     return outlet * like(HOLES[: h.shape[-1]], h) * (TWICE_GRAVITY * h.clip(0)) ** 0.5
 
 
 def level(q: Array, outlet: float) -> Array:
-    """The levels at which q flows out of the two lower tanks, or of the upper ones, which have like holes."""
+    """Return the levels at which q flows out of the two lower tanks, or out of the upper ones, whose holes match."""
     return (q / (outlet * like(HOLES[:2], q))) ** 2 / TWICE_GRAVITY
 
 
 def dynamics(x: Array, u: Array, *, split: float, outlet: float) -> Array:
-    """area h' = (q3 - q1 + split p1, q4 - q2 + split p2, (1 - split) p2 - q3, (1 - split) p1 - q4).
+    """Return the slope of the four levels h, given the tanks' outflows q and the pumps' flows p.
+
+        area h' = (q3 - q1 + split p1, q4 - q2 + split p2, (1 - split) p2 - q3, (1 - split) p1 - q4)
 
     p = 3.33 u are the pumps' flows. Tanks 3 and 4 drain into 1 and 2, which are measured.
     """
@@ -42,7 +47,10 @@ def dynamics(x: Array, u: Array, *, split: float, outlet: float) -> Array:
 
 
 def rest_input(x: Array, *, split: float, outlet: float) -> Array:
-    """The u for which (q1, q2) = [[split, 1 - split], [1 - split, split]] p, with no pump run backwards."""
+    """Return the pump voltages that hold the two lower levels, with no pump running backwards.
+
+    The pumps' flows p then satisfy (q1, q2) = [[split, 1 - split], [1 - split, split]] p.
+    """
     q1, q2 = channels(outflow(x[..., :2], outlet))
     # The matrix keeps the sum of the flows, and scales their difference. At split = 0.5 the pumps share equally.
     scale = 2 * split - 1
@@ -51,13 +59,13 @@ def rest_input(x: Array, *, split: float, outlet: float) -> Array:
 
 
 def rest(y0: Array, *, split: float, outlet: float) -> Array:
-    """The upper levels at which (q3, q4) = (1 - split) (p2, p1)."""
+    """Return the steady state with the lower levels y0, in which the upper outflows are (1 - split) (p2, p1)."""
     p1, p2 = channels(PUMP_GAIN * rest_input(y0, split=split, outlet=outlet))
     return join(y0, level((1 - split) * join(p2, p1), outlet))
 
 
 def drawing(canvas: Canvas, y: np.ndarray, setpoint: np.ndarray) -> None:
-    """The two measured tanks, 30 cm tall."""
+    """Draw the two measured tanks, which are 30 cm tall."""
     for left, height, goal in zip((-1.1, 0.3), y, setpoint, strict=True):
         surface, mark = -0.7 + 1.8 * np.clip([height, goal], 0, 30) / 30
         canvas.box((left, -0.7), (left + 0.8, surface))
@@ -69,7 +77,7 @@ REWARD = QuadraticReward([1.0, 1.0])
 
 
 def _task(outlet: float, **settings: Any) -> Task:
-    """From the steady state at u = (3, 3), follow setpoints within 2 cm of it that change every 50 steps."""
+    """Return the task of following setpoints within 2 cm of the steady state at u = (3, 3), changed every 50 steps."""
     start = level(np.full(2, PUMP_GAIN * START_INPUT), outlet)
     return Task(
         dt=DT,
@@ -85,12 +93,12 @@ def _task(outlet: float, **settings: Any) -> Task:
 
 
 def closed_loop_task(*, split: float, outlet: float) -> Task:
-    """The setpoints excite the loop, so r is zero while data are collected."""
+    """Return the closed-loop task. Its setpoints excite the loop, so r is zero while data are collected."""
     return _task(outlet, action_limits=np.array([[-3.0, -3.0], [3.0, 3.0]]), excitation=NoExcitation(nu=2))
 
 
 def open_loop_task(*, split: float, outlet: float) -> Task:
-    """The setpoints are random, so the policy is shown them."""
+    """Return the open-loop task, whose random setpoints are part of the observation."""
     limits, steps = np.array([[0.0, 0.0], [10.0, 10.0]]), RandomSteps([2.0, 2.0], [4.0, 4.0], hold=20)
     return _task(outlet, action_limits=limits, excitation=steps, observe_setpoint=True)
 

@@ -21,7 +21,7 @@ from closedloop_envs.conditions import Conditions
 from closedloop_envs.loads import Load, ProcessNoise, checked_loads
 from closedloop_envs.simulator import Domain
 from closedloop_envs.snapshot import Snapshot
-from closedloop_envs.wrappers import added_layers, gentle_steps, layers, limited
+from closedloop_envs.wrappers import added_layers, gentle_steps, layers, limited, time_limit
 from metaici.control.checks import require_match
 from metaici.control.like import (
     StepFunction,
@@ -31,7 +31,6 @@ from metaici.control.like import (
     outside,
     require_open_loop,
     require_reward,
-    time_limit,
 )
 from metaici.control.measured import driven, narrowed
 from metaici.control.plants import batched

@@ -66,11 +66,6 @@ def outside(env: gym.Env, layer: gym.Env) -> list[gym.Wrapper]:
     return layers(env)[: len(layers(env)) - len(layers(layer))]
 
 
-def time_limit(wrappers: list[gym.Wrapper]) -> int | None:
-    """Return the shortest time limit among these wrappers, in steps, or None if there is none."""
-    return min((w._max_episode_steps for w in wrappers if isinstance(w, gym.wrappers.TimeLimit)), default=None)
-
-
 def duplicate(env: gym.Env, layer: gym.Env | None = None, stand_in: gym.Env | None = None) -> gym.Env:
     """Return a deep copy of the env and its wrappers, with `stand_in` in the place of `layer`."""
     try:

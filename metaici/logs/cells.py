@@ -1,4 +1,4 @@
-"""From cells to numbers and modes. A cell that holds neither becomes NaN."""
+"""Converting a log's cells to numbers and to manual or automatic modes. A cell that holds neither becomes NaN."""
 
 import re
 from collections.abc import Iterable
@@ -25,12 +25,12 @@ TRUTHS = {"true": 1.0, "on": 1.0, "yes": 1.0, "1": 1.0, "false": 0.0, "off": 0.0
 
 
 def as_text(column: pd.Series) -> pd.Series:
-    """Every cell as stripped text, with "" for a missing one."""
+    """Return every cell as stripped text, with "" for a missing one."""
     return column.astype(object).where(column.notna(), "").astype(str).str.strip()
 
 
 def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> dict[int, np.ndarray]:
-    """Columns as floats. They are read together, since one may show which decimal mark another uses."""
+    """Return the wanted columns as float arrays. They are read together, as one may reveal another's decimal mark."""
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','; got {decimal!r}.")
     wanted = list(wanted)
@@ -51,7 +51,7 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
             typed = column.map(lambda cell: isinstance(cell, Real)).to_numpy(dtype=bool)
             found[i][typed] = column[typed].astype(float)
             column = column.mask(typed, "")
-        texts[i] = _bare(as_text(column) if column.dtype != "str" else column.fillna("").str.strip())
+        texts[i] = _strip_decoration(as_text(column) if column.dtype != "str" else column.fillna("").str.strip())
 
     fits = {
         i: {mark: text.str.fullmatch(pattern).to_numpy(dtype=bool) for mark, pattern in _SPELLINGS.items()}
@@ -60,7 +60,9 @@ def numbers(table: Table, wanted: Iterable[int], decimal: str | None = None) -> 
     votes = {i: int(fit[","].sum()) - int(fit["."].sum()) for i, fit in fits.items()}
     for i, text in texts.items():
         vote = votes[i] or sum(votes.values())
-        mark = decimal or ("," if vote > 0 else "." if vote < 0 else _undecided(table, i, text[fits[i][","]]))
+        mark = decimal or (
+            "," if vote > 0 else "." if vote < 0 else _ambiguous_decimal_mark(table, i, text[fits[i][","]])
+        )
         valid = fits[i][mark]
         digits = text[valid].str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(",", ".")
         found[i][valid] = digits.astype(float)
@@ -72,8 +74,8 @@ def _finite(columns: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     return {i: np.where(np.isfinite(values), values, np.nan) for i, values in columns.items()}
 
 
-def _bare(text: pd.Series) -> pd.Series:
-    """Without typographic signs, and without a label or a unit that the cells share, as in "temp:25.3 C"."""
+def _strip_decoration(text: pd.Series) -> pd.Series:
+    """Return the cells without typographic signs, and without a label or unit that they share, as in "temp:25.3 C"."""
     if text.str.contains(r"[^ -~]").any():
         text = text.str.normalize("NFKC").str.replace("[\u2212\u2013]", "-", regex=True).str.replace("\u2019", "'")
     if text.str.contains(r"\d[-)]$").any():  # Negative numbers as spreadsheets and ledgers show them.
@@ -85,8 +87,8 @@ def _bare(text: pd.Series) -> pd.Series:
     return text.str.removeprefix(shared[0]).str.removesuffix(shared[1]) if any(shared) else text
 
 
-def _undecided(table: Table, i: int, valid: pd.Series) -> str:
-    """The decimal mark, where every number can be read under both."""
+def _ambiguous_decimal_mark(table: Table, i: int, valid: pd.Series) -> str:
+    """Return the decimal mark of a column whose numbers can be read under either mark, or raise if that matters."""
     doubtful = valid[valid.str.contains(",")]
     if len(doubtful) and table.decimal is None:
         raise ValueError(
@@ -97,7 +99,7 @@ def _undecided(table: Table, i: int, valid: pd.Series) -> str:
 
 
 def _require_legible(table: Table, i: int, garbled: np.ndarray, valid: np.ndarray) -> None:
-    """A few garbled cells are lost samples. Many are a notation that would be lost systematically."""
+    """Refuse a column with many garbled cells. A few are lost samples, but many mean an unknown notation."""
     among = garbled & (np.cumsum(valid) > 0) if valid.any() else garbled
     if among.sum() > max(0.05 * valid.sum(), 10 * valid.any()):
         row = int(among.argmax() if valid.any() else np.flatnonzero(among)[-1])
@@ -108,7 +110,10 @@ def _require_legible(table: Table, i: int, garbled: np.ndarray, valid: np.ndarra
 
 
 def modes(table: Table, i: int, role: str, value: Any = None) -> np.ndarray:
-    """1 where the loop is in manual, and 0 where not. `value`, or else true, stands for the mode `role`."""
+    """Return 1 in the rows where the loop is in manual, and else 0.
+
+    `role` is "manual" or "auto". A cell that equals `value`, or by default a true one, means that mode.
+    """
     text = as_text(table.cells[i]).str.normalize("NFKC").str.casefold().str.replace(r"[.,]0*$", "", regex=True)
     if value is not None:
         marked = (text == re.sub(r"\.0+$", "", str(value).strip().casefold())).astype(float).where(text != "")

@@ -9,19 +9,19 @@ from metaici.logs.names import terms
 
 
 class Channel(NamedTuple):
-    """offset + the sum of sign x stream. Most are one stream, or a constant."""
+    """One channel of a signal, as an offset plus a signed sum of streams. Most are a single stream or a constant."""
 
     name: str
     signs: dict[int, float]
     offset: float = 0.0
 
     def evaluate(self, streams: np.ndarray) -> np.ndarray:
-        """Its values, from the (row, stream) values."""
+        """Return the channel's values, given the (row, stream) values of all the streams."""
         return sum((sign * streams[:, n] for n, sign in self.signs.items()), np.full(len(streams), self.offset))
 
 
 def find_channels(files: Files, asked: dict[str, list[Any]]) -> dict[str, list[Channel]]:
-    """The channels of each role, from its names, positions and constants."""
+    """Return the channels of each role (y, u and so on), from the names, positions and constants that were given."""
     channels: dict[str, list[Channel]] = {role: [] for role in asked}
     named = any(isinstance(items[0], str) for role, items in asked.items() if role not in ("setpoint", "r"))
     for role, item in ((role, item) for role, items in asked.items() for item in items):
@@ -47,7 +47,7 @@ def find_channels(files: Files, asked: dict[str, list[Any]]) -> dict[str, list[C
 
 
 def _sums(files: Files, text: str) -> list[Channel]:
-    """The channels of a sum such as "P + I + D"."""
+    """Return the channels of a sum of columns, such as "P + I + D"."""
     offset = sum(sign * term for sign, term in terms(text) if isinstance(term, float))
     found = [(sign, files.find(term)) for sign, term in terms(text) if not isinstance(term, float)]
     if len({len(streams) for _, streams in found}) != 1:

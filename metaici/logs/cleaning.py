@@ -1,4 +1,4 @@
-"""What is done about the values of a log that are missing, failed, wrapped, frozen or repeated."""
+"""Cleaning the values of a log that are missing, failed, wrapped, frozen or repeated."""
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ def _y_and_u(rows: Rows) -> np.ndarray:
 
 
 def clean_outputs(rows: Rows, periods: np.ndarray | None) -> None:
-    """Make failed reads missing, and unwrap y and the setpoint. With no `periods`, refuse a y that wraps."""
+    """Mark failed reads of y as missing, and unwrap y and the setpoint. With no `periods`, refuse a y that wraps."""
     raw, starts = rows.signals["y"], np.flatnonzero(np.r_[True, rows.breaks])
     if periods is None:
         _require_continuous(rows, raw)
@@ -43,7 +43,7 @@ def clean_outputs(rows: Rows, periods: np.ndarray | None) -> None:
 
 
 def _zeros_before_first_read(y: np.ndarray, inputs: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The zeros that firmware such as Klipper logs just after a restart, until it has read its sensor.
+    """Return a mask of the zeros that firmware such as Klipper logs after a restart, before it reads its sensor.
 
     They open a stretch of the log while the inputs are off, and end in a jump that y makes nowhere else.
     """
@@ -60,7 +60,7 @@ def _zeros_before_first_read(y: np.ndarray, inputs: np.ndarray, starts: np.ndarr
 
 
 def clean_disturbances(rows: Rows) -> None:
-    """Make error codes missing. A pulse may be real, so only one of a hundred times the signal's range counts."""
+    """Mark error codes in measured disturbances as missing. Only pulses of 100 times the signal's range count."""
     for channel, name in enumerate(rows.names.get("disturbance", [])):
         column = rows.signals["disturbance"][:, channel]
         if (failed := failed_reads(column)).any():
@@ -83,7 +83,7 @@ def _require_continuous(rows: Rows, y: np.ndarray, remark: bool = False) -> None
 
 
 def cut_at_missing(rows: Rows) -> None:
-    """Keep short runs of missing values within an episode. Drop long ones, and those at its ends."""
+    """Drop long runs of missing values, and those at either end of an episode. Short runs inside it are kept."""
     incomplete = rows.incomplete
     if not incomplete.any():
         return
@@ -104,7 +104,7 @@ def cut_at_missing(rows: Rows) -> None:
 
 
 def note_oversampling(rows: Rows) -> None:
-    """Point out a logger that is faster than its signals."""
+    """Add a note if the logger wrote rows faster than its signals were updated."""
     if not rows.filled and (times := oversampling(hold_gaps(_y_and_u(rows)))) > 1:
         rows.note(
             f"The log is oversampled: each row stands {times} times, through {rows.places.describe(rows.index)}. "
@@ -113,7 +113,7 @@ def note_oversampling(rows: Rows) -> None:
 
 
 def drop_frozen(rows: Rows) -> None:
-    """Cut out where y and u both froze, and point out where one output did."""
+    """Drop the rows in which y and u are both frozen, and add a note where only one output is."""
     if rows.filled:
         return
     stuck = frozen(_y_and_u(rows))

@@ -17,7 +17,7 @@ Sources: TypeAlias = Source | Sequence[Source]
 
 
 def name_of(source: Sources) -> str:
-    """What messages call a log."""
+    """Return the name by which error messages refer to a log."""
     if isinstance(source, list | tuple) and source:
         return ", ".join(map(name_of, source[:3])) + f" and {len(source) - 3} more" * (len(source) > 3)
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"The {type(source).__name__}"
@@ -25,7 +25,7 @@ def name_of(source: Sources) -> str:
 
 @contextmanager
 def about(source: Sources) -> Iterator[str]:
-    """Yields the log's name, and puts it before every refusal."""
+    """Open a context that yields the log's name, and puts that name before the message of any ValueError."""
     try:
         yield name_of(source)
     except ValueError as error:
@@ -34,7 +34,7 @@ def about(source: Sources) -> Iterator[str]:
 
 
 class Files:
-    """The tables of one run. `columns` grows by the position, in each table that has it, of each stream asked for."""
+    """The tables of one run's files. `columns` records where each stream that was asked for lies in each table."""
 
     def __init__(self, source: Sources, wanted: Wanted, options: dict[str, Any]) -> None:
         sources = list(source) if isinstance(source, list | tuple) else [source]
@@ -52,7 +52,10 @@ class Files:
         self.places = Places([table.row_word for table in self.tables], names if several else [])
 
     def _find_in(self, k: int, column: Column) -> list[int]:
-        """A column of one file may also be called "file.column", and its only value "file"."""
+        """Return the positions of a column in table k.
+
+        It may be called "file.column", or "file" if it is the only value.
+        """
         table, stem = self.tables[k], self.stems[k]
         if table.has(column):
             return table.find(column)
@@ -66,11 +69,11 @@ class Files:
         return table.find(table.names[found[0]].removesuffix("[0]" * (len(found) > 1))) if found else []
 
     def has(self, column: Column) -> bool:
-        """Whether any file has such a column."""
+        """Return whether any of the files has this column."""
         return any(self._find_in(k, column) for k in range(len(self.tables)))
 
     def find(self, column: Column) -> list[tuple[int, str]]:
-        """The number and the name of each stream that a column stands for."""
+        """Register the streams that a column stands for, and return the index and the name of each."""
         found = {k: at for k in range(len(self.tables)) if (at := self._find_in(k, column))}
         if not found:
             positions(list(dict.fromkeys(name for t in self.tables for name in t.searched(column))), column)
@@ -85,7 +88,10 @@ class Files:
         return streams
 
     def require_consistent(self) -> None:
-        """Refuse files that neither hold the same signals, and so follow one another, nor different ones."""
+        """Refuse files that share some of their signals but not all.
+
+        They must follow on in time, or hold different signals.
+        """
         for a, b in product(self.columns, repeat=2):
             if (both := set(a) & set(b)) and (lacking := set(a) - set(b)):
                 k, files = min(both), self.places.files

@@ -25,21 +25,21 @@ class Wanted(NamedTuple):
 
     @property
     def names(self) -> set[str]:
-        """Those that are given by name."""
+        """The wanted columns that were given by name, and not by position."""
         return {column for column in (*self.signals, *self.time) if isinstance(column, str)}
 
 
 class MissingColumn(ValueError):
-    """A log lacks a column that was asked for."""
+    """Raised when a log lacks a column that was asked for."""
 
 
 def plain(name: str) -> str:
-    """A name without its letter case, spaces, and a comment mark before it."""
+    """Return a name in lower case, without spaces, underscores or a leading comment mark, for comparing names."""
     return re.sub(r"^[#%]+|[\s_\ufeff]|(?<!^)-", "", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def letters(name: str) -> str:
-    """A plain name without the marks between the parts of a path."""
+    """Return a name as `plain` does, and also without the separators of a path, such as dots and slashes."""
     return re.sub(_PATH_MARKS, "", plain(name))
 
 
@@ -49,14 +49,14 @@ def _without_unit(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _aliases(name: str) -> list[set[str]]:
-    """What a column answers to, from the strictest: its name, that without brackets, and the ends of its path."""
+    """Return the names that match a column, strictest first: its own, that without a unit, and the ends of its path."""
     whole = [plain(name), _without_unit(plain(name)), re.sub(r"[(\[].*[)\]]$", "", plain(name))]
     paths = [re.split(_PATH_MARKS, form) for form in (*whole, re.sub(r"\.?valuey?$", "", whole[-1]))]
     return [{form} for form in whole] + [{"".join(path[i:]) for i in range(len(path))} for path in paths]
 
 
 def matches(names: Sequence[str], wanted: Column) -> list[int]:
-    """The positions that a name or position stands for, by the strictest rule under which it stands for any."""
+    """Return the positions of the columns that a name or position matches, under the strictest rule that finds any."""
     if not isinstance(wanted, str):
         return [wanted % len(names)] if -len(names) <= wanted < len(names) else []
     if not (key := plain(wanted)):
@@ -69,7 +69,7 @@ def matches(names: Sequence[str], wanted: Column) -> list[int]:
 
 
 def positions(names: Sequence[str], column: Column) -> list[int]:
-    """Where a column lies. The name of a matrix or vector stands for all its columns, name[0], name[1] and so on."""
+    """Return the positions of a column, or raise if it is missing or ambiguous. "name" gives name[0], name[1], ..."""
     found = matches(names, column)
     if not found:
         if not isinstance(column, str):
@@ -87,12 +87,14 @@ def positions(names: Sequence[str], column: Column) -> list[int]:
 
 
 def vector_of(column: Column) -> Column:
-    """The column "name" for its element "name[2]". Any other column is itself."""
+    """Return "name" for the vector element "name[2]", and any other column unchanged."""
     return re.sub(r"\[\d+\]\s*$", "", column) if isinstance(column, str) else column
 
 
 def terms(column: Column) -> list[tuple[float, Column | float]]:
-    """The sign and the column or constant of each term of a sum such as "P + I + D" or "30.0 - error"."""
+    """Split a sum such as "P + I + D" or "30.0 - error", and return the sign and the column or constant
+    of each term.
+    """
     if not isinstance(column, str):
         return [(1.0, column)]
     text = re.sub(r"^\s*-", "0 - ", column.replace("\u2212", "-"))
@@ -104,12 +106,12 @@ def terms(column: Column) -> list[tuple[float, Column | float]]:
 
 
 def episode_column(names: Sequence[str]) -> int | None:
-    """The column that numbers the episodes, as LeRobot's episode_index does."""
+    """Return the position of the column that numbers the episodes, such as LeRobot's episode_index, or None."""
     return next((i for key in _EPISODE_COLUMNS for i, name in enumerate(names) if plain(name) == key), None)
 
 
 def _words(name: str) -> set[str]:
-    """A single letter keeps its case, since t is a time where T1 is a temperature."""
+    """Return the words of a name in lower case. A single letter keeps its case: t is a time, and T1 a temperature."""
     found = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     return {word.casefold() if len(word) > 1 else word for word in found}
 
@@ -119,7 +121,7 @@ def _without_numbers(words: set[str]) -> set[str]:
 
 
 def own_time(names: Sequence[str], signal: int, time: Column) -> int | None:
-    """The time column of one signal, in a table that may have one for each tag.
+    """Return the position of a signal's own time column, in a table that may have one for each tag.
 
     It is named after both, as "op time" is for the signal "op" and the time "pv time". Or else it is the nearest of
     several that are named alike and stand between the signals, as in Time, PV, Time, OP.
@@ -144,7 +146,7 @@ def own_time(names: Sequence[str], signal: int, time: Column) -> int | None:
 
 
 def columns_to_read(names: Sequence[str], wanted: Wanted) -> list[int]:
-    """The wanted columns with their times and episodes; or all, where a name may be a tag in one of the columns."""
+    """Return the positions of the wanted columns, their times and episodes, or of all if a name may be a tag."""
     found = [matches(names, c) or matches(names, vector_of(c)) for c in wanted.signals]
     if not wanted.signals or (not all(found) and len(names) <= NARROW):
         return list(range(len(names)))
@@ -160,5 +162,5 @@ def columns_to_read(names: Sequence[str], wanted: Wanted) -> list[int]:
 
 
 def listing(names: Sequence[str]) -> str:
-    """The first names, quoted, for a message."""
+    """Return the first 30 names, quoted and joined by commas, for an error message."""
     return ", ".join(repr(name[:60]) for name in names[:30]) + " and more" * (len(names) > 30)

@@ -12,7 +12,7 @@ from metaici.logs.names import Wanted
 def overview(
     source: Source, decimal: str | None = None, sheet: str | None = None, encoding: str | None = None
 ) -> pd.DataFrame:
-    """One row for each column: its position and name, how many numbers it has, their range, and its last cell."""
+    """Return a DataFrame that lists a log's columns: position, name, count of numbers, range and last cell."""
     with about(source):
         table = open_table(source, Wanted(), sheet, encoding)
     rows = []

@@ -9,13 +9,13 @@ PER_FILE = 2**40
 
 
 class Places(NamedTuple):
-    """`words` is what users call a row in each file, and `files` their names if there are several."""
+    """Describes rows by their place in their files. `words` has each file's word for a row, such as "line"."""
 
     words: list[str]
     files: list[str]
 
     def describe(self, places: np.ndarray) -> str:
-        """Rows as ranges, such as "lines 4-7, 12"."""
+        """Return the places of some rows as text, such as "lines 4-7, 12"."""
         places = np.unique(places)
         file = int(places[0] // PER_FILE)
         rows = places[places // PER_FILE == file] % PER_FILE
@@ -26,5 +26,5 @@ class Places(NamedTuple):
 
 
 def count_rows(count: int) -> str:
-    """Such as "1 row" or "12 rows"."""
+    """Return a number of rows as text, such as "1 row" or "12 rows"."""
     return f"{count} row{'' if count == 1 else 's'}"

@@ -25,11 +25,11 @@ Mode = Column | tuple[Column, Any]
 
 
 class LogWarning(UserWarning):
-    """Rows of a log were dropped or resampled, or something about it had to be assumed."""
+    """Issued when rows of a log were dropped or resampled, or something about the log had to be assumed."""
 
 
 class Log(list[Episode]):
-    """The episodes of one log. `notes` says what was done to it, or assumed.
+    """The list of episodes that `read_log` returns. Its `notes` say what was changed or assumed in reading them.
 
     `unit_assumption` is None unless the time column states no unit and was taken as seconds.
     """
@@ -59,7 +59,12 @@ def read_log(
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> Log:
-    """The episodes in a text, XLSX, MAT, Parquet, NPZ or ULog file or a DataFrame, or in a list of them from one run.
+    """Read a log file, and return its episodes as a list with `notes`.
+
+        log = metaici.read_log("oven.csv", time="t", y="temp", u="pwm", setpoint="target")
+
+    path: a text, XLSX, MAT, Parquet, NPZ or ULog file or a DataFrame, or a list of them from one run.
+    y, u, setpoint, r: the columns of the outputs, the inputs, the setpoints and any excitation added to u.
 
     A column is a name, in any letter case and with or without its unit, or a position from 0. A name may also be a
     historian's tag, "vector[2]", "section.key", "topic.field", or a sum such as "P + I + D" or "setpoint - error".
@@ -118,7 +123,7 @@ def read_log(
 
 
 def _periods(period: float | Sequence[float | None] | None, outputs: int) -> np.ndarray | None:
-    """One for each output, and infinite for one that does not wrap."""
+    """Return the wrapping period of each output, with infinity for an output that does not wrap."""
     if period is None:
         return None
     listed: list[Any] = list(period) if isinstance(period, list | tuple | np.ndarray) else [period]

@@ -1,4 +1,4 @@
-"""The rows of a log on their way to episodes. Each decision about them leaves a note."""
+"""The rows of a log while they are being cleaned and cut into episodes. Each change leaves a note for the user."""
 
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ from metaici.logs.table import require_size
 
 
 class Rows:
-    """The rows of a log that may be samples, in the order of time.
+    """The rows of a log in the order of time, with their signals and what is known about each row.
 
     names: each role's column names, or its constants as text.
     signals: each role's (row, channel) values.
@@ -44,14 +44,16 @@ class Rows:
         self.breaks, self.dt, self.regular, self.filled = np.zeros(0, dtype=bool), 1.0, True, False
 
     def keep(self, rows: np.ndarray) -> None:
-        """Keep the rows of a mask, or take those at some positions."""
+        """Keep only the rows that a boolean mask marks, or reorder the rows by an array of positions."""
         if rows.dtype != bool or not rows.all():
             self.index, self.t, self.good = self.index[rows], self.t[rows], self.good[rows]
             self.signals = {role: values[rows] for role, values in self.signals.items()}
             self.episodes = self.episodes[rows]
 
     def note(self, text: str, rows: np.ndarray | None = None, serious: bool = True) -> None:
-        """Note `text`, with its {rows} and {where} filled in if any `rows` are marked."""
+        """Add a note for the user. With a mask `rows`, add it only if any are marked, with {rows} and
+        {where} filled in.
+        """
         if rows is None:
             self.notes.append((text, serious))
         elif rows.any():
@@ -60,16 +62,16 @@ class Rows:
 
     @property
     def time_name(self) -> str:
-        """What messages call the time column."""
+        """The name of the time column, for messages."""
         return self.names["time"][-1]
 
     @property
     def incomplete(self) -> np.ndarray:
-        """Which rows lack a value."""
+        """A mask of the rows that lack a value of some signal."""
         return np.any([np.isnan(values).any(axis=1) for values in self.signals.values()], axis=0)
 
     def find_samples(self, clock: Clock | None, void: np.ndarray, episodes: np.ndarray | None) -> None:
-        """Skip what is no sample. `void` marks the rows without any signal, and `episodes` numbers each row's own."""
+        """Attach the clock, and drop the rows that are not samples: those with no time, or no signal (`void`)."""
         self.clock, self.t = clock, self.t if clock is None else clock.values
         if episodes is not None:
             self.episodes = np.pad(episodes, (0, len(self.t) - len(episodes)), mode="edge")
@@ -90,7 +92,7 @@ class Rows:
         self.keep(~skipped & ~untimed)
 
     def pieces(self, step: float | None, u_shift: int) -> tuple[list[dict[str, np.ndarray]], float]:
-        """The signals of each unbroken stretch, and their sample time."""
+        """Return the signals of each unbroken stretch, resampled at `step` if it is given, and their sample time."""
         edges = np.flatnonzero(self.breaks | np.diff(self.good)) + 1
         dt, found, lone = step or self.dt, [], np.zeros(len(self.t), dtype=bool)
         if moved := step is not None or not self.regular:
@@ -125,6 +127,6 @@ def _size(piece: dict[str, np.ndarray]) -> int:
 
 
 def _shift_u(piece: dict[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
-    """With u[k] taken from row k + `rows`."""
+    """Return the signals with u[k] taken from row k + `rows`, and all of them cut to the same length."""
     size = max(_size(piece) - abs(rows), 0)
     return {role: values[max(rows if role == "u" else -rows, 0) :][:size] for role, values in piece.items()}

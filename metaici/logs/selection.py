@@ -1,4 +1,4 @@
-"""From what the user names to the rows of a log."""
+"""Selecting the columns that the user named, and putting them on common rows."""
 
 from numbers import Integral, Real
 from typing import Any
@@ -29,7 +29,7 @@ def select(
     decimal: str | None = None,
     **options: Any,
 ) -> Rows:
-    """The rows of a log. `given` holds the columns of each role, as `read_log` takes them."""
+    """Read a log, and return its rows. `given` holds the columns of each role, as `read_log` takes them."""
     given = {role: value for role, value in given.items() if value is not None}
     mode_role, mode_value = "auto" if "auto" in given else "manual", None
     if mode_role in given:
@@ -84,7 +84,7 @@ def select(
 
 
 def _as_list(role: str, value: Any) -> list[Any]:
-    """A role's columns and constants, as plain str, int and float."""
+    """Return a role's columns and constants as a list of plain str, int and float."""
     items = list(value) if isinstance(value, list | tuple | range | np.ndarray | pd.Index) else [value]
     kinds = (str, Real) if role in ("setpoint", "r") else (str, Integral)
     many = role != "manual"
@@ -99,7 +99,7 @@ def _as_list(role: str, value: Any) -> list[Any]:
 
 
 def _streams_to_join(files: Files, streams: list[Stream], roles: list[str], timed: bool) -> list[Stream] | None:
-    """The streams that have to be joined on time, without their empty cells. None if they share their rows."""
+    """Return the streams without their empty cells if they must be joined on time, or None if they share their rows."""
     first, lengths = streams[0], {stream.name: len(stream.t) for stream in streams}
     if not timed:
         if len({tuple(at) for at in files.columns}) > 1 or any(s.places[:1] != first.places[:1] for s in streams):
@@ -123,7 +123,7 @@ def _streams_to_join(files: Files, streams: list[Stream], roles: list[str], time
 
 
 def _is_empty(files: Files, n: int, stream: Stream) -> np.ndarray:
-    """Which cells hold nothing at all, as opposed to a value that cannot be read."""
+    """Return a mask of a stream's cells that hold nothing at all, as opposed to a value that cannot be read."""
     empty = np.isnan(stream.values)
     for k, i in files.columns[n].items():
         if (own := empty & (stream.places // PER_FILE == k)).any():

@@ -1,4 +1,4 @@
-"""A log's columns before anything is made of them, and the limits on their size."""
+"""The raw columns of a log as a file reader returns them, and the limits on a log's size."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,8 @@ HEAD_ROWS = 1000
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`cells` holds the wanted columns by position, as text or as the file's own types.
+    """The raw columns of one log file. `cells` holds the wanted ones by position, as text or in the
+    file's own types.
 
     The index of a column is the number by which users know each row, and `row_word` is what they call a row.
     Columns may have different rows, as the tags of a historian and the topics of a flight log do.
@@ -44,20 +45,20 @@ class Table:
     notes: tuple[tuple[str, bool], ...] = ()
 
     def searched(self, column: Column) -> list[str]:
-        """The names among which a column is looked for. Positions count only the file's own columns."""
+        """Return the names among which a column is looked up. A position counts only the file's own columns."""
         added = 0 if isinstance(column, str) else sum(map(len, self.elements.values()))
         return self.names[: len(self.names) - added]
 
     def has(self, column: Column) -> bool:
-        """Whether a name or position stands for any column."""
+        """Return whether a name or position matches any column."""
         return bool(matches(self.searched(column), column))
 
     def find(self, column: Column) -> list[int]:
-        """The channels that a name or position stands for."""
+        """Return the positions of the channels that a name or position stands for."""
         return [j for i in positions(self.searched(column), column) for j in self.elements.get(i, [i])]
 
     def quote(self, i: int, row: int) -> str:
-        """The cell that comes `row`th in a column, with its place, for a message."""
+        """Return the cell at position `row` of column i, quoted and with its place in the file, for a message."""
         cell = self.cells[i].iloc[row]
         return f"{str(cell)[:60]!r} in {self.row_word} {self.cells[i].index[row]}"
 

@@ -74,7 +74,7 @@ def _sampling(rows: Rows, stated: float | None) -> Sampling:
 
 
 def _chain_episodes(rows: Rows) -> None:
-    """Lay numbered episodes end to end, since each may have a clock of its own."""
+    """Shift the times of numbered episodes so that they follow one another, since each may have its own clock."""
     if np.ptp(rows.episodes):
         rows.keep(np.argsort(rows.episodes, kind="stable"))
         groups = pd.Series(rows.t).groupby(rows.episodes)
@@ -85,7 +85,7 @@ def _chain_episodes(rows: Rows) -> None:
 
 
 def _drop_overlaps(rows: Rows) -> None:
-    """Of the rows that end one file and begin the next, keep one copy."""
+    """Drop the rows at the start of a file that repeat the end of the file before."""
     edges = [*(np.flatnonzero(np.diff(rows.index // PER_FILE)) + 1), len(rows.t)]
     if len(edges) == 1:
         return
@@ -117,7 +117,7 @@ def _restore_lost_rows(rows: Rows) -> None:
 
 
 def _sort(rows: Rows) -> None:
-    """Undo a reversal or a sorting by some other column. A clock that starts again leaves its rows in place."""
+    """Put rows that are reversed or shuffled in the order of time. Rows after a restart of the clock stay in place."""
     steps = np.diff(rows.t)
     if np.sum(steps < 0) > 3 * np.sum(steps > 0):
         rows.keep(np.arange(len(rows.t))[::-1])
@@ -130,7 +130,7 @@ def _sort(rows: Rows) -> None:
 
 
 def _guess_unit(rows: Rows, stated: float | None) -> str:
-    """The unit under which the stamps match the stated sample time, or else seconds."""
+    """Return the time unit under which the stamps match the stated sample time, or else seconds."""
     found = find_sampling(rows.t)
     if stated is not None:
         steps = [step for step in (found.dt, found.tick) if step]

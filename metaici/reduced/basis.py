@@ -21,7 +21,7 @@ FEW_STATES = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class POD:
-    """state = offset + modes x, with orthonormal (n, rank) modes. Made by `pod`.
+    """A basis of orthonormal (n, rank) modes, in which state = offset + modes x. `pod` makes one.
 
     energy: the share of the snapshots' squared distance from `offset` in each mode.
     """
@@ -32,23 +32,23 @@ class POD:
 
     @property
     def rank(self) -> int:
-        """r, the number of modes."""
+        """The number of modes."""
         return self.modes.shape[1]
 
     @property
     def reduces(self) -> bool:
-        """False if x is the state itself, less the offset."""
+        """Whether the coordinates differ from the state itself, apart from the offset."""
         return self.rank < len(self.modes) or not np.array_equal(self.modes, np.eye(self.rank))
 
     def project(self, states: ArrayLike, name: str = "states") -> np.ndarray:
-        """(..., n) states to (..., rank) coordinates."""
+        """Return the (..., rank) coordinates of the (..., n) states."""
         array = np.atleast_1d(numbers(name, states))
         if array.shape[-1] != len(self.modes):
             raise ValueError(f"{name} must have shape (..., {len(self.modes)}), the full state; got {array.shape}.")
         return (array - self.offset) @ self.modes
 
     def lift(self, x: np.ndarray) -> np.ndarray:
-        """(..., rank) coordinates to (..., n) states."""
+        """Return the (..., n) states that the (..., rank) coordinates x stand for."""
         return self.offset + x @ self.modes.T
 
     def __repr__(self) -> str:
@@ -58,13 +58,15 @@ class POD:
 def pod(
     states: Any, *, rank: int | None = None, energy: float | None = None, centre: Any = False, seed: int = 0
 ) -> POD:
-    """The leading right singular vectors of the snapshots, from a list of (time, n) arrays.
+    """Return the POD basis of some snapshots: their leading right singular vectors.
+
+    states: a list of (time, n) arrays, one for each run.
 
     rank: the number of modes. With rank = n the states are kept as they are.
     energy: in place of `rank`, the share of the energy to keep, such as 0.999. With neither, it keeps up to 10
         states as they are. Of more it keeps 99.99%, in at most 20 modes and without those that are noise in time.
     centre: True subtracts the mean snapshot first, and an (n,) array subtracts that state.
-    seed: of the randomised SVD that large data get.
+    seed: seeds the randomised SVD that is used for large data.
     """
     runs, seed = records("states", states), count("seed", seed, least=0)
     snapshots = np.concatenate(runs)
@@ -109,7 +111,7 @@ def pod(
 
 
 def require_rank(rank: int, snapshots: int, n: int) -> int:
-    """Refuse more modes than data of this shape can have."""
+    """Return the rank as an int, or raise ValueError if data of this shape cannot have so many modes."""
     if count("rank", rank) > min(snapshots, n):
         raise ValueError(
             f"rank={rank} is above the data's: {snapshots} snapshots of {n} states have rank {min(snapshots, n)} "
@@ -124,7 +126,7 @@ def _require_span(rank: int, spanned: int) -> None:
 
 
 def _leading_svd(snapshots: np.ndarray, rank: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """At least `rank` singular values and right vectors. Large data are sketched by subspace iteration."""
+    """Return at least `rank` leading singular values and right vectors, by subspace iteration for large data."""
     width = 2 * rank + 10
     if min(snapshots.shape) > max(LARGE, 2 * width):
         sketch = np.random.default_rng(seed).normal(size=(width, snapshots.shape[1]))
@@ -138,7 +140,7 @@ def _leading_svd(snapshots: np.ndarray, rank: int, seed: int) -> tuple[np.ndarra
 
 
 def _smooth_modes(basis: POD, runs: list[np.ndarray]) -> int:
-    """The number of modes up to the last one that is not mostly noise. All of them, if even the first is."""
+    """Return the number of modes up to the last one that is not mostly noise in time, or all if none is smooth."""
     coordinates = [basis.project(run) for run in runs]
     jumps = sum((np.diff(x, axis=0) ** 2).sum(axis=0) for x in coordinates)
     sizes = sum((x[1:] ** 2 + x[:-1] ** 2).sum(axis=0) for x in coordinates)

@@ -1,4 +1,4 @@
-"""What the final matrices prove about the step that users run.
+"""Stability claims that a reduced model's final matrices prove about its discrete step.
 
 In a frame's coordinates z, let lambda be the least eigenvalue of -(A + A') / 2 and b the held forcing. Each
 linear half step then takes |z| no higher than the flow of rho' = -lambda rho + |b| does. The middle step
@@ -15,7 +15,7 @@ NORM = "Here |x| is sqrt(x' lyapunov x) in the reduced coordinates."
 
 
 def conserving_claims(field: Field, frame: Frame) -> list[Claim]:
-    """For a field of z that is linear or is stepped by a `Rotation`. They hold for every step size."""
+    """Return the stability claims of a linear or energy-preserving vector field. They hold for every step size."""
     rate, lyapunov = field.decay_rate, {"lyapunov": frame.metric}
     rounding = 1e-12 * np.abs(field.A).max()
     if rate <= rounding:
@@ -51,12 +51,12 @@ def conserving_claims(field: Field, frame: Frame) -> list[Claim]:
 
 
 def local_claims(field: Field, frame: Frame, h: float) -> list[Claim]:
-    """For a field of z with a free H, no constant and a positive decay rate, at the inner step size h."""
+    """Return the local stability claims of a field with a free H, no constant and a positive decay rate, at step h."""
     assert field.H is not None
-    rate, bend = field.decay_rate, float(np.linalg.norm(field.H.reshape(len(field.A), -1), 2))
-    if not bend:
+    rate, h_norm = field.decay_rate, float(np.linalg.norm(field.H.reshape(len(field.A), -1), 2))
+    if not h_norm:
         return conserving_claims(field, frame)
-    radius = rate / bend
+    radius = rate / h_norm
     statement = (
         "With no input and for any step size, |x| falls to zero at every step from any start with |x| < radius. "
         f"Near zero it falls at least as exp(-decay_rate t). {NORM}"
@@ -82,7 +82,9 @@ def local_claims(field: Field, frame: Frame, h: float) -> list[Claim]:
 
 
 def tight_radius(field: Field) -> tuple[float, float]:
-    """The greatest |z| at which the energy does not fall, and the multiplier s. With R = U diag(w) U' and g = U' c,
+    """Return the greatest |z| at which the energy does not fall, and its Lagrange multiplier s.
+
+    With R = U diag(w) U' and g = U' c,
 
     radius^2 = min over s > 1 / min(w) of sum_i (s g_i)^2 / (4 (s w_i - 1)).
     """

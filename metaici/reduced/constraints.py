@@ -14,12 +14,14 @@ from scipy import sparse
 
 from metaici.reduced.field import Frame
 from metaici.reduced.library import Library
-from metaici.reduced.regression import Estimate, cholesky
+from metaici.reduced.regression import RidgeEstimate, cholesky
 from metaici.reduced.semidefinite import Entries, multipliers
 
 
 class Solution(NamedTuple):
-    """The constrained theta, what the constraints add to the cost, and that amount's gradient in Q."""
+    """A constrained fit: its coefficients theta, what the constraints add to the cost, and that cost's
+    gradient in Q.
+    """
 
     theta: np.ndarray
     cost: float
@@ -28,7 +30,7 @@ class Solution(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """Each constraint is a row that acts on the flattened Q theta.
+    """The convex constraints of a stability class, each a row that acts on the flattened Q theta.
 
     anchors: the (k, p) parameters at which the inequality is imposed.
     """
@@ -40,7 +42,7 @@ class Constraints:
 
     @cached_property
     def _energy(self) -> sparse.csr_array:
-        """The coefficient of x_j x_k in equation i adds to the cubic monomial x_i x_j x_k."""
+        """The equalities x' Q H(x, x) = 0, as a sparse matrix with a row for each cubic monomial x_i x_j x_k."""
         r, (names, products, terms) = self.library.order, self.library.columns
         columns = np.flatnonzero((names == "H") & self.conserving)
         i, column = (grid.ravel() for grid in np.meshgrid(np.arange(r), columns, indexing="ij"))
@@ -51,15 +53,17 @@ class Constraints:
         return sparse.csr_array((np.ones(len(rows)), (rows, i * len(names) + column)), shape=shape)
 
     def _dissipation(self, centre: np.ndarray, entries: Entries) -> sparse.csr_array:
-        """These entries of the symmetric part of the Jacobian at the centre, for each anchor in turn."""
+        """Return the rows that give these entries of the Jacobian's symmetric part at the centre, at
+        each anchor in turn.
+        """
         r, k = self.library.order, np.arange(len(entries.i))
         places = np.concatenate([entries.i * r + entries.j, entries.j * r + entries.i])
         symmetric = sparse.csr_array((np.tile(entries.weights / 2, 2), (np.tile(k, 2), places)), shape=(len(k), r * r))
         slopes = [sparse.csr_array(self.library.spread(mu) @ self.library.slopes(centre)) for mu in self.anchors]
         return sparse.vstack([symmetric @ sparse.kron(sparse.eye_array(r), s.T) for s in slopes], format="csr")
 
-    def solve(self, estimate: Estimate, frame: Frame, damped: np.ndarray | None = None) -> Solution:
-        """The nearest theta in the estimate's metric. The equalities go by one Cholesky factor.
+    def solve(self, estimate: RidgeEstimate, frame: Frame, damped: np.ndarray | None = None) -> Solution:
+        """Return the theta that meets the constraints and is nearest to the unconstrained fit, in that fit's metric.
 
         damped: the states that must lose energy; the others neither lose nor gain any. None imposes
             the equalities alone.
@@ -70,18 +74,18 @@ class Constraints:
         if damped is not None and not damped.all():
             lossless = Entries(*pairs[:, ~damped[pairs].all(axis=0)])
             equal = sparse.vstack([equal, self._dissipation(frame.centre, lossless)], format="csr")
-        equal_rows = _Rows(equal @ weigh, estimate.covariances)
+        equal_rows = _LinearFunctionals(equal @ weigh, estimate.covariances)
         root = cholesky(equal_rows.covariance(equal_rows))
 
         def whiten(right: np.ndarray, trans: int = 0) -> np.ndarray:
             return scipy.linalg.solve_triangular(root, right, lower=True, trans=trans, check_finite=False)
 
         def respond(force: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """theta under a force on Q theta, and that force with the equalities' reaction added."""
-            theta = start - equal_rows.spread(weigh @ force)
+            """Return theta under a Lagrange force on Q theta, and that force with the equalities' multipliers added."""
+            theta = start - equal_rows.times_covariance(weigh @ force)
             for _ in range(2 * bool(len(root))):  # The second pass is iterative refinement.
                 reaction = equal.T @ whiten(whiten(equal_rows.matrix @ theta), 1)
-                theta, force = theta - equal_rows.spread(weigh @ reaction), force + reaction
+                theta, force = theta - equal_rows.times_covariance(weigh @ reaction), force + reaction
             return theta, force
 
         theta, force = respond(np.zeros(r * columns))
@@ -92,7 +96,7 @@ class Constraints:
                 *np.hstack([np.array(np.triu_indices(damped.sum())) + k * damped.sum() for k in range(count)])
             )
             below = self._dissipation(frame.centre, block)
-            rows = _Rows(below @ weigh, estimate.covariances)
+            rows = _LinearFunctionals(below @ weigh, estimate.covariances)
             # Twice the rate, so that the solver's tolerance leaves the final clipping nothing to do.
             excess = rows.matrix @ theta + np.tile(block.vector(2 * self.rate * q), count)
             if np.linalg.eigvalsh(entries.matrix(excess))[-1] > 0:
@@ -106,8 +110,8 @@ class Constraints:
         )
 
 
-class _Rows:
-    """Sparse functionals of a theta with a block-diagonal covariance."""
+class _LinearFunctionals:
+    """Sparse linear functions of a theta that has a block-diagonal covariance."""
 
     def __init__(self, matrix: sparse.csr_array, covariances: list[np.ndarray]) -> None:
         self.matrix, self._covariances = matrix, covariances
@@ -116,15 +120,15 @@ class _Rows:
         self._touched = [np.flatnonzero(np.diff(part.indptr)) for part in parts]
         self._parts = [part[rows] for part, rows in zip(parts, self._touched, strict=True)]
 
-    def covariance(self, other: "_Rows") -> np.ndarray:
-        """Between these functionals and others."""
+    def covariance(self, other: "_LinearFunctionals") -> np.ndarray:
+        """Return the covariance matrix between these functions of theta and the `other` ones."""
         result = np.zeros((self.matrix.shape[0], other.matrix.shape[0]))
         for k, block in enumerate(self._covariances):
             places = self._touched[k][:, None] * result.shape[1] + other._touched[k]
             result.ravel()[places] += self._parts[k] @ (other._parts[k] @ block).T
         return result
 
-    def spread(self, force: np.ndarray) -> np.ndarray:
-        """The covariance times a vector."""
+    def times_covariance(self, force: np.ndarray) -> np.ndarray:
+        """Return the covariance of theta times a vector."""
         parts = force.reshape(len(self._covariances), -1)
         return np.concatenate([block @ part for block, part in zip(self._covariances, parts, strict=True)])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metaici.reduced.recipe import Recipe
-from metaici.reduced.regression import Regression
+from metaici.reduced.regression import RidgeRegression
 from metaici.reduced.runs import Run
 from metaici.reduced.selection import split_runs
 
@@ -17,14 +17,14 @@ SETTINGS = (-5.0, -4.0, -3.0, -2.5, -2.0, -1.5)
 
 
 class _Moments(NamedTuple):
-    """For each task, D'D, Y'D and |Y|^2 of its regressors D and rates Y."""
+    """The second moments D'D, Y'D and |Y|^2 of each task's regressors D and rates Y."""
 
     gram: np.ndarray
     cross: np.ndarray
     square: np.ndarray
 
     @classmethod
-    def of(cls, regressions: list[Regression], units: np.ndarray) -> "_Moments":
+    def of(cls, regressions: list[RidgeRegression], units: np.ndarray) -> "_Moments":
         pairs = [(one.regressors, one.rates / units) for one in regressions]
         return cls(*map(np.array, zip(*[(d.T @ d, y.T @ d, np.sum(y**2)) for d, y in pairs], strict=True)))
 
@@ -33,7 +33,7 @@ class _Moments(NamedTuple):
 
 
 class Variation(NamedTuple):
-    """theta_i = theta_0 + sum_d mu[i, d] theta_d, with (tasks, d) values mu of zero mean and unit covariance.
+    """How related plants differ: theta_i = theta_0 + sum_d mu[i, d] theta_d, with standardised (tasks, d) values mu.
 
     blocks: those of the library in which the plants differ.
     setting: the ridge, as a `Ridge`.
@@ -47,7 +47,7 @@ class Variation(NamedTuple):
 
 
 def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
-    """The variation that does best on held-out runs. Letting H vary counts as one more parameter."""
+    """Return the `Variation` between the tasks that predicts held-out runs best, with a charge for each parameter."""
     splits = [[recipe.regression(part) for part in split_runs(runs, None)] for runs in tasks]
     training, held = (_Moments.of([split[k] for split in splits], recipe.units) for k in (0, 1))
     pooled = recipe.regression(recipe.runs)
@@ -55,7 +55,7 @@ def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
     def grow(blocks: str, setting: float) -> Variation:
         ridge, varies = recipe.ridge(pooled, setting) ** 2, np.isin(recipe.library.columns[0], list(blocks))
         best = Variation(np.zeros((len(tasks), 0)), blocks, setting, np.inf)
-        for mu, thetas in _ever_larger(training, ridge, varies):
+        for mu, thetas in _fits_of_growing_size(training, ridge, varies):
             size = mu.shape[1] + ("H" in blocks)
             score = (held.residual(thetas) + 1e-9 * held.square.sum()) * (1 + WORTH) ** size
             if not score < best.score:
@@ -68,8 +68,10 @@ def hidden_parameters(recipe: Recipe, tasks: list[list[Run]]) -> Variation:
     return min(linear, *quadratic, key=lambda found: found.score)
 
 
-def _ever_larger(training: _Moments, ridge: np.ndarray, varies: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """mu and each task's theta, for 0, 1, 2, ... parameters that move the columns marked by `varies`.
+def _fits_of_growing_size(
+    training: _Moments, ridge: np.ndarray, varies: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield mu and each task's theta, for 0, 1, 2, ... hidden parameters that move the columns marked by `varies`.
 
     Each new one starts along the direction in which the tasks' gradients disagree most. Then alternating
     least squares fits the thetas and the mus in turn.
@@ -77,7 +79,7 @@ def _ever_larger(training: _Moments, ridge: np.ndarray, varies: np.ndarray) -> I
     tasks = len(training.gram)
 
     def fit_thetas(mu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(1 + d, r, columns) thetas, and each task's own."""
+        """Return the (1 + d, r, columns) least-squares thetas for the given mu, and each task's own theta."""
         m = np.column_stack([np.ones(tasks), mu])
         free = np.concatenate([varies | True, np.tile(varies, mu.shape[1])])
         normal = np.block([[np.tensordot(a * b, training.gram, 1) for b in m.T] for a in m.T])

@@ -16,7 +16,7 @@ MOST_SUBSTEPS = 32
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """dx/dt = theta regressors(x, u, mu), put exactly into its class before anything runs or is certified.
+    """The model dx/dt = theta regressors(x, u, mu), projected exactly into its stability class before it is used.
 
     So the guarantee depends neither on a solver's convergence nor on mu lying near the data.
 
@@ -33,21 +33,23 @@ class Dynamics:
 
     @property
     def conserves(self) -> bool:
-        """Whether z' H(z, z) = 0."""
+        """Whether the quadratic term conserves energy, so that z' H(z, z) = 0 for every z."""
         return self.stability in CONSERVING
 
     def field(self, mu: np.ndarray) -> Field:
-        """The field as it was fitted, in x."""
+        """Return the vector field in x at the parameters mu, as it was fitted."""
         return Field.of(self.library, self.theta @ self.library.spread(mu))
 
     def final_field(self, mu: np.ndarray) -> Field:
-        """The final field, in the frame's coordinates z."""
+        """Return the vector field at the parameters mu in the frame's coordinates z, projected into its
+        stability class.
+        """
         field = self.field(mu).within(self.frame)
         field = field.conserve_energy() if self.conserves else field
         return field if self.stability == "none" else field.impose_decay(self.rate)
 
     def coefficients(self, mu: np.ndarray) -> np.ndarray:
-        """The final (r, terms) coefficients in x. A term that was pruned stays zero through rounding errors."""
+        """Return the (r, terms) coefficients in x, within the stability class. A pruned term stays exactly zero."""
         fitted = self.theta @ self.library.spread(mu)
         if self.stability == "none":
             return fitted
@@ -55,20 +57,22 @@ class Dynamics:
         return np.where((fitted != 0) | (np.abs(final) > 1e-9 * np.abs(final).max(axis=1, keepdims=True)), final, 0.0)
 
     def rollout(self, x0: np.ndarray, u: np.ndarray, mu: np.ndarray) -> np.ndarray:
-        """(..., T + 1, r), from (..., r) states under (..., T, nu) inputs."""
+        """Simulate from the (..., r) states x0 under the (..., T, nu) inputs, and return the (..., T + 1, r) states."""
         if self.conserves:
             field = self.final_field(mu)
             step = Splitting.of(field.linear, None if field.H is None else Rotation(field.skew), self.dt, self.substeps)
             return self.frame.inverse.coordinates(step.rollout(self.frame.coordinates(x0), u))
         coefficients, blocks = self.coefficients(mu), self.library.blocks
         rest = slice(blocks["H"].start, blocks["G"].stop)
-        bends = np.ascontiguousarray(coefficients[:, rest].T)
-        middle = RungeKutta(lambda x: self.library.terms(x, x[..., :0])[..., rest] @ bends) if bends.size else None
+        nonlinear = np.ascontiguousarray(coefficients[:, rest].T)
+        middle = (
+            RungeKutta(lambda x: self.library.terms(x, x[..., :0])[..., rest] @ nonlinear) if nonlinear.size else None
+        )
         linear = np.hstack([coefficients[:, blocks[name]] for name in "ABc"])
         return Splitting.of(linear, middle, self.dt, self.substeps).rollout(x0, u)
 
     def with_substeps(self, runs: list[Run], tolerance: float) -> "Dynamics":
-        """With enough substeps to bring the error of a step below this share of its length, on these runs."""
+        """Return the model with enough substeps to keep a step's relative error below `tolerance` on these runs."""
         sample = batches(windows(runs, 1, 256))[:4]
         with np.errstate(all="ignore"):
             coarse, fine = (

@@ -13,7 +13,7 @@ from metaici.reduced.model import ReducedModel
 
 
 def rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> ReducedModel:
-    """The model that `ReducedModel.save` wrote."""
+    """Rebuild a `ReducedModel` from the description and the arrays that its `save` wrote."""
     saved = description["library"]
     products = {name: list(map(tuple, listed)) for name, listed in saved["products"].items()}
     settings = saved | {"functions": tuple(saved["functions"]), "products": products}

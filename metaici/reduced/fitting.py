@@ -15,7 +15,7 @@ from metaici.reduced.library import Library
 from metaici.reduced.memory import MEMORY_GB, require_memory
 from metaici.reduced.model import ReducedModel
 from metaici.reduced.recipe import Recipe, Ridge
-from metaici.reduced.regression import Regression, window_width
+from metaici.reduced.regression import RidgeRegression, window_width
 from metaici.reduced.runs import Run, alongside, parameter_rows, records
 from metaici.reduced.selection import Search, check_class
 from metaici.reduced.shooting import MOST_COEFFICIENTS, shoot
@@ -47,7 +47,14 @@ def fit_reduced(
     memory_gb: float = MEMORY_GB,
     seed: int = 0,
 ) -> ReducedModel:
-    """dx/dt = c + A x + H(x, x) + B u in POD coordinates x, from a list of (time, n) arrays sampled every `dt`.
+    """Fit a stable low-order model to snapshots of a large state by operator inference, and return a `ReducedModel`.
+
+    The model is dx/dt = c + A x + H(x, x) + B u in the POD coordinates x.
+
+        model = metaici.reduced.fit_reduced(runs, dt=0.01, rank=8)
+
+    states: a list of (time, n) arrays, one for each run.
+    dt: the time between snapshots, in your own unit.
 
     inputs: a (time, nu) array for each run, with as many rows or one fewer. Row k is held over step k.
     parameters: a number or a vector for each run.
@@ -146,13 +153,13 @@ def _basis(
 def _with_outputs(
     model: ReducedModel, recipe: Recipe, setting: Ridge, inputs: list[np.ndarray], outputs: list[np.ndarray]
 ) -> ReducedModel:
-    """y = readout regressors(x, u, mu), at each snapshot that has an input."""
+    """Return the model with a readout y = readout regressors(x, u, mu), fitted by ridge regression to `outputs`."""
     library = model.readout_library
     rows = [
         library.regressors(library.terms(run.x[: len(u)], u), run.mu)
         for run, u in zip(recipe.runs, inputs, strict=True)
     ]
-    regression = Regression(
+    regression = RidgeRegression(
         np.concatenate(rows), np.concatenate([y[: len(u)] for y, u in zip(outputs, inputs, strict=True)])
     )
     ridge = replace(recipe, library=library).ridge(regression, setting)

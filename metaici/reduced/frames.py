@@ -13,7 +13,8 @@ from metaici.reduced.field import Field, Frame
 
 
 def lyapunov_frame(a: np.ndarray, rate: float, units: np.ndarray, condition: float = 1e12) -> Frame:
-    """A Q in which A decays at `rate`, once any slower eigenvalue is moved to a real part of -2 rate.
+    """Return a Lyapunov matrix Q in which A decays at `rate`, after moving slower eigenvalues to a real
+    part -2 rate.
 
     With A so moved, (A + rate I)' Q + Q (A + rate I) = -diag(units)^-2. Then Q's smallest eigenvalues, in
     `units`, are raised until its condition number is at most `condition`.
@@ -27,7 +28,9 @@ def lyapunov_frame(a: np.ndarray, rate: float, units: np.ndarray, condition: flo
 
 
 def learned_frame(solve: Callable[[Frame], Solution], start: Frame, residual: float, diagonal: bool) -> Frame:
-    """The Q = K' M' M K near the start's K' K that makes the constrained fit cheapest, by L-BFGS on M.
+    """Return the Lyapunov matrix Q that makes the constrained fit cheapest, by L-BFGS on M in Q = K' M' M K.
+
+    K' K is the matrix of `start`.
 
     A singular Q would lift constraints for nothing, so the spread of M's singular values has a small price.
     """
@@ -55,7 +58,8 @@ def learned_frame(solve: Callable[[Frame], Solution], start: Frame, residual: fl
 
 
 def most_damped_centre(field: Field, z: np.ndarray) -> np.ndarray:
-    """The m that minimises the top eigenvalue of sym(A + 2 H(m, .)), a convex problem, for data z.
+    """Return the centre m that minimises the top eigenvalue of sym(A + 2 H(m, .)), for data z. The
+    problem is convex.
 
     The maximum is smoothed, ever less, and a weak pull to the data settles the directions that do not matter.
     """
@@ -76,7 +80,7 @@ def most_damped_centre(field: Field, z: np.ndarray) -> np.ndarray:
 
 
 def tightest_centre(field: Field, centre: np.ndarray, rate: float) -> np.ndarray:
-    """The m near `centre` that minimises the product of the two trapping radii, keeping lambda above `rate`.
+    """Return the centre near `centre` that minimises the product of the two trapping radii, at a decay above `rate`.
 
     The radius |c| / lambda alone would be bought with a tight ball twice as large, on the Lorenz system.
     """

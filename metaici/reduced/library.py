@@ -19,7 +19,7 @@ BLOCKS = ("c", "A", "H", "G", "B")
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    """dx/dt = Theta spread(mu) terms(x, u), with terms = (1, x, x_i x_j for i <= j, richer terms, u).
+    """The candidate terms of a model dx/dt = Theta spread(mu) terms(x, u): 1, x, x_i x_j, richer terms and u.
 
     products: for each block, the functions of the parameters that multiply it. Each is a product of entries
         of (mu - offset) / scale, listed by index, so () is 1. A block with none is left out of the model.
@@ -35,7 +35,7 @@ class Library:
 
     @classmethod
     def of(cls, order: int, inputs: int, terms: Any, constant: bool, dependence: Any, mu: np.ndarray) -> "Library":
-        """From the settings of `fit_reduced` and the (runs, p) parameters."""
+        """Build the library from the settings of `fit_reduced` and the (runs, p) parameters mu."""
         names = list(terms) if isinstance(terms, list | tuple) else [terms]
         if not names or not all(isinstance(name, str) and name in DEGREES | FUNCTIONS for name in names):
             raise ValueError(f"terms must be one of {[*DEGREES, *FUNCTIONS]}, or a list of them; got {terms!r}.")
@@ -53,14 +53,14 @@ class Library:
 
     @cached_property
     def blocks(self) -> dict[str, slice]:
-        """Where each block lies among the terms."""
+        """The slice of the terms that belongs to each block: c, A, H, G (richer terms) and B."""
         r, pairs = self.order, comb(self.order + 1, 2) * (self.degree > 1)
         richer = comb(r + self.degree, r) - 1 - r - pairs + r * len(self.functions)
         ends = np.cumsum([0, 1, r, pairs, richer, self.inputs], dtype=object)
         return {name: slice(ends[i], ends[i + 1]) for i, name in enumerate(BLOCKS)}
 
     def count(self, *names: str) -> int:
-        """The number of columns of Theta in these blocks, or in all."""
+        """Return the number of columns of Theta in the named blocks, or in all of them."""
         sizes = {name: (part.stop - part.start) * len(self.products[name]) for name, part in self.blocks.items()}
         return sum(sizes[name] for name in names or BLOCKS)
 
@@ -81,12 +81,12 @@ class Library:
         return [np.array(_monomials(self.order, d, d)).T for d in range(1, self.degree + 1)]
 
     def terms(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """(..., terms), from (..., order) states and (..., inputs) inputs."""
+        """Return the (..., terms) values of the terms at the (..., order) states and the (..., inputs) inputs."""
         powers = [x[..., factors].prod(axis=-2) for factors in self._factors]
         return np.concatenate([np.ones_like(x[..., :1]), *powers, *(FUNCTIONS[f](x) for f in self.functions), u], -1)
 
     def slopes(self, x: np.ndarray) -> np.ndarray:
-        """d terms / dx at one state, (terms, order), for the linear and quadratic terms."""
+        """Return the (terms, order) derivatives of the linear and quadratic terms at one state x."""
         eye, result = np.eye(self.order), np.zeros((self.blocks["B"].stop, self.order))
         result[self.blocks["A"]] = eye
         if self.degree > 1:
@@ -95,23 +95,28 @@ class Library:
         return result
 
     def weights(self, name: str, mu: np.ndarray) -> np.ndarray:
-        """The functions of the parameters that multiply one block."""
+        """Return the values at mu of the functions of the parameters that multiply the block `name`."""
         scaled = (mu - self.offset) / self.scale
         return np.array([scaled[list(product)].prod() for product in self.products[name]])
 
     def spread(self, mu: np.ndarray) -> scipy.sparse.csr_array:
-        """(columns, terms): each column's weight at these parameters."""
+        """Return the sparse (columns, terms) matrix that turns Theta into the terms' coefficients at
+        the parameters mu.
+        """
         weights = [np.repeat(self.weights(name, mu), part.stop - part.start) for name, part in self.blocks.items()]
         terms = self.columns[2]
         shape = (len(terms), self.blocks["B"].stop)
         return scipy.sparse.csr_array((np.concatenate(weights), terms, np.arange(len(terms) + 1)), shape=shape)
 
     def regressors(self, terms: np.ndarray, mu: np.ndarray) -> np.ndarray:
-        """(..., columns): what Theta multiplies."""
+        """Return the (..., columns) regressors that Theta multiplies, from the terms' values and the parameters mu."""
         return terms[..., self.columns[2]] * self.spread(mu).data
 
     def names(self, states: list[str]) -> list[str]:
-        """Each term as text; the constant is the empty string."""
+        """Return the name of each term, such as "x1 x3", given the states' names.
+
+        The constant's is the empty string.
+        """
         powers = [
             " ".join(states[i] + (f"^{m.count(i)}" if m.count(i) > 1 else "") for i in sorted(set(m)))
             for m in _monomials(self.order, 0, self.degree)

@@ -13,7 +13,7 @@ from metaici.reduced.stepping import Rotation, Splitting
 
 @dataclass(frozen=True, eq=False)
 class QuadraticLoop:
-    """x' = (J - R + S(x)) x + B r + d,  y = offset + x decoder,  on NumPy or torch.
+    """The loop x' = (J - R + S(x)) x + B r + d,  y = offset + x decoder, on NumPy arrays or torch tensors.
 
     [A B d] and the blocks of S are the first of the `constants` stacks plus theta times the rest.
     """
@@ -22,7 +22,7 @@ class QuadraticLoop:
     constants: dict[str, Array]
 
     def linear(self, theta: Array) -> Array:
-        """[J - R, B, d]. Each eigenvalue of R is raised smoothly above the least rate, whatever theta is."""
+        """Return the matrix [J - R, B, d] at theta, with each eigenvalue of R raised smoothly above the least rate."""
         raw, rate, xp = _combine(self.constants["linear"], theta), self.constants["rate"], namespace(theta)
         a = raw[:, : len(raw)]
         values, vectors = xp.linalg.eigh(-(a + a.T) / 2)
@@ -31,7 +31,7 @@ class QuadraticLoop:
 
     @cached_property
     def rotation(self) -> Rotation:
-        """The step of x' = S(x) x."""
+        """The energy-preserving integrator of the quadratic part x' = S(x) x."""
         skew = _combine(self.constants["skew"], self.theta)
         return Rotation((skew - skew.mT) / 2)
 
@@ -42,7 +42,7 @@ class QuadraticLoop:
 
     @cached_property
     def splitting(self) -> Splitting:
-        """The whole step."""
+        """The integrator of one whole sample, which alternates the linear and the quadratic part."""
         return self._splitting(self.theta)
 
     def init(self, y0: Array) -> Array:
@@ -56,19 +56,19 @@ class QuadraticLoop:
 
 
 class CompiledLoop(QuadraticLoop):
-    """On NumPy arrays, with a compiled step and the whole-run methods that learners look for."""
+    """A `QuadraticLoop` on NumPy arrays, with a compiled step and fast whole runs and sensitivities."""
 
     def step(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
         rows = self._rollout(x.reshape(-1, x.shape[-1]), v.reshape(-1, 1, v.shape[-1]), self.splitting.substeps)
         return rows[:, 1].reshape(x.shape)
 
     def run(self, x0: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """See `OwnKernel`."""
+        """Return the outputs and the states, each with T + 1 rows, from the states x0 under the (N, T, nu) inputs r."""
         x = self._rollout(x0, r, self.splitting.substeps)
         return self.output(x), x
 
     def sensitivities(self, y0: np.ndarray, r: np.ndarray) -> np.ndarray:
-        """See `OwnKernel`. The recurrence runs in x, which is far shorter than y."""
+        """Return the (N, T + 1, ny, P) derivatives of y by the weights, for runs that start from `init(y0)`."""
         r = np.repeat(r, self.splitting.substeps, axis=1)
         x = self._rollout(self.init(y0), r, 1)
         slopes, (by_state, by_theta) = np.zeros((*x.shape, len(self.theta))), self._jacobians(x[:, :-1], r)
@@ -88,7 +88,10 @@ class CompiledLoop(QuadraticLoop):
         )
 
     def _jacobians(self, x: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of one substep, in x and in theta. With M(p) = I - h/2 S(p), it solves M(y) p = y and M(p) q = y."""
+        """Return the Jacobians of one substep by x and by theta.
+
+        With M(p) = I - h/2 S(p), the substep solves M(y) p = y and then M(p) q = y.
+        """
         split, n, size = self.splitting, x.shape[-1], len(self.theta)
         # The small map from theta to the half step's matrix is differenced.
         shifts = 1e-6 * np.eye(size)
@@ -103,7 +106,7 @@ class CompiledLoop(QuadraticLoop):
             return (np.concatenate([x, r, np.ones_like(x[..., :1])], axis=-1) @ by_half).reshape(*x.shape, size)
 
         def solve_with_slopes(at: np.ndarray, d_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """M(at)^-1 y and its derivatives, from those of `at` and of y."""
+            """Return M(at)^-1 y and its derivatives, given the derivatives of `at` and of y."""
             inverse = np.linalg.inv(self.rotation.implicit(at, split.h))
             value = (inverse @ y[..., None])[..., 0]
             push = d_y + (value @ own).reshape(*x.shape, n) @ d_at

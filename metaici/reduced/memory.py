@@ -10,7 +10,7 @@ MEMORY_GB = 4.0
 
 
 def require_memory(library: Library, rows: int, stability: str, sparse: bool, limit: float = MEMORY_GB) -> None:
-    """Count the largest arrays: the regressors, their Gram matrices and the constraints' Schur complement."""
+    """Raise ValueError if the fit's regressors, Gram matrices and constraints would need more than `limit` GB."""
     r, columns = library.order, library.count()
     floats = rows * (3 * columns + 5 * library.blocks["B"].stop) + 6 * r**3 * (library.degree > 1)
     if stability == "none" and not sparse:

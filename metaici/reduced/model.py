@@ -1,5 +1,7 @@
 """A learned reduced model."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -22,7 +24,9 @@ from metaici.systems.certificate import Certificate, Claim
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReducedModel:
-    """dx/dt = c + A x + H(x, x) + B u,  state = basis.lift(x). Made by `fit_reduced` or `metaici.load`.
+    """A low-order model dx/dt = c + A x + H(x, x) + B u of a large state, which is `basis.lift(x)`.
+
+    `fit_reduced` and `metaici.load` make one.
 
     A model with parameters needs them in each method, as `parameters=`.
 
@@ -38,17 +42,17 @@ class ReducedModel:
 
     @property
     def rank(self) -> int:
-        """r, the number of reduced coordinates."""
+        """The number r of reduced coordinates."""
         return self.basis.rank
 
     @property
     def dt(self) -> float:
-        """The sample time."""
+        """The time between the snapshots that the model was fitted to."""
         return self.dynamics.dt
 
     @property
     def stability(self) -> str:
-        """The class that the model is in."""
+        """The model's stability class: "none", "local", "global" or "attractor"."""
         return self.dynamics.stability
 
     @property
@@ -67,7 +71,7 @@ class ReducedModel:
         dt: float | None = None,
         substeps: int | None = None,
     ) -> np.ndarray:
-        """The (steps + 1, n) full states from the (n,) state x0. Row 0 is x0's projection on the basis.
+        """Simulate from the (n,) full state x0, and return the (steps + 1, n) full states. Row 0 is x0's projection.
 
         u: (steps, nu), each row held over its step, or a constant. The default is zero.
         dt: the time between rows, if not the data's.
@@ -87,7 +91,10 @@ class ReducedModel:
     def outputs(
         self, states: ArrayLike, u: ArrayLike | None = None, *, parameters: ArrayLike | None = None
     ) -> np.ndarray:
-        """The (time, p) outputs, such as the pressure, at (time, n) states. With a row too few, u's last is held."""
+        """Return the (time, p) outputs, such as the pressure, at (time, n) states.
+
+        If u is a row short, its last is held.
+        """
         if self.readout is None:
             raise ValueError("This model has no outputs. Pass outputs= to fit_reduced.")
         x, library = np.atleast_2d(self.basis.project(states)), self.readout_library
@@ -98,20 +105,20 @@ class ReducedModel:
         return y[..., 0, :] if np.ndim(states) == 1 else y
 
     def operators(self, *, parameters: ArrayLike | None = None) -> Field:
-        """The named tuple (c, A, H, B) in reduced coordinates. H is (r, r, r), or None in a linear model."""
+        """Return the named tuple (c, A, H, B) in reduced coordinates. H is (r, r, r), or None in a linear model."""
         return Field.of(self.dynamics.library, self.dynamics.coefficients(self._mu(parameters)))
 
     def coefficients(
         self, names: Sequence[str] | None = None, *, parameters: ArrayLike | None = None
     ) -> list[dict[str, float]]:
-        """For each state's equation, its terms that are not zero: {"x1 x3": -1.0, ...}. The constant is ""."""
+        """Return a dict of the nonzero terms of each state's equation, such as {"x1 x3": -1.0}. The constant is ""."""
         terms, rows = self.dynamics.library.names(self._names(names)), self.dynamics.coefficients(self._mu(parameters))
         return [{term: float(value) for term, value in zip(terms, row, strict=True) if value} for row in rows]
 
     def equations(
         self, names: Sequence[str] | None = None, *, parameters: ArrayLike | None = None, digits: int = 4
     ) -> str:
-        """The equations as text, one line for each reduced state."""
+        """Return the equations as text with `digits` significant digits, one line for each of the states `names`."""
         lines, digits = [], count("digits", digits)
         for name, terms in zip(self._names(names), self.coefficients(names, parameters=parameters), strict=True):
             right = " ".join(f"{'+-'[v < 0]} {abs(v):.{digits}g} {term}".rstrip() for term, v in terms.items())
@@ -119,7 +126,7 @@ class ReducedModel:
         return "\n".join(lines)
 
     def certificate(self, *, parameters: ArrayLike | None = None) -> Certificate:
-        """What the final matrices prove about `simulate`, and what they do not."""
+        """Return the stability claims that the model's matrices prove about `simulate`, and those that they do not."""
         dynamics, mu = self.dynamics, self._mu(parameters)
         if dynamics.library.count("G"):
             statement = "The model is not certified: no proof covers terms that are richer than quadratic."
@@ -165,7 +172,9 @@ class ReducedModel:
         return mu
 
     def _inputs(self, u: Any, steps: int | None, spare: int) -> np.ndarray:
-        """(..., steps, nu), from a constant or from a signal with that many rows, or `spare` more."""
+        """Return the inputs as (..., steps, nu), from a constant or from a signal with `steps` or
+        `steps + spare` rows.
+        """
         nu, steps = self.dynamics.library.inputs, None if steps is None else count("steps", steps, least=0)
         if u is not None and not nu:
             raise ValueError("The model has no inputs. Leave u out, or pass inputs= to fit_reduced.")
@@ -190,7 +199,7 @@ class ReducedModel:
 
 
 def _broadcast(x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two (..., time, channel) arrays with the same leading axes."""
+    """Broadcast two (..., time, channel) arrays to the same leading axes."""
     try:
         batch = np.broadcast_shapes(x.shape[:-2], u.shape[:-2])
     except ValueError as error:

@@ -38,7 +38,9 @@ FREEDOM = 0.3
 
 @dataclass(frozen=True)
 class Quadratic(Operator):
-    """x' = (J - R + S(x)) x + B r + d,  y = offset + decoder x,  with J and S(x) skew and R positive definite.
+    """A loop operator for plants with many measured states: an energy-preserving quadratic model in POD coordinates.
+
+        x' = (J - R + S(x)) x + B r + d,  y = offset + decoder x,  with J and S(x) skew and R positive definite
 
     Its gain from r to y is finite for all weights. x are the POD coordinates of y, so y must hold the whole
     state of the loop. Convex operator inference on the tasks gives the matrices, and the few directions in
@@ -58,7 +60,9 @@ class Quadratic(Operator):
             check_fields(self, count, "order")
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """Zero amounts, and as constants the POD maps and the stacks of [A B d] and of S."""
+        """Run operator inference on the tasks, and return zero parameters and, as constants, the POD
+        maps and matrices.
+        """
         tasks = [excerpt(task, max(100, SETUP_ROWS // len(tasks))) for task in tasks]
         episodes = [episode for task in tasks for episode in task]
         if (self.order or 0) > episodes[0].ny:
@@ -92,19 +96,21 @@ class Quadratic(Operator):
         return {"context": np.zeros(size), "free": np.zeros(len(free))}, constants | maps
 
     def build(self, params: Arrays, constants: Arrays) -> System:
-        """[A B d] and S are the first of their stacks, plus (context, free) times the rest."""
+        """Return the loop, whose matrices are the mean ones plus the parameters (context, free) times
+        their directions.
+        """
         return QuadraticLoop(join(params["context"], params["free"]), constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> CompiledLoop:
-        """The same, with a kernel for whole runs."""
+        """Return the same loop as `build` on NumPy arrays, with a compiled kernel for whole runs."""
         return CompiledLoop(join(params["context"], params["free"]), constants)
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[np.ndarray, float]]:
-        """N(0, 3^2) for every amount."""
+        """Return the prior of each parameter, a Gaussian with mean 0 and standard deviation 3."""
         return {name: (np.zeros_like(p), 3.0) for name, p in params.items()}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """d|x|/dt <= -decay_rate |x| + |B r + d|, where decay_rate is the least eigenvalue of R."""
+        """Return the proof of a finite gain: d|x|/dt <= -decay_rate |x| + |B r + d|, with the least eigenvalue of R."""
         loop = self.compile(params, constants)
         linear = loop.linear(loop.theta)
         a, b, d = np.split(linear, [len(linear), -1], axis=1)
@@ -124,7 +130,7 @@ class Quadratic(Operator):
 
 
 def _infer(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
-    """A stable model that is affine in the tasks' hidden parameters, and their number."""
+    """Return a stable model that is affine in the tasks' hidden parameters, and the number of those parameters."""
     first = tasks[0][0]
     grouped = [[Run(basis.project(e.y), e.r[: e.steps], np.zeros(0)) for e in task] for task in tasks]
     runs = [run for task in grouped for run in task]
@@ -147,18 +153,18 @@ def _infer(tasks: list[list[Episode]], basis: POD) -> tuple[Dynamics, int]:
 def _free_directions(
     linear: np.ndarray, skew: np.ndarray, episodes: list[Episode], maps: Arrays
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Changes of [A B d] and of S, each about as large as what it changes."""
+    """Return pairs of changes of [A B d] and of S along which a new plant may differ, scaled to those matrices."""
     n, r = len(linear), np.concatenate([episode.r[: episode.steps] for episode in episodes])
     x = (np.concatenate([episode.y[: episode.steps] for episode in episodes]) - maps["offset"]) @ maps["encoder"]
     a, b = linear[:, :n], linear[:, n:-1]
     if n <= FULL_ORDER:
         sizes, speed = variation(x), np.abs(np.linalg.eigvals(a)).max()
         scale = speed * np.outer(sizes, 1 / np.concatenate([sizes, variation(r), [1.0]]))
-        changes, twists = list(np.eye(linear.size).reshape(-1, *linear.shape) * scale), []
+        changes, skew_changes = list(np.eye(linear.size).reshape(-1, *linear.shape) * scale), []
         for k in range(n):
             for i, j in combinations(range(n), 2):
-                twists.append(np.zeros_like(skew))
-                twists[-1][k, [i, j], [j, i]] = np.array([1, -1]) * min(scale[i, j], scale[j, i]) / sizes[k]
+                skew_changes.append(np.zeros_like(skew))
+                skew_changes[-1][k, [i, j], [j, i]] = np.array([1, -1]) * min(scale[i, j], scale[j, i]) / sizes[k]
     else:
         # Losses, coupling, each actuator's strength and offset, and a retuning of the feedback that the data had.
         feedback = np.concatenate([episode.u[: episode.steps] for episode in episodes]) - r
@@ -168,5 +174,5 @@ def _free_directions(
         for j, actuator in enumerate(b.T):
             rows = [columns[n + j], variation(r)[j] * columns[-1], *(law @ columns[:n] if law.any() else ())]
             changes += [np.outer(actuator, row) for row in rows]
-        twists = [skew]
-    return [(change, 0 * skew) for change in changes] + [(0 * linear, twist) for twist in twists]
+        skew_changes = [skew]
+    return [(change, 0 * skew) for change in changes] + [(0 * linear, twist) for twist in skew_changes]

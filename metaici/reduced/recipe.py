@@ -11,7 +11,7 @@ from metaici.reduced.constraints import Constraints, Solution
 from metaici.reduced.dynamics import CONSERVING, Dynamics
 from metaici.reduced.field import Field, Frame
 from metaici.reduced.library import Library
-from metaici.reduced.regression import Estimate, Regression, weak_form
+from metaici.reduced.regression import RidgeEstimate, RidgeRegression, weak_form
 from metaici.reduced.runs import Run
 
 # A stable model loses at least this share of its distance from rest over the longest run.
@@ -23,7 +23,7 @@ Ridge = float | tuple[float, float]
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Everything about a fit but its ridge weights.
+    """All the settings of one operator-inference fit except its ridge weights, with the methods that carry it out.
 
     runs: all the data. They set scales only; what is fitted is the regression that `fit` is given.
     width: the steps in a window of the weak form.
@@ -43,7 +43,7 @@ class Recipe:
 
     @cached_property
     def states(self) -> np.ndarray:
-        """Those of all the runs, as (rows, r)."""
+        """The reduced states of all the runs, as (rows, r)."""
         return np.concatenate([run.x for run in self.runs])
 
     @cached_property
@@ -55,7 +55,9 @@ class Recipe:
 
     @cached_property
     def constraints(self) -> Constraints:
-        """Anchored at the parameters that span the rest best: for one scalar, its least and greatest."""
+        """The stability constraints, imposed at the parameter values that span the others best, such as
+        both extremes.
+        """
         mu = np.unique([run.mu for run in self.runs], axis=0)
         weights = np.array([self.library.weights("A", row) for row in mu])
         pivots = scipy.linalg.qr(weights.T, mode="r", pivoting=True)[1][: 2 * weights.shape[1] - 2 or 1]
@@ -64,15 +66,15 @@ class Recipe:
 
     @property
     def conserves_energy(self) -> bool:
-        """Whether Q must suit H as well as A."""
+        """Whether the model has a quadratic term that must conserve energy, which then also constrains Q."""
         return self.stability in CONSERVING and self.library.count("H") > 0
 
-    def regression(self, runs: list[Run]) -> Regression:
-        """The weak form of these runs."""
-        return Regression(*weak_form(self.library, runs, self.dt, self.width), self.mixed_units)
+    def regression(self, runs: list[Run]) -> RidgeRegression:
+        """Return the weak-form regression problem of these runs."""
+        return RidgeRegression(*weak_form(self.library, runs, self.dt, self.width), self.mixed_units)
 
-    def ridge(self, regression: Regression, setting: Ridge) -> np.ndarray:
-        """The weight of each column. POD modes share one, so that the weak modes' terms shrink most."""
+    def ridge(self, regression: RidgeRegression, setting: Ridge) -> np.ndarray:
+        """Return the ridge weight of each column. POD modes share one weight, so the weak modes' terms shrink most."""
         names, sizes = self.library.columns[0], np.where(regression.sizes > 0, regression.sizes, 1.0)
         nonlinear = np.isin(names, ("H", "G"))
         if isinstance(setting, tuple):
@@ -81,8 +83,8 @@ class Recipe:
             sizes[names == name] = sizes[names == name].max()
         return 10**setting * sizes * np.where(nonlinear | ~nonlinear.any(), 1, 0.01)
 
-    def fit(self, regression: Regression, setting: Ridge) -> Dynamics:
-        """Terms are pruned until none is below the threshold, under the energy equalities alone."""
+    def fit(self, regression: RidgeRegression, setting: Ridge) -> Dynamics:
+        """Solve the regression, prune the terms below the threshold, and bring the result into its stability class."""
         ridge = self.ridge(regression, setting)
         if self.stability == "none" and not self.threshold:
             return self._dynamics(regression.solution(ridge), self._identity)
@@ -101,8 +103,8 @@ class Recipe:
         assert dynamics is not None
         return dynamics
 
-    def constrain(self, estimate: Estimate, active: np.ndarray) -> Dynamics | None:
-        """The nearest model of the class, or None if the class needs damping terms that are not active."""
+    def constrain(self, estimate: RidgeEstimate, active: np.ndarray) -> Dynamics | None:
+        """Return the nearest model in the stability class, or None if that needs damping terms which are not active."""
         if self.stability == "none":
             return self._dynamics(estimate.theta, self._identity)
         constraints, damped = self.constraints, (active & self._damping).any(axis=1)
@@ -126,8 +128,8 @@ class Recipe:
             centre = frame.inverse.coordinates(z)
         return self._dynamics(theta, frame._replace(centre=centre))
 
-    def with_learned_metric(self, regression: Regression, setting: Ridge) -> "Recipe":
-        """With the Q under which the constraints cost least. It is diagonal for a sparse model."""
+    def with_learned_metric(self, regression: RidgeRegression, setting: Ridge) -> "Recipe":
+        """Return the recipe with the Lyapunov matrix Q under which the constraints cost least (diagonal if sparse)."""
         ridge, r = self.ridge(regression, setting), self.library.order
         everything = np.ones((r, len(ridge)), dtype=bool)
         estimate, diagonal = regression.estimate(ridge, everything), self.threshold > 0 and self.conserves_energy
@@ -159,12 +161,15 @@ class Recipe:
         return self.library.columns[2] == 1 + np.arange(self.library.order)[:, None]
 
     def _field(self, theta: np.ndarray) -> Field:
-        """At the middle of the anchors."""
+        """Return the vector field of theta, averaged over the parameter values at which the constraints are imposed."""
         spreads = [theta @ self.library.spread(mu) for mu in self.constraints.anchors]
         return Field.of(self.library, np.mean(spreads, axis=0))
 
-    def _lyapunov(self, estimate: Estimate) -> Frame:
-        """The roundest Q that costs next to nothing, or else the cheapest. A rounder Q proves a larger region."""
+    def _lyapunov(self, estimate: RidgeEstimate) -> Frame:
+        """Return the best-conditioned Lyapunov matrix that costs next to nothing, or else the cheapest one.
+
+        A better-conditioned matrix proves a larger region of attraction.
+        """
         a, constraints, tried = self._field(estimate.theta).A, replace(self.constraints, conserving=False), []
         for condition in (1, 1e3, 1e6, 1e12):
             frame = frames.lyapunov_frame(a, 5 * constraints.rate, self.units, condition)
@@ -177,7 +182,9 @@ class Recipe:
         return min(tried, key=lambda pair: pair[0])[1]
 
     def _centres(self, field: Field, frame: Frame) -> list[Frame]:
-        """The most damped centre and, unless that one traps already, the data's mean and the origin."""
+        """Return candidate centres of the trapping ball: the most damped one, and if need be the data's
+        mean and zero.
+        """
         z = frames.most_damped_centre(field, frame.coordinates(self.states))
         traps = field.about(z).decay_rate > 2 * self.constraints.rate
         centres = [frame.inverse.coordinates(z), self.states.mean(axis=0), frame.centre]

@@ -14,8 +14,8 @@ from metaici.reduced.library import Library
 from metaici.reduced.runs import Run, batches
 
 
-class Estimate(NamedTuple):
-    """A least-squares cost, residual + |theta' - theta|^2 in the inverse of a block-diagonal covariance.
+class RidgeEstimate(NamedTuple):
+    """A least-squares solution theta with its residual and its covariance, which together give the cost nearby.
 
     The blocks run along the flattened (r, columns) theta.
     """
@@ -26,7 +26,9 @@ class Estimate(NamedTuple):
 
 
 def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """The regressors and rates of sum_k w_k (x[k+1] - x[k]) / dt = theta sum_k w_k (mean regressors over step k).
+    """Return the regressors and the rates of the weak form, which averages the differential equation over windows.
+
+        sum_k w_k (x[k+1] - x[k]) / dt = theta sum_k w_k (mean regressors over step k)
 
     w is (1 - s^2)^4 over `width` steps, which averages noise out. The means have fourth order, so a width
     of 1 is a fourth-order difference scheme. Inputs are held over each step.
@@ -36,10 +38,10 @@ def weak_form(library: Library, runs: list[Run], dt: float, width: int) -> tuple
         f = library.terms(x, x[..., :0])
         means = (f[:, 1:] + f[:, :-1]) / 2
         if u.shape[1] >= 3:
-            bend = np.diff(f, 2, axis=1)
-            ends = [2 * bend[:, :1] - bend[:, 1:2], bend, 2 * bend[:, -1:] - bend[:, -2:-1]]
-            bend = np.concatenate(ends, axis=1)
-            means -= (bend[:, 1:] + bend[:, :-1]) / 24
+            curvature = np.diff(f, 2, axis=1)
+            ends = [2 * curvature[:, :1] - curvature[:, 1:2], curvature, 2 * curvature[:, -1:] - curvature[:, -2:-1]]
+            curvature = np.concatenate(ends, axis=1)
+            means -= (curvature[:, 1:] + curvature[:, :-1]) / 24
         rows = np.concatenate([np.diff(x, axis=1) / dt, means, u], axis=-1)
         steps = min(width, u.shape[1])
         parts = [_average(rows, steps)[:, :: max(1, steps // 8)]]
@@ -60,7 +62,7 @@ def _average(rows: np.ndarray, steps: int) -> np.ndarray:
 
 
 def window_width(runs: list[Run], modes: bool) -> int:
-    """Enough steps to average the noise out of the rates, but no more than the states take to swing.
+    """Return the steps in a window of the weak form: enough to average out noise, but fewer than one swing takes.
 
     modes: whether the states are POD modes. Those differ widely in speed, so they get half as long.
     """
@@ -92,7 +94,7 @@ def window_width(runs: list[Run], modes: bool) -> int:
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The lower factor of a matrix that is positive semidefinite up to rounding. It changes the diagonal."""
+    """Return the lower Cholesky factor of a matrix that is semidefinite up to rounding. Its diagonal is overwritten."""
     diagonal = np.abs(np.diag(matrix))
     for jitter in 10.0 ** np.arange(-15, 1, 2):
         np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal * (1 + jitter), 1.0))
@@ -104,7 +106,7 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
 
 
 def inverse(matrix: np.ndarray, active: np.ndarray) -> np.ndarray:
-    """The inverse of the `active` rows and columns of a normal matrix, with zeros elsewhere."""
+    """Return the inverse of the `active` rows and columns of a normal matrix, with zeros elsewhere."""
     result, index = np.zeros_like(matrix), np.ix_(active, active)
     if active.any():
         root = scipy.linalg.solve_triangular(cholesky(matrix[index]), np.eye(active.sum()), lower=True)
@@ -113,8 +115,8 @@ def inverse(matrix: np.ndarray, active: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Regression:
-    """min |regressors theta' - rates|^2 + |theta diag(ridge)|^2.
+class RidgeRegression:
+    """The ridge regression of operator inference: min |regressors theta' - rates|^2 + |theta diag(ridge)|^2.
 
     mixed_units: whether each state has a unit of its own. Its equation is then weighted by its own residual.
     """
@@ -129,11 +131,11 @@ class Regression:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """The norm of each column."""
+        """The norm of each column of the regressors."""
         return np.linalg.norm(self.regressors, axis=0)
 
     def solution(self, ridge: np.ndarray) -> np.ndarray:
-        """theta, through the smaller of the two Gram matrices."""
+        """Return the (r, columns) ridge solution theta, computed from the smaller of the two Gram matrices."""
         rows, columns = self.regressors.shape
         if rows >= columns or not ridge.all():
             factor = cholesky(self._gram + np.diag(ridge**2))
@@ -141,8 +143,10 @@ class Regression:
         scaled = self.regressors / ridge
         return scipy.linalg.cho_solve((cholesky(scaled @ scaled.T + np.eye(rows)), True), self.rates).T @ scaled / ridge
 
-    def estimate(self, ridge: np.ndarray, active: np.ndarray) -> Estimate:
-        """With theta zero outside the (r, columns) mask. Equations with the same terms share one inverse."""
+    def estimate(self, ridge: np.ndarray, active: np.ndarray) -> RidgeEstimate:
+        """Return the ridge solution with its covariance, with theta held at zero outside the
+        (r, columns) mask `active`.
+        """
         normal, right = self._gram + np.diag(ridge**2), self.rates.T @ self.regressors
         masks, which = np.unique(active, axis=0, return_inverse=True)
         inverses = [inverse(normal, mask) for mask in masks]
@@ -152,5 +156,5 @@ class Regression:
         squares = ((self.regressors @ theta.T - self.rates) ** 2 + 1e-12 * self.rates**2).sum(axis=0)
         squares += (theta**2) @ ridge**2 + 1e-200
         if self.mixed_units:
-            return Estimate(theta, [c * s for c, s in zip(covariances, squares, strict=True)], float(len(theta)))
-        return Estimate(theta, covariances, float(squares.sum()))
+            return RidgeEstimate(theta, [c * s for c, s in zip(covariances, squares, strict=True)], float(len(theta)))
+        return RidgeEstimate(theta, covariances, float(squares.sum()))

@@ -16,12 +16,12 @@ class Run(NamedTuple):
     mu: np.ndarray
 
     def cut(self, start: int, stop: int) -> "Run":
-        """Steps `start` to `stop`."""
+        """Return the part of the run from step `start` to step `stop`."""
         return Run(self.x[start : stop + 1], self.u[start:stop], self.mu)
 
 
 def records(name: str, value: Any) -> list[np.ndarray]:
-    """(time, channel) copies of one width, from a list of runs, a (runs, time, channel) array or one run."""
+    """Return a list of (time, channel) arrays, from a list of runs, a (runs, time, channel) array or a single run."""
     if isinstance(value, Iterable) and not hasattr(value, "shape"):
         listed = list(value)
     else:
@@ -46,7 +46,7 @@ def records(name: str, value: Any) -> list[np.ndarray]:
 
 
 def alongside(name: str, value: Any, states: list[np.ndarray], missing: tuple[int, ...]) -> list[np.ndarray]:
-    """`records` with a run for each of `states`, which has `missing` rows fewer."""
+    """Return the checked runs of a signal that goes with `states`. Each may have any of `missing` rows fewer."""
     arrays = records(name, value)
     if len(arrays) != len(states):
         raise ValueError(f"{name} must hold one array for each of the {len(states)} runs; got {len(arrays)}.")
@@ -61,7 +61,7 @@ def alongside(name: str, value: Any, states: list[np.ndarray], missing: tuple[in
 
 
 def parameter_rows(parameters: Any, runs: int) -> np.ndarray:
-    """(runs, p), from a number or a vector for each run. None is p = 0."""
+    """Return the parameters as a (runs, p) array, from a number or a vector for each run. None gives p = 0."""
     rows = np.zeros((runs, 0)) if parameters is None else numbers("parameters", parameters)
     if rows.ndim not in (1, 2) or len(rows) != runs:
         raise ValueError(f"parameters must hold a number or a vector for each of the {runs} runs; got {rows.shape}.")
@@ -69,7 +69,7 @@ def parameter_rows(parameters: Any, runs: int) -> np.ndarray:
 
 
 def windows(runs: list[Run], length: int, count: int | None = None) -> list[Run]:
-    """Pieces of `length` steps, or whole runs if shorter, that cover the runs; or up to `count`, evenly spread."""
+    """Cut the runs into windows of `length` steps that cover them, or into at most `count` evenly spread windows."""
     each = -(-count // len(runs)) if count else 0
     pieces = []
     for run in runs:
@@ -81,7 +81,7 @@ def windows(runs: list[Run], length: int, count: int | None = None) -> list[Run]
 
 
 def batches(runs: list[Run]) -> list[Run]:
-    """Runs of equal length and parameters, stacked along a first axis of x and u."""
+    """Group the runs by length and parameters, and stack each group along a new first axis of x and u."""
     groups: dict[tuple[int, bytes], list[Run]] = {}
     for run in runs:
         groups.setdefault((len(run.u), run.mu.tobytes()), []).append(run)

@@ -8,7 +8,7 @@ import numpy as np
 
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.recipe import Recipe, Ridge
-from metaici.reduced.regression import Regression
+from metaici.reduced.regression import RidgeRegression
 from metaici.reduced.runs import Run, batches, windows
 
 LONGEST_ROLLOUT = 500
@@ -23,7 +23,9 @@ USUAL_RIDGE = -4.0
 
 
 def split_runs(runs: list[Run], chosen: list[int] | None) -> tuple[list[Run], list[Run]]:
-    """The training and held-out parts: a quarter of the runs or, of one or two runs, two eighths of each."""
+    """Return the training runs and the held-out ones: a quarter of the runs, or of each run if there
+    are under three.
+    """
     n = len(runs)
     if chosen is None and n >= 3:
         count = round(n / 4)
@@ -40,7 +42,7 @@ def split_runs(runs: list[Run], chosen: list[int] | None) -> tuple[list[Run], li
 
 
 def rollout_errors(dynamics: Dynamics, runs: list[Run], horizon: int, units: np.ndarray) -> np.ndarray:
-    """The rms error in `units` on each of some windows. It is infinite where a rollout diverges."""
+    """Return the rms error in `units` of rollouts over `horizon` steps, one for each window. Divergence gives inf."""
     with np.errstate(all="ignore"):
         errors = [
             np.sqrt(np.mean(((dynamics.rollout(x[:, 0], u, mu) - x) / units) ** 2, axis=(1, 2)))
@@ -50,7 +52,7 @@ def rollout_errors(dynamics: Dynamics, runs: list[Run], horizon: int, units: np.
 
 
 def beats(errors: np.ndarray, others: np.ndarray) -> bool:
-    """Whether these errors are lower by more than chance: by two standard errors and 2%, or by half."""
+    """Return whether `errors` are lower than `others` beyond chance: by two standard errors and 2%, or by half."""
     gains = np.log((others + 1e-12) / (errors + 1e-12))
     doubt = 2 * gains.std() / np.sqrt(max(len(gains) - 1, 1))
     return bool(gains.mean() > max(doubt, 0.02) or errors.mean() < others.mean() / 2)
@@ -66,10 +68,11 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """A recipe, fitted to all its runs at the ridge weights that did best on held-out ones, or at `fixed`.
+    """A fit of a recipe to all its runs, at the ridge weights that do best on held-out runs or at the `fixed` ones.
 
     horizon: the steps of the scored rollouts, if they are not to be chosen.
     usual: the setting from which the search starts, if not the default.
+    solved: a search of the same recipe, whose choice and fit are reused.
     """
 
     recipe: Recipe
@@ -77,34 +80,39 @@ class Search:
     fixed: tuple[float, float] | None = None
     horizon: int | None = None
     usual: float | None = None
+    solved: "Search | None" = None
 
     @cached_property
-    def regression(self) -> Regression:
-        """The weak form of all the runs."""
-        return self.recipe.regression(self.recipe.runs)
+    def regression(self) -> RidgeRegression:
+        """The weak-form regression problem of all the runs."""
+        return self.solved.regression if self.solved else self.recipe.regression(self.recipe.runs)
 
     @property
     def setting(self) -> Ridge:
-        """The ridge that is used."""
+        """The ridge weights of the final fit: the fixed ones, or else the chosen ones."""
         return self.fixed or self.choice.setting
 
     @cached_property
     def dynamics(self) -> Dynamics:
-        """The fit to all the runs."""
+        """The model fitted to all the runs at the final ridge weights."""
+        if self.solved:
+            return self.solved.dynamics
         return self.recipe.fit(self.regression, self.setting).with_substeps(self.recipe.runs, 2e-3)
 
     @cached_property
     def training_error(self) -> float:
-        """Over the same horizon as the held-out error, if that is fixed."""
+        """The mean rollout error on the training runs, as a share of the states' spread."""
         horizon = self.horizon or LONGEST_ROLLOUT
         return float(rollout_errors(self.dynamics, self.recipe.runs, horizon, self.recipe.units).mean())
 
     @cached_property
     def choice(self) -> Choice:
-        """Of the settings that no other beats, the nearest to the usual one.
+        """The chosen ridge setting: among those that no other beats on held-out runs, the nearest to the usual one.
 
         It tries three decades, walks on while the last is the best, and then tries a half decade.
         """
+        if self.solved:
+            return self.solved.choice
         recipe, (training, held) = self.recipe, split_runs(self.recipe.runs, self.hold_out)
         regression, longest = recipe.regression(training), max(len(run.u) for run in held)
         # A few windows would be a lottery, so one or two held-out pieces are cut into many shorter ones.
@@ -127,7 +135,10 @@ class Search:
             return min(unbeaten or finite, key=lambda s: (abs(s - usual), scored(s, horizon).mean()))
 
         def lowest() -> Any:
-            """Of equals the strongest, so that the walk goes up while everything diverges."""
+            """Return the setting with the least error.
+
+            Ties go to the strongest, so the search moves up from divergence.
+            """
             return min(tried, key=lambda s: (scored(s, horizon).mean(), -s))
 
         while not self.fixed and lowest() == max(tried) < -1:
@@ -139,31 +150,27 @@ class Search:
         return Choice(best(), float(scored(best(), horizon).mean()), horizon)
 
     def with_learned_metric(self) -> "Search":
-        """The same search under a learned Q."""
-        return replace(self, recipe=self.recipe.with_learned_metric(self.regression, self.fixed or USUAL_RIDGE))
+        """Return the same search with a Lyapunov matrix Q that is learned from the data."""
+        return replace(
+            self, recipe=self.recipe.with_learned_metric(self.regression, self.fixed or USUAL_RIDGE), solved=None
+        )
 
     def rival(self, stability: str, constant: bool) -> "Search":
-        """The same search in another class."""
+        """Return the same search in another stability class, with or without a constant term."""
         library = self.recipe.library
         library = replace(library, products=library.products | {"c": library.products["A"] * constant})
-        return replace(self, recipe=replace(self.recipe, library=library, stability=stability, frame=None))
-
-    def over(self, horizon: int) -> "Search":
-        """The same search, scored on windows of this length. What is already computed is kept."""
-        same = replace(self, horizon=horizon)
-        vars(same).update({name: getattr(self, name) for name in ("regression", "choice", "dynamics")})
-        return same
+        return replace(self, recipe=replace(self.recipe, library=library, stability=stability, frame=None), solved=None)
 
 
 def check_class(search: Search, may_learn: bool, advise: bool = True) -> tuple[Search, str | None]:
-    """The search to keep and, if the data contradict its class, a note that names a class that fits.
+    """Return the search to keep and, if the data contradict its stability class, a note that names one that fits.
 
     They contradict it if a free model follows the training runs twice as well, and held-out runs better too.
     """
     recipe = search.recipe
     if recipe.stability == "none" or search.training_error < CLOSE:
         return search, None
-    asked = search.over(search.choice.horizon)
+    asked = replace(search, horizon=search.choice.horizon, solved=search)
     plain, shifted = asked.rival("none", constant=False), asked.rival("none", constant=True)
     free = min(plain, shifted, key=lambda other: other.choice.error)
 

@@ -1,4 +1,8 @@
-"""The dual of least squares under a linear matrix inequality, by a primal-dual interior-point method."""
+"""The dual of least squares under a linear matrix inequality, by a primal-dual interior-point method.
+
+The problem's matrix is dense and badly conditioned. General sparse conic solvers such as Clarabel take several times as
+long on it from about 20 states on, so this small dense solver is used.
+"""
 
 from typing import NamedTuple
 
@@ -9,34 +13,34 @@ from metaici.reduced.regression import cholesky
 
 
 class Entries(NamedTuple):
-    """The entries (i, j), i <= j, of a block-diagonal symmetric matrix, as a vector with the same inner product."""
+    """The entries (i, j), i <= j, of a block-diagonal symmetric matrix, for storing that matrix as a vector."""
 
     i: np.ndarray
     j: np.ndarray
 
     @property
     def weights(self) -> np.ndarray:
-        """1 on the diagonal, and sqrt(2) off it."""
+        """The factor on each entry that keeps the inner product: 1 on the diagonal, and sqrt(2) off it."""
         return np.where(self.i == self.j, 1.0, np.sqrt(2))
 
     def vector(self, matrix: np.ndarray) -> np.ndarray:
-        """svec(matrix), so that trace(X Z) = svec(X)' svec(Z)."""
+        """Return the symmetric matrix as the vector svec(matrix), so that trace(X Z) = svec(X)' svec(Z)."""
         return self.weights * matrix[self.i, self.j]
 
     def matrix(self, vector: np.ndarray) -> np.ndarray:
-        """The inverse of `vector`."""
+        """Return the symmetric matrix whose entries the vector holds."""
         result = np.zeros((self.j.max() + 1,) * 2)
         result[self.i, self.j] = result[self.j, self.i] = vector / self.weights
         return result
 
     def congruence(self, v: np.ndarray) -> np.ndarray:
-        """The matrix of X -> v X v."""
+        """Return the matrix of the linear map X -> v X v on the vectors of entries."""
         rows_i, rows_j = v[self.i] * self.weights[:, None], v[self.j]
         return (rows_i[:, self.i] * rows_j[:, self.j] + rows_i[:, self.j] * rows_j[:, self.i]) * (self.weights / 2)
 
 
 def multipliers(covariance: np.ndarray, excess: np.ndarray, entries: Entries, enough: float) -> np.ndarray:
-    """X >= 0 with Z = covariance X - excess >= 0 and X Z = 0, to a duality gap of `enough`.
+    """Return the multipliers X >= 0 for which Z = covariance X - excess >= 0 and X Z = 0, to a duality gap `enough`.
 
     Newton steps in Nesterov and Todd's scaling. Unlike a first-order method's, their number hardly depends
     on the covariance's condition, which in operator inference passes 1e10.

@@ -9,7 +9,7 @@ from metaici.estimation.levenberg_marquardt import Damping
 from metaici.estimation.shooting import Normal
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.recipe import Recipe
-from metaici.reduced.regression import Estimate, inverse
+from metaici.reduced.regression import RidgeEstimate, inverse
 from metaici.reduced.runs import Run, batches, windows
 
 # The Gauss-Newton matrix is dense in all the coefficients.
@@ -17,7 +17,7 @@ MOST_COEFFICIENTS = 2000
 
 
 def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) -> Dynamics:
-    """min over theta and the starts of |rollouts - data|^2 + ridge, within the class, by Levenberg-Marquardt."""
+    """Refine a model by Levenberg-Marquardt on rollouts of `length` steps with free starts, within its class."""
     # Fine steps, or the coefficients would bend to make up for the integrator's error.
     dynamics, pieces = dynamics.with_substeps(recipe.runs, 5e-5), batches(windows(recipe.runs, length))
     active = dynamics.theta != 0 if recipe.threshold else np.ones(dynamics.theta.shape, dtype=bool)
@@ -35,7 +35,7 @@ def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) ->
         matrix = sum(normal.matrix for normal in normals) + np.diag(precision)
         gradient = sum(normal.gradient for normal in normals) + precision * theta
         covariance = inverse(matrix + damping * np.diag(np.diag(matrix)), active.ravel())
-        estimate = Estimate((theta - covariance @ gradient).reshape(active.shape), [covariance], least)
+        estimate = RidgeEstimate((theta - covariance @ gradient).reshape(active.shape), [covariance], least)
         trial = replace(recipe.constrain(estimate, active) or dynamics, substeps=dynamics.substeps)
         move = trial.theta.ravel() - theta
         promise = sum(normal.gain(move, 1.0) for normal in normals) - precision @ (move * (2 * theta + move))
@@ -57,7 +57,7 @@ def shoot(dynamics: Dynamics, recipe: Recipe, ridge: np.ndarray, length: int) ->
 
 
 def _normal(dynamics: Dynamics, x0: np.ndarray, piece: Run, units: np.ndarray) -> Normal:
-    """The normal equations in theta, with the starts eliminated.
+    """Return the Gauss-Newton normal equations in theta for one batch of windows, with their starts eliminated.
 
     The sensitivities S follow S' = (df/dx) S + df/dtheta, by the trapezoidal rule.
     """

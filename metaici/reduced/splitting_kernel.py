@@ -1,4 +1,4 @@
-"""Compiled twin of `reduced.stepping.Splitting` with a `Rotation`."""
+"""A compiled version of the splitting integrator in `reduced.stepping`, for energy-preserving models."""
 
 import numpy as np
 
@@ -7,7 +7,10 @@ from metaici.codegen.jit import inner, jit
 
 @jit
 def rollout(half: np.ndarray, skew: np.ndarray, h: float, substeps: int, x0: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """(N, T + 1, r) states, from (N, r) first states and (N, T, nu) inputs. `skew` is (r, r * r)."""
+    """Simulate from (N, r) states under (N, T, nu) inputs, and return the (N, T + 1, r) states.
+
+    `skew` is (r, r * r).
+    """
     (batch, steps, _), r = u.shape, len(half)
     states, matrix = np.empty((batch, steps + 1, r)), np.empty(r * r)
     x, y, p, q = np.empty(r), np.empty(r), np.empty(r), np.empty(r)
@@ -40,7 +43,7 @@ def _half_step(half: np.ndarray, x: np.ndarray, u: np.ndarray, out: np.ndarray) 
 
 @inner
 def _solve(skew: np.ndarray, h: float, at: np.ndarray, y: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
-    """out = (I - h/2 S(at))^-1 y. The matrix's symmetric part is I, so no pivot is below 1."""
+    """Solve (I - h/2 S(at)) out = y without pivoting, which is safe because the matrix's symmetric part is I."""
     r = len(y)
     for m in range(r * r):
         matrix[m] = 0.0

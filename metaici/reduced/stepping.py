@@ -12,11 +12,13 @@ from closedloop_envs.system import runge_kutta
 
 @dataclass(frozen=True, eq=False)
 class Splitting:
-    """One step of dx/dt = A x + N(x) + b, with b = B u + d held. With E = exp(A h/2) and P = A^-1 (E - I),
+    """A second-order splitting integrator for dx/dt = A x + N(x) + b, with b = B u + d held over each step.
+
+    With E = exp(A h/2) and P = A^-1 (E - I), one step of size h is
 
         y = E x + P b,    z = middle(y, h),    x+ = E z + P b,
 
-    where `middle` follows dx/dt = N(x). It has second order. Runs on NumPy and torch.
+    where `middle` follows dx/dt = N(x). It runs on NumPy and torch.
     """
 
     h: float
@@ -26,25 +28,25 @@ class Splitting:
 
     @classmethod
     def of(cls, linear: Array, middle: Callable[[Array, float], Array] | None, dt: float, substeps: int) -> "Splitting":
-        """From [A B d]. One exponential gives E and P, whether or not A is singular."""
+        """Build the integrator from the matrix [A B d]. One matrix exponential gives E and P, even if A is singular."""
         h, (r, size) = dt / substeps, linear.shape
         square = like(np.eye(size, r) * h / 2, linear) @ linear
         exponential = scipy.linalg.expm(square) if isinstance(square, np.ndarray) else square.matrix_exp()
         return cls(h, substeps, exponential[:r], middle)
 
     def half_step(self, x: Array, u: Array) -> Array:
-        """E x + P b."""
+        """Return E x + P b, the exact solution of the linear part over half a step."""
         return join(x, u) @ self.half[:, :-1].T + self.half[:, -1]
 
     def step(self, x: Array, u: Array) -> Array:
-        """(..., r) states, after holding the (..., nu) input for one sample."""
+        """Return the (..., r) states after one sample, over which the (..., nu) input u is held."""
         for _ in range(self.substeps):
             y = self.half_step(x, u)
             x = self.half_step(y if self.middle is None else self.middle(y, self.h), u)
         return x
 
     def rollout(self, x0: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """(..., T + 1, r), under (..., T, nu) inputs. Nothing is clamped: a diverging run ends in NaN."""
+        """Simulate under (..., T, nu) inputs, and return the (..., T + 1, r) states. A diverging run ends in NaN."""
         x = np.empty((*x0.shape[:-1], u.shape[-2] + 1, x0.shape[-1]))
         x[..., 0, :] = x0
         with np.errstate(all="ignore"):
@@ -55,7 +57,7 @@ class Splitting:
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """For N(x) = S(x) x, where S(x) = sum_k x_k skew[k]:
+    """An energy-preserving step of dx/dt = S(x) x, where S(x) = sum_k x_k skew[k] is skew-symmetric.
 
         p = (I - h/2 S(y))^-1 y,    z = 2 (I - h/2 S(p))^-1 y - y.
 
@@ -65,7 +67,7 @@ class Rotation:
     skew: Array  # (r, r, r)
 
     def implicit(self, x: Array, h: float) -> Array:
-        """I - h/2 S(x), (..., r, r)."""
+        """Return the (..., r, r) matrix I - h/2 S(x) of the implicit step."""
         r = x.shape[-1]
         return like(np.eye(r), x) - ((h / 2 * x) @ self.skew.reshape(r, r * r)).reshape(*x.shape, r)
 
@@ -77,7 +79,7 @@ class Rotation:
 
 @dataclass(frozen=True, eq=False)
 class RungeKutta:
-    """For any other N. It is explicit, so a model that blows up is seen to."""
+    """An explicit Runge-Kutta step of any nonlinear part dx/dt = N(x), which lets a model that blows up show it."""
 
     nonlinear: Callable[[np.ndarray], np.ndarray]
 

@@ -16,7 +16,7 @@ SILENCE = 10
 
 
 class Stream(NamedTuple):
-    """The stored values of one signal, with the time and the place of each."""
+    """The stored values of one signal, with the time of each and its place in the file."""
 
     name: str
     t: np.ndarray
@@ -25,12 +25,15 @@ class Stream(NamedTuple):
     polled: bool = False  # whether its format says so. If not, its steps and moves have to show it
 
     def take(self, rows: np.ndarray | slice) -> "Stream":
-        """Some of its values."""
+        """Return the stream with only these rows."""
         return self._replace(t=self.t[rows], values=self.values[rows], places=self.places[rows])
 
 
 class Joined(NamedTuple):
-    """`values` has one column for each stream. `filled` says that the output is compressed, and was filled in."""
+    """Streams joined into rows, with a column of `values` for each.
+
+    `filled` says that y was compressed and filled in.
+    """
 
     t: np.ndarray
     values: np.ndarray
@@ -40,7 +43,10 @@ class Joined(NamedTuple):
 
 
 def join(streams: list[Stream], roles: list[str], dt: float | None) -> Joined:
-    """Rows on the clock of the first role's densest stream. `dt` is the scan, where the stamps show none."""
+    """Join the streams into rows, on the clock of the first role's densest stream.
+
+    `dt` is the scan period to use where the time stamps do not show one.
+    """
     restarts = len(_runs(max(streams, key=lambda stream: len(stream.t)), 0)) - 1
     runs = [_runs(stream, restarts) for stream in streams]
     if len({len(own) for own in runs}) > 1:
@@ -55,7 +61,7 @@ def join(streams: list[Stream], roles: list[str], dt: float | None) -> Joined:
 
 
 def _runs(stream: Stream, expected: int) -> list[Stream]:
-    """In the order of time, with one value at each; in several parts if the clock starts again.
+    """Sort a stream by time, keep one value for each time, and split it wherever its clock starts again.
 
     A signal with few values cannot show a restart by itself, so it is told how many are `expected`.
     """
@@ -99,8 +105,8 @@ def _join_run(streams: list[Stream], roles: list[str], dt: float | None) -> Join
             column, note = _sample_polled(stream, times, scan, measured)
         else:
             # The steps of a test in manual look like corners too, but never come in neighbouring scans.
-            lively = role == "u" and (sloped or np.diff(stream.t).min(initial=np.inf) < 1.5 * scan)
-            lines = (measured or lively) and _is_sloped(stream, scan)
+            input_moves_often = role == "u" and (sloped or np.diff(stream.t).min(initial=np.inf) < 1.5 * scan)
+            lines = (measured or input_moves_often) and _is_sloped(stream, scan)
             column, note = _sample_compressed(stream, times, scan, role, lines)
         columns.append(column)
         notes += note
@@ -110,7 +116,7 @@ def _join_run(streams: list[Stream], roles: list[str], dt: float | None) -> Join
 
 
 def _is_polled(stream: Stream) -> bool:
-    """Whether nearly all steps are equal, and nothing shows that the signal was left out for standing still."""
+    """Return whether a stream was stored at every scan: its steps are even, and repeated values are not left out."""
     if len(stream.t) < 10:
         return False
     if stream.polled:
@@ -128,12 +134,12 @@ def _is_polled(stream: Stream) -> bool:
 
 
 def _smallest_moves(moves: np.ndarray) -> int:
-    """How many moves are hardly larger than the smallest. They pile up at a dead band, or at the last digit."""
+    """Count the moves that are hardly larger than the smallest. They pile up at a dead band or at the last digit."""
     return int(np.sum((moves > 0) & (moves <= 2.5 * moves.min(where=moves > 0, initial=np.inf))))
 
 
 def _is_sloped(stream: Stream, scan: float) -> bool:
-    """Whether the stored points are the corners of a line, and not the moves past a dead band."""
+    """Return whether the stored points are the corners of a line (swinging door), and not moves past a dead band."""
     gaps, moves = np.diff(stream.t), np.abs(np.diff(stream.values))
     # The last value, and one that is stored because the longest silence has run out, need not have moved.
     moved = np.isfinite(moves) & (gaps < 0.98 * gaps.max(initial=0)) & (np.arange(len(gaps)) < len(gaps) - 1)
@@ -149,12 +155,12 @@ def _is_sloped(stream: Stream, scan: float) -> bool:
 
 
 def _offsets(t: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """How far each of `t` lies after the nearest of `times`."""
+    """Return how far each of the times t lies after the nearest of `times`."""
     return t - times[np.searchsorted((times[1:] + times[:-1]) / 2, t)]
 
 
 def _polled_scans(lead: Stream, inputs: list[Stream]) -> np.ndarray:
-    """The stamps of the output, and those of an input at the same rate where the output lost a value."""
+    """Return the output's time stamps, with those of an input at the same rate added where the output lost a value."""
     step = np.median(np.diff(lead.t))
     for stream in inputs:
         if len(stream.t) > 1 and abs(np.median(np.diff(stream.t)) / step - 1) < 0.1:
@@ -165,7 +171,7 @@ def _polled_scans(lead: Stream, inputs: list[Stream]) -> np.ndarray:
 
 
 def _compressed_scans(lead: Stream, inputs: list[Stream], end: float, dt: float | None) -> tuple[np.ndarray, ...]:
-    """Even times, and the same on the logger's own clock, which may drift."""
+    """Return evenly spaced scan times for a compressed output, and the same times on the logger's drifting clock."""
     gaps = np.concatenate([np.diff(stream.t) for stream in (lead, *inputs)])
     if (scan := _common_step(gaps)) is None:
         step = float(f"{np.quantile(gaps, 0.1):.2g}")
@@ -180,7 +186,7 @@ def _compressed_scans(lead: Stream, inputs: list[Stream], end: float, dt: float 
 
 
 def _common_step(gaps: np.ndarray) -> float | None:
-    """The longest time of which the gaps are whole multiples, but for jitter. None if there is none."""
+    """Return the longest time of which all the gaps are whole multiples, up to jitter, or None if there is none."""
     gaps = np.sort(gaps)[:: len(gaps) // 2000 + 1]
     for parts in range(1, 61):
         step = gaps[len(gaps) // 30] / parts
@@ -194,19 +200,19 @@ def _common_step(gaps: np.ndarray) -> float | None:
 
 
 def _latest(stream: Stream, times: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
-    """The position of the value in force at each time, and that value. One stamped up to `reach` later counts."""
+    """Return the index and the value of the latest sample at each time. A sample up to `reach` later also counts."""
     at = np.searchsorted(stream.t, times + reach, side="right") - 1
     return at, np.where(at < 0, np.nan, stream.values[at])
 
 
 def _in_step(stream: Stream, times: np.ndarray, scan: float) -> bool:
-    """Whether it is written in the same scans, a moment before or after the output."""
+    """Return whether a stream is written in the same scans as the output, a moment before or after it."""
     t = stream.t[(stream.t >= times[0] - scan / 2) & (stream.t <= times[-1] + scan / 2)]
     return not len(t) or bool(np.quantile(np.abs(_offsets(t, times)), 0.8) < 0.25 * scan)
 
 
 def _interpolate(stream: Stream, times: np.ndarray, at: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """On straight lines, but not across a failed value, or a jump such as that of an angle which wraps."""
+    """Interpolate a stream linearly at `times`, but hold its value across a failed sample or a wrap-around jump."""
     moves = np.append(np.abs(np.diff(stream.values)), 0)
     smooth = moves[at] <= 0.6 * (np.nanmax(stream.values) - np.nanmin(stream.values))
     return np.where(smooth & (at >= 0), np.interp(times, stream.t, stream.values), held)
@@ -215,6 +221,7 @@ def _interpolate(stream: Stream, times: np.ndarray, at: np.ndarray, held: np.nda
 def _sample_polled(
     stream: Stream, times: np.ndarray, scan: float, measured: bool
 ) -> tuple[np.ndarray, list[tuple[str, bool]]]:
+    """Return a polled stream's values at `times`, with NaN where a sample was lost, and any notes for the user."""
     step = float(np.median(np.diff(stream.t)))
     same_rate = abs(step / scan - 1) < 0.1
     at, column = _latest(stream, times, 0.499 * min(step, scan))
@@ -236,6 +243,7 @@ def _sample_polled(
 def _sample_compressed(
     stream: Stream, times: np.ndarray, scan: float, role: str, lines: bool
 ) -> tuple[np.ndarray, list[tuple[str, bool]]]:
+    """Return a compressed stream's values at `times`, held or with `lines` interpolated, and notes for the user."""
     # A setpoint that an operator changes between two scans is first seen by the second.
     at, column = _latest(stream, times, (0.499 if role == "u" or _in_step(stream, times, scan) else 0.001) * scan)
     moves, gaps = np.nan_to_num(np.abs(np.diff(stream.values))), np.diff(stream.t)

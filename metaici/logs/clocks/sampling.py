@@ -11,7 +11,7 @@ MEASURED = ("y", "disturbance")
 
 
 class Sampling(NamedTuple):
-    """breaks[k] says that row k + 1 is not the sample after row k."""
+    """The sample time of a log and its breaks. breaks[k] is True if row k + 1 is not the sample after row k."""
 
     dt: float
     breaks: np.ndarray
@@ -22,7 +22,10 @@ class Sampling(NamedTuple):
 
 
 def find_sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
-    """Of rising stamps that may be rounded, jitter, skip or start again. `stated` settles what they leave open."""
+    """Find the sample time and the breaks from time stamps that may be rounded, jitter, skip or start again.
+
+    `stated` is a sample time that the user gave, which settles what the stamps leave open.
+    """
     steps = np.diff(t)
     usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
     if rounded := _coarse_sampling(steps, usual, stated):
@@ -47,7 +50,9 @@ def find_sampling(t: np.ndarray, stated: float | None = None) -> Sampling:
 
 
 def _coarse_sampling(steps: np.ndarray, usual: float, stated: float | None) -> Sampling | None:
-    """A clock coarser than the sampling gives two neighbouring steps, of which the rarer recurs evenly.
+    """Return the sampling if the stamps are rounded to a coarser clock, and else None.
+
+    Rounding gives steps of two neighbouring sizes, of which the rarer recurs at even intervals.
 
     Lost rows also give steps of one and two ticks, but at random places.
     """
@@ -74,7 +79,7 @@ def _coarse_sampling(steps: np.ndarray, usual: float, stated: float | None) -> S
 
 
 def evidence_of_lost_rows(t: np.ndarray, y: np.ndarray) -> float:
-    """How clearly the (row, channel) outputs move further over long steps than over short ones, as a z-score.
+    """Return a z-score of how much further the (row, channel) outputs move over long steps than over short ones.
 
     Each row is compared with the straight line through its neighbours, once with the rows at their stamps and once
     evenly spaced. The score is positive if the stamps give the smaller errors, so that the long steps are real. It is
@@ -95,14 +100,14 @@ def evidence_of_lost_rows(t: np.ndarray, y: np.ndarray) -> float:
 
 
 def _simplest(mean: float, steps: np.ndarray) -> float:
-    """The mean step, with no more digits in it, or in its rate, than the stamps support."""
+    """Return the mean step, rounded to the fewest digits (of the step or of its rate) that the stamps support."""
     doubt = np.clip(2 * steps.std() / np.sqrt(len(steps)), 1e-6 * mean, 0.005 * mean)
     rounded = (dt for n in range(1, 17) for dt in (float(f"{mean:.{n}g}"), 1 / float(f"{1 / mean:.{n}g}")))
     return next(dt for dt in rounded if abs(dt - mean) <= doubt)
 
 
 def resample(t: np.ndarray, signals: dict[str, np.ndarray], dt: float, alike: bool = False) -> dict[str, np.ndarray]:
-    """Signals on an even grid. Measurements are interpolated, and whatever is set is held.
+    """Return the signals on an even grid of step `dt`. Measurements are interpolated, and the other signals held.
 
     alike: the grid has the rows' own rate, and all but the mode is interpolated. That gives the mean of a held signal
         over a step of the grid, and keeps a linear control law between the signals.

@@ -33,7 +33,7 @@ _STAMP = (
 
 
 class Clock(NamedTuple):
-    """Times, NaN where a row has none. Dates count from 1970, so that the clocks of several files can be compared."""
+    """A time column as numbers, with NaN where a row has no time. Dates count from 1970, so files can be compared."""
 
     values: np.ndarray
     unit: str | None  # None where the log does not say
@@ -48,7 +48,7 @@ class UnitAssumption(NamedTuple):
 
 
 def is_stamped(column: pd.Series) -> bool:
-    """Whether a column holds dates or clock times, and not numbers."""
+    """Return whether a column holds dates or clock times, and not plain numbers."""
     if column.dtype.kind in "mMbiuf":
         return column.dtype.kind in "mM"
     # A tag that has few values may fill only the first rows.
@@ -57,7 +57,7 @@ def is_stamped(column: pd.Series) -> bool:
 
 
 def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
-    """Numbers, in the unit that the column's name, its cells, the row below the name or their size shows."""
+    """Return the clock of a numeric time column, with the unit that its name, its cells or its size reveal."""
     if np.isnan(values).all():
         return Clock(values, None)
     labels = [table.names[i], *as_text(table.cells[i].iloc[: np.isfinite(values).argmax() + 1])[-3:]]
@@ -86,7 +86,7 @@ def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
 
 
 def _mean_step(values: np.ndarray) -> float:
-    """The mean of the shortest steps, whatever the order of the rows, and however many tags share a time."""
+    """Return the mean of the shortest time steps, whatever the order of the rows and however many share a time."""
     steps = np.diff(np.unique(values[np.isfinite(values)]))
     return float(steps[steps <= 1.5 * np.quantile(steps, 0.1)].mean()) if len(steps) else 0.0
 
@@ -96,7 +96,7 @@ def _is_round(value: float) -> bool:
 
 
 def read_stamps(columns: Sequence[pd.Series]) -> Clock:
-    """Dates and clock times, from one column or from a date column and a time column."""
+    """Return the clock of one column of dates or clock times, or of a date column and a time column."""
     if len(columns) == 1 and columns[0].dtype.kind in "mM":
         return Clock(_seconds(columns[0]), "s", True)
     parts = [as_text(_spell_durations(column) if column.dtype == object else column) for column in columns]
@@ -108,7 +108,7 @@ def read_stamps(columns: Sequence[pd.Series]) -> Clock:
 
 
 def _parse(text: pd.Series, codes: np.ndarray) -> tuple[np.ndarray, str | None]:
-    """The time of each row, whose stamp is text[code], and its unit."""
+    """Parse the distinct stamps `text`, and return the time of each row, whose stamp is text[code], and the unit."""
     if text.str.match(r"\d+ days?,? ").any():
         return _seconds(pd.to_timedelta(text, errors="coerce"))[codes], "s"
     if (dated := text.str.match(r"\d{4}-\d\d-\d\d").sum()) > 0.9 * text.str.contains(_DATE).sum():
@@ -130,17 +130,17 @@ def _parse(text: pd.Series, codes: np.ndarray) -> tuple[np.ndarray, str | None]:
         dates, h, m = dates.mask(bare, text), np.where(bare, 0, h), np.where(bare, 0, m)
     if not dated and np.isnan(s).all() and half.isna().all():
         # 12:34.5 is minutes and seconds, but 12:34 may as well be hours and minutes.
-        values = _run_on((60 * h + m + fraction)[codes], 3600 if np.nanmax(h) > 23 else 1440)
+        values = _unwrap_midnight((60 * h + m + fraction)[codes], 3600 if np.nanmax(h) > 23 else 1440)
         return values, "s" if fraction.any() else None
     h = np.where(half.notna(), h % 12 + 12 * (half == "pm").to_numpy(dtype=bool, na_value=False), h)
     seconds = 3600 * h + 60 * m + np.nan_to_num(s) + fraction
     if len(names := set(zones[named])) > 1:
         seconds -= zones.map(_offsets(names)).astype(float).fillna(0).to_numpy()
-    return (seconds + _days(dates))[codes] if dated else _run_on(seconds[codes], 86400), "s"
+    return (seconds + _days(dates))[codes] if dated else _unwrap_midnight(seconds[codes], 86400), "s"
 
 
 def _offsets(names: set[str]) -> dict[str, float]:
-    """Seconds ahead of UTC for names such as CET and CEST, in the time zone that uses most of them."""
+    """Return the seconds ahead of UTC for names such as CET and CEST, from the time zone that uses most of them."""
     days = [datetime.datetime(2020, month, 1) for month in (1, 7)]
     english = {name: re.sub(r"^ME(S?)Z$", r"CE\1T", name) for name in names}
     zones = [
@@ -152,7 +152,7 @@ def _offsets(names: set[str]) -> dict[str, float]:
 
 
 def _spell_durations(column: pd.Series) -> pd.Series:
-    """With durations as clock times. Past 24 hours, a spreadsheet may give one as a date in its first year."""
+    """Return the column with durations written as clock times. A spreadsheet may store one over 24 h as a date."""
 
     def spell(cell: object) -> object:
         if isinstance(cell, datetime.datetime) and cell.year in _DAY_ZERO:
@@ -171,7 +171,7 @@ def _seconds(stamps: pd.Series) -> np.ndarray:
 
 
 def _days(dates: pd.Series) -> np.ndarray:
-    """Seconds at the start of each date. Of 01/02 and 02/01, the reading that keeps the log together is right."""
+    """Return the start of each date in seconds. Day and month are read in the order that keeps the log together."""
     codes, distinct = pd.factorize(dates, use_na_sentinel=False)
     with warnings.catch_warnings(action="ignore"):
         readings = [
@@ -181,8 +181,8 @@ def _days(dates: pd.Series) -> np.ndarray:
     return min(readings, key=lambda days: np.nansum(np.abs(np.diff(days[np.isfinite(days)]))))[codes]
 
 
-def _run_on(values: np.ndarray, period: float) -> np.ndarray:
-    """A clock that starts again at midnight, made to run on. Other jumps stay."""
+def _unwrap_midnight(values: np.ndarray, period: float) -> np.ndarray:
+    """Unwrap a clock that starts again at midnight, so that it keeps rising. Other jumps are left as they are."""
     known = np.isfinite(values)
     steps = np.diff(values[known], prepend=values[known][0])
     turns = np.where((np.abs(steps) > 0.9 * period) & (np.nanmax(values) < period), -np.sign(steps), 0)

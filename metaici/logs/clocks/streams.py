@@ -16,7 +16,7 @@ from metaici.logs.table import Table, require_size
 
 
 class Streams(NamedTuple):
-    """`clock` has only the unit of the times, and is None if there are none. `episodes` numbers the first's rows."""
+    """The streams of a log, with the unit of their times (`clock`) and the episode of each row of the first stream."""
 
     streams: list[Stream]
     clock: Clock | None
@@ -31,9 +31,9 @@ def read_streams(
     mode: tuple[int, str, Any] | None,
     decimal: str | None,
 ) -> Streams:
-    """One stream for each of `columns`, which gives the position of a signal in each table that holds a part of it.
+    """Read one stream for each entry of `columns`, which maps a table's index to the signal's position in it.
 
-    mode: which of them is the mode column, and the role and the value that `cells.modes` takes.
+    mode: the index of the stream that is the mode column, and the role and the value that `cells.modes` takes.
     """
     values: dict[tuple[int, int], np.ndarray] = {}
     choices: dict[tuple[int, int], list[tuple[int, ...]]] = {}
@@ -70,7 +70,7 @@ def read_streams(
 
 
 def _time_columns(table: Table, signal: int, time: Sequence[Column], signals: set[int]) -> list[tuple[int, ...]]:
-    """The columns that may time a signal: first its own, if it seems to have some, and last those that were named."""
+    """Return the candidate time columns of a signal: first any that seem to be its own, and last the named ones."""
     whole = next((i for i, elements in table.elements.items() if signal in elements), signal)
     if whole in table.clocks:
         return [(table.clocks[whole],)]
@@ -105,14 +105,16 @@ def _time_columns(table: Table, signal: int, time: Sequence[Column], signals: se
 
 
 def _rises(table: Table, i: int) -> bool:
-    """Whether a column could be a clock: it holds dates or clock times, or numbers that nearly always move one way."""
+    """Return whether a column could be a clock: it holds dates, clock times, or numbers that nearly
+    always move one way.
+    """
     with suppress(ValueError):
         return is_stamped(table.cells[i]) or _is_monotonic(cells.numbers(table, [i])[i])
     return True  # Its notation is unclear, and so is whether it is a clock.
 
 
 def _end_together(table: Table, signal: int, named: tuple[int, ...]) -> bool:
-    """Whether a signal and the column before it end at one row, as a tag and its time do, and `named` at another."""
+    """Return whether a signal ends in the same row as the column before it, and the named time column in another."""
     if len(named) != 1 or signal - 1 not in table.cells or table.ragged:
         return False
     own, before, clock = (table.cells[i] for i in (signal, signal - 1, *named))
@@ -129,7 +131,10 @@ def _is_stamped(table: Table, at: tuple[int, ...]) -> bool:
 def _read_clocks(
     tables: list[Table], keys: set[tuple[int, tuple[int, ...]]], values: dict[tuple[int, int], np.ndarray], decimal: Any
 ) -> dict[tuple[int, tuple[int, ...]], Clock]:
-    """Stamps of one type are read together, since one column may show whether 01/02 is in January in all of them."""
+    """Read the candidate time columns.
+
+    Those of one type are read together, as one may show whether 01/02 is January.
+    """
     clocks: dict[tuple[int, tuple[int, ...]], Clock] = {}
     groups: dict[tuple[str, ...], list[tuple[int, tuple[int, ...]]]] = {}
     for k, at in sorted(keys):
@@ -154,7 +159,7 @@ def _is_monotonic(t: np.ndarray) -> bool:
 
 
 def _on_one_scale(clocks: dict[Any, Clock]) -> tuple[dict[Any, np.ndarray], Clock | None]:
-    """The times from one origin, and in seconds if any clock names its unit."""
+    """Return the times of all the clocks from a common origin, in seconds if their units differ, and that unit."""
     if not clocks:
         return {}, None
     known = next((clock for clock in clocks.values() if clock.unit), None)
@@ -181,7 +186,7 @@ def _on_one_scale(clocks: dict[Any, Clock]) -> tuple[dict[Any, np.ndarray], Cloc
 
 
 def _at_rows(t: np.ndarray, table: Table, clock: int, signal: int) -> np.ndarray:
-    """The times of a signal that may stand in only some of its clock's rows."""
+    """Return the times of a signal's own rows, which may be only some of the rows of its time column."""
     rows, own = table.cells[clock].index, table.cells[signal].index
     if len(rows) == len(own):
         return t
@@ -192,7 +197,7 @@ def _at_rows(t: np.ndarray, table: Table, clock: int, signal: int) -> np.ndarray
 
 
 def _concatenate(parts: list[Stream], timed: bool) -> Stream:
-    """The parts of a signal from several files, in the order of time, and without the rows that two files share."""
+    """Join the parts of one signal from several files, in the order of time if they have times."""
     if len(parts) == 1:
         return parts[0]
     if timed:
@@ -203,7 +208,7 @@ def _concatenate(parts: list[Stream], timed: bool) -> Stream:
 
 
 def _episodes(tables: list[Table], places: np.ndarray, used: set[tuple[int, int]], timed: bool) -> np.ndarray | None:
-    """A number for the episode of each row. Files without times cannot be shown to follow on, so each is one."""
+    """Return the episode number of each row, or None if there is only one. Each file without times is an episode."""
     files = places // PER_FILE
     numbers, found = files * float(PER_FILE), len(tables) > 1 and not timed
     for k, table in enumerate(tables):

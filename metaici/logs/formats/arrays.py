@@ -15,7 +15,7 @@ from metaici.logs.table import Table, require_size
 
 
 def read_npz(path: Path, wanted: Wanted) -> Table:
-    """Pickled objects are never loaded, and matter only if they are wanted."""
+    """Read the arrays of an NPZ file as a table. Pickled objects are never loaded, and are an error only if wanted."""
     arrays = {}
     with np.load(path, allow_pickle=False) as stored:
         for name in stored.files:
@@ -28,7 +28,7 @@ def read_npz(path: Path, wanted: Wanted) -> Table:
 
 
 def read_mat(path: Path, wanted: Wanted) -> Table:
-    """MAT v4 to v7. The fields of a struct are "run.temp", and those of a struct array "run.0.temp"."""
+    """Read a MAT file, v4 to v7, as a table. A struct's fields are "run.temp", and a struct array's "run.0.temp"."""
     from scipy.io import matlab
 
     arrays, objects, size = {}, [], 0
@@ -59,7 +59,7 @@ def read_mat(path: Path, wanted: Wanted) -> Table:
 
 
 def read_hdf5(path: Path, wanted: Wanted) -> Table:
-    """MAT v7.3, or any HDF5 file of arrays."""
+    """Read a MAT v7.3 file, or any HDF5 file of arrays, as a table."""
     h5py, objects, cell_arrays = optional("h5py"), [], {}
 
     def leaves(name: str, item: Any, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
@@ -92,14 +92,15 @@ def read_hdf5(path: Path, wanted: Wanted) -> Table:
 
 
 def _columns(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
-    """A vector is a column, and so is each channel of a matrix, whose longer axis is time."""
+    """Return the named columns of an array: a vector, or each channel of a matrix whose longer axis is time."""
     if array.ndim == 2:
         return {f"{name}[{i}]": channel for i, channel in enumerate(array if len(array) < array.shape[1] else array.T)}
     return {f"{name}.{field}": array[field] for field in array.dtype.names} if array.dtype.names else {name: array}
 
 
 def _records(name: str, array: np.ndarray) -> list[dict[str, np.ndarray]]:
-    """The columns of each record of a cell array {y1, y2}, as MATLAB's iddata takes several experiments.
+    """Return the columns of each record of a cell array {y1, y2}, the form in which MATLAB holds
+    several experiments.
 
     The list is empty for any other array. Many cells that each hold one short vector are the samples of one record.
     """
@@ -114,7 +115,7 @@ def _records(name: str, array: np.ndarray) -> list[dict[str, np.ndarray]]:
 
 
 def _table(arrays: Mapping[str, np.ndarray], objects: list[str], wanted: Wanted) -> Table:
-    """The table of a file's arrays. The records of a cell array are laid end to end, and each is an episode."""
+    """Build a table from a file's arrays. The records of a cell array are concatenated, and each is an episode."""
     columns: dict[str, np.ndarray] = {}
     lengths: dict[str, tuple[int, ...]] = {}
     for name, array in ((name, array.squeeze()) for name, array in arrays.items()):

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def optional(module: str) -> Any:
-    """A module of the extra `formats`."""
+    """Import a module of the extra `formats`, or raise an ImportError that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

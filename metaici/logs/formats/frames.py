@@ -11,7 +11,10 @@ from metaici.logs.table import Table, require_size
 
 
 def read_frame(frame: pd.DataFrame, wanted: Wanted) -> Table:
-    """The index comes after the columns, so that it moves no position. One of dates or durations is the time."""
+    """Read a DataFrame as a table.
+
+    Its index becomes the last column, and is the time if it holds dates or durations.
+    """
     require_size(len(frame), "rows")
     names = [".".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame.columns]
     columns = [frame.iloc[:, i].reset_index(drop=True) for i in range(len(names))]
@@ -26,7 +29,7 @@ def read_frame(frame: pd.DataFrame, wanted: Wanted) -> Table:
 
 
 def read_parquet(path: Path, wanted: Wanted) -> Table:
-    """Only the wanted columns are unpacked, and never the camera images that a robot's file may hold."""
+    """Read a Parquet file as a table. Only the wanted columns are unpacked, and never any camera images."""
     with optional("pyarrow.parquet").ParquetFile(path) as file:
         about, schema = file.metadata, file.schema_arrow
         require_size(about.num_rows, "rows")

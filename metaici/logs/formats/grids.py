@@ -1,4 +1,4 @@
-"""Logs laid out for the eye, in delimited text or a workbook: finding the header and the data below it."""
+"""Finding the header, and the data below it, in delimited text or in a sheet of a workbook."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _VALUE = re.compile(r"([A-Za-z_]+ ?[:=] ?)?[-+\u2212]?[.,]?\d[\d.,:/eET+\-\s]*\D
 
 
 class Layout(NamedTuple):
-    """Of the first rows of a grid of cells."""
+    """Where the header and the data lie in a grid of cells, as judged from its first rows."""
 
     names: list[str]
     start: int  # the first row below the header, or the first of the data if there is no header
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def layout(grid: list[list[str]], wanted: Wanted) -> Layout:
-    """The header is the row that holds the wanted names. With none, it is a full row of words just above the data."""
+    """Find a grid's header: the row with the wanted names, or else a full row of words just above the data."""
     rows = [row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)] for row in grid]
     shapes = [(sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row), len(row)) for row in rows]
     values, width = (Counter(shape for shape in shapes if shape[0]).most_common(1) or [((0, 0), 0)])[0][0]
@@ -65,7 +65,7 @@ def layout(grid: list[list[str]], wanted: Wanted) -> Layout:
 
 
 def _under_tags(tags: list[str], below: list[str], times: list[int]) -> list[str]:
-    """The names from two header rows, of which the lower names the time."""
+    """Return the column names from two header rows, of which the upper holds tags and the lower names the time."""
     names, tag = [], ""
     for i, (above, name) in enumerate(zip_longest(tags, below, fillvalue="")):
         # A tag above a time heads the columns up to the next one, as in PV over Time, Value.
@@ -75,7 +75,7 @@ def _under_tags(tags: list[str], below: list[str], times: list[int]) -> list[str
 
 
 def text_layout(text: str, wanted: Wanted) -> tuple[str, Layout]:
-    """The separator that best brings out the wanted names and the numbers, and the layout under it."""
+    """Return the separator that best brings out the wanted names and the numbers, and the layout that it gives."""
     head = [line[:_LONGEST_LINE] for line in text.split("\n", HEAD_ROWS)[:HEAD_ROWS]]
     # A few rows show the layout of a very wide table, and all of them would take long.
     head = head[: max(10, int(np.searchsorted(np.cumsum([len(line) for line in head]), _LONGEST_LINE)))]
@@ -84,7 +84,7 @@ def text_layout(text: str, wanted: Wanted) -> tuple[str, Layout]:
 
 
 def read_delimited(text: str, wanted: Wanted, sep: str, found: Layout) -> Table:
-    """A table of text cells, split at `sep`."""
+    """Split delimited text at `sep`, and return a table of text cells."""
     if not found.values:
         raise ValueError(f"It has no row of numbers in its first {HEAD_ROWS} lines.")
     require_size(max(found.width, len(found.names)), "columns")
@@ -128,12 +128,12 @@ def _split(line: str, sep: str) -> list[str]:
 
 
 def merit(found: Layout) -> tuple[int, bool, bool, bool]:
-    """A key by which the layout that best fits the wanted names and the numbers sorts last."""
+    """Return a sort key that is largest for the layout that best fits the wanted names and the numbers."""
     return found.named, 0 < found.width <= len(found.names), found.values > 1, found.values > 0
 
 
 def grid_table(names: list[str], cells: dict[int, pd.Series], found: Layout, word: str, decimal: str | None) -> Table:
-    """The table of some columns of a grid, without the blank rows and the messages that stand between the rows."""
+    """Build a table from some columns of a grid, without the blank rows and any messages between the data rows."""
     others = np.all([(column == "").to_numpy() for i, column in cells.items() if i], axis=0) | np.zeros(
         len(cells[0]), bool
     )

@@ -26,7 +26,10 @@ def read_minari(
     dt: float | None = None,
     controller: Controller | None = None,
 ) -> list[Episode]:
-    """One `Episode` for each episode of a dataset, given by its folder or its main_data.hdf5.
+    """Read a Minari dataset, given by its folder or its main_data.hdf5, and return a list of `Episode`.
+
+    y, u, r, setpoint: the path of each signal within an episode.
+    dt, controller: the sample time in seconds and the feedback law, where the dataset does not record them.
 
     Signals are named by their path in an episode, such as "actions", "observations/angle" or "infos/u". u is
     "infos/u" where that was recorded. Otherwise it is the actions or, under a controller, what its law gives. Actions
@@ -86,12 +89,12 @@ def read_minari(
 
 
 def _options(group: Any, prefix: str) -> dict[str, Any]:
-    """Those options of an episode's reset whose flattened names start with `prefix`."""
+    """Return those options of an episode's reset whose flattened names start with `prefix`."""
     return {key.removeprefix(prefix): value for key, value in group.attrs.items() if key.startswith(prefix)}
 
 
 def _run_again(env: Any, group: Any) -> dict[str, np.ndarray]:
-    """The setpoint and u of an episode that was recorded without its infos."""
+    """Replay an episode that was recorded without its infos in the env, and return its setpoint and u."""
     start = {"state": group.attrs["options/state"]} if "options/state" in group.attrs else None
 
     def run(seed: int | None) -> list[np.ndarray]:
@@ -121,7 +124,7 @@ def _dataset(group: Any, key: str) -> Any:
 
 
 def _metadata(file: Path) -> dict[str, Any]:
-    """The env's spec and its action space, which are JSON within JSON, as far as the dataset has them."""
+    """Return the env's spec and action space from a dataset's metadata file, as far as it has them."""
     try:
         stored = json.loads(file.read_bytes())
         return {key: json.loads(stored[key]) for key in ("env_spec", "action_space") if stored.get(key)}
@@ -130,7 +133,10 @@ def _metadata(file: Path) -> dict[str, Any]:
 
 
 def _own_env(spec: dict[str, Any]) -> Any:
-    """The env that was recorded, if it is one of this library's. No code that the file names is ever imported."""
+    """Make the recorded env if it is one of this library's, and else return None.
+
+    No code that the file names is run.
+    """
     known = gym.registry.get(spec.get("id", ""))
     if known is None or known.entry_point != f"{registry.__name__}:make_env":
         return None

@@ -41,7 +41,7 @@ _OTHER_TEXT = {
 
 
 def open_table(source: Source, wanted: Wanted, sheet: str | None = None, encoding: str | None = None) -> Table:
-    """The wanted columns of a log, with a column for each tag and for each element of a vector."""
+    """Read the wanted columns of a log in any format, with a column for each tag and for each element of a vector."""
     if isinstance(source, pd.DataFrame):
         table = read_frame(source, wanted)
     elif isinstance(source, str | os.PathLike):

@@ -37,7 +37,7 @@ _LONGEST = 20_000
 
 
 def _pairs(line: str) -> Iterator[tuple[str, str]]:
-    """The keys and values of one line. Its own time has the key "" or "Stats"."""
+    """Yield the keys and values of one line. The line's own time stamp has the key "" or "Stats"."""
     section = ""
     if stamp := _STAMP.match(line):
         yield stamp[1] or "", stamp[2] or stamp[3] or stamp[4]
@@ -55,7 +55,7 @@ def _name(key: str) -> str:
 
 
 def _sample_keys(text: str) -> tuple[Counter[str], int, int]:
-    """How often each key has a number in a sample of the lines; how many of them have one; how many have digits."""
+    """Sample the lines, and return how often each key has a number, and how many lines have keys and have digits."""
     places = range(0, len(text), max(len(text) // _SAMPLE, 10))
     starts = sorted({text.rfind("\n", max(i - _LONGEST, 0), i) + 1 for i in places})
     lines = [line for start in starts if re.search(r"\d", line := text[start : start + _LONGEST].partition("\n")[0])]
@@ -64,7 +64,7 @@ def _sample_keys(text: str) -> tuple[Counter[str], int, int]:
 
 
 def holds_pairs(text: str, wanted: Wanted, header: str, named: int) -> bool:
-    """Whether a text is keys and values, and not a table.
+    """Return whether a text consists of keys and values, and is not a table.
 
     header: the line that would be its header as a table, if any. It holds `named` of the wanted names.
     """
@@ -78,7 +78,7 @@ def holds_pairs(text: str, wanted: Wanted, header: str, named: int) -> bool:
 
 
 def read_pairs(text: str, wanted: Wanted) -> Table:
-    """A row for each line that has a wanted key; or for each round of lines, where the keys take turns."""
+    """Read keys and values as a table, with a row for each line, or for each round of lines if the keys take turns."""
     common = {key for key, count in _sample_keys(text)[0].items() if count > 1}
     stems = {str(vector_of(name)) for name in wanted.names} | wanted.names
     # Each section may have its own time, under the same last word.
@@ -120,7 +120,7 @@ def read_pairs(text: str, wanted: Wanted) -> Table:
 
 
 def _align(cells: dict[int, pd.Series], asked: list[np.ndarray], time: int | None) -> dict[int, pd.Series]:
-    """Each key's values on the same rows. `asked` holds the lines of each wanted key."""
+    """Put the values of all the keys on the same rows. `asked` holds the line numbers of each wanted key."""
     rows, most, aligned = _rows(asked), max(map(len, asked)), {}
     take_turns = len(rows) < 0.9 * len(np.unique(np.concatenate(asked)))
     for i, column in cells.items():
@@ -134,7 +134,7 @@ def _align(cells: dict[int, pd.Series], asked: list[np.ndarray], time: int | Non
 
 
 def _rows(lines: list[np.ndarray]) -> np.ndarray:
-    """The first line of each row, given the lines on which each wanted key stands."""
+    """Return the first line of each row, given the line numbers of each wanted key."""
     most = max(map(len, lines))
     frequent = [own for own in lines if 2 * len(own) >= most]
     union = np.unique(np.concatenate(frequent))

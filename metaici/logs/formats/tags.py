@@ -1,4 +1,4 @@
-"""A historian's long form, with one row for each tag and time: one column for each tag."""
+"""Turning a historian's long format, with one row for each tag and time, into one column for each tag."""
 
 import re
 from collections.abc import Collection
@@ -18,7 +18,7 @@ _QUALITY = r"quality|^validity$|^status$"
 
 
 def spread_tags(table: Table, wanted: Wanted) -> Table:
-    """The table with a further column for each tag, if the names that it lacks are tags in one of its columns.
+    """Return the table with a new column for each tag, if the wanted names that it lacks are tags in one column.
 
     Where a row holds several values and none is named as the value, the columns are "tag.column".
     """
@@ -66,7 +66,7 @@ def spread_tags(table: Table, wanted: Wanted) -> Table:
 
 
 def value_columns(table: Table, taken: Collection[int | None]) -> tuple[list[int], bool]:
-    """The columns that may hold a tag's value, and whether that is settled by their names or by there being one."""
+    """Return the columns that may hold a tag's value, and whether their names or their number leave no doubt."""
     free = [i for i in table.cells if i not in taken and not re.search(_QUALITY, plain(table.names[i]))]
     named = matches(table.names, "value") or [i for i in free if re.search(_VALUE, plain(table.names[i]))]
     if named := [i for i in named if i in free]:
@@ -84,7 +84,7 @@ def _holds_words(column: pd.Series) -> bool:
 
 
 def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each row's code, and the label of each code."""
+    """Return an integer code for each row's label, and the label of each code. Rare misspellings are merged."""
     codes, labels = pd.factorize(column if column.dtype == "str" else as_text(column), use_na_sentinel=False)
     if len(labels) > MAX_TAGS:
         return codes, [str(label) for label in labels]
@@ -99,13 +99,13 @@ def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def _repeats(table: Table, time: Collection[int | None], codes: np.ndarray) -> float:
-    """The share of the rows whose code and time have come before."""
+    """Return the share of the rows that repeat the code and the time of an earlier row."""
     times = {i: column for i, column in table.cells.items() if i in time}
     return float(pd.DataFrame(times).assign(code=codes).duplicated().mean())
 
 
 def _is_bad(quality: pd.Series) -> np.ndarray:
-    """Systems disagree on whether 0, 1 or 192 is good, so of codes the commonest is taken to be."""
+    """Return a mask of the rows of bad quality. Systems differ in their codes, so the commonest code counts as good."""
     codes, labels = pd.factorize(as_text(quality).str.casefold())
     usual = np.arange(len(labels)) == np.bincount(codes).argmax()
     bad = labels.str.contains(r"bad|invalid|fail") | (~usual & labels.str.fullmatch(r"[\d.]+"))

@@ -16,7 +16,7 @@ _GAIN = re.compile(r"_(K?[PID]|K|K?FF|TC|GAIN|DAMP|DAMPING|IMAX|INT_LIM)(_|$)")
 
 
 def read_ulog(path: Path, wanted: Wanted) -> Table:
-    """A second instance of a topic is "topic_1". The time is each topic's timestamp, or another field if asked."""
+    """Read a PX4 ULog file as a table. A second instance of a topic is "topic_1", and each topic has its own clock."""
     pyulog = optional("pyulog")
     with redirect_stdout(io.StringIO()):  # pyulog prints what it finds wrong.
         topics = list(pyulog.ULog(str(path), parse_header_only=True).message_formats)

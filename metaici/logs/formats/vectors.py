@@ -14,7 +14,7 @@ _TEXT = re.compile(r"\[[^\[\]]*\d[^\[\]]*\]|\([^()]*\d, [^()]*\)")
 
 
 def spread_vectors(table: Table, wanted: Wanted) -> Table:
-    """The table with the elements of each wanted column of vectors as further columns."""
+    """Return the table with a new column for each element of each wanted column of vectors."""
     names, cells, elements = list(table.names), dict(table.cells), {}
     stems = [vector_of(c) for c in wanted.signals]
     for i in {i for stem in stems for i in matches(names, stem)} & set(cells) if stems else table.cells:
@@ -27,7 +27,10 @@ def spread_vectors(table: Table, wanted: Wanted) -> Table:
 
 
 def _elements(column: pd.Series) -> list[pd.Series] | None:
-    """None if the cells are no vectors. A cell of another length than the usual one has no values."""
+    """Split a column of vectors into a column for each element, or return None if its cells are not vectors.
+
+    A cell whose length differs from the usual one gives missing values.
+    """
     if column.dtype.kind != "O":
         return None
     sample = [cell for cell in column.iloc[:: len(column) // 50 + 1].dropna() if not isinstance(cell, str) or cell]

@@ -15,7 +15,7 @@ from metaici.logs.table import HEAD_ROWS, Table, require_size
 
 
 def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Table:
-    """A table from the sheet that holds the wanted names. A formula counts as the value saved with it."""
+    """Read the sheet that holds the wanted names as a table. A formula gives the value that was saved with it."""
     _require_modest_extent(path)
     with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
         names = [about.name for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
@@ -45,7 +45,7 @@ def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Table:
 
 
 def _names_held(grid: list[list[str]], found: Layout, wanted: Wanted) -> int:
-    """How many of the wanted names a sheet holds, in its header or as the tags of a historian's long form.
+    """Count the wanted names that a sheet holds, in its header or as the tags of a historian's long format.
 
     A pivot table of such a sheet has the tags in its header, but lacks the time column's name.
     """
@@ -57,7 +57,7 @@ def _names_held(grid: list[list[str]], found: Layout, wanted: Wanted) -> int:
 
 
 def _value(cell: Any) -> Any:
-    """A cell as a spreadsheet shows it: 7 and not 7.0, an error by its name, and midnight as a time too."""
+    """Return a cell as a spreadsheet shows it: 7 and not 7.0, an error by its name, and a date with its midnight."""
     if isinstance(cell, float):
         return int(cell) if cell.is_integer() and abs(cell) < 2**53 else cell
     if type(cell) is datetime.date:

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from metaici.reduced.constraints import Constraints
 from metaici.reduced.field import Field, Frame
 from metaici.reduced.library import Library
-from metaici.reduced.regression import Regression
+from metaici.reduced.regression import RidgeRegression
 
 R, RATE, NO_PARAMETERS = 3, 0.05, np.zeros((1, 0))
 LIBRARY = Library.of(R, 0, "quadratic", False, 1, NO_PARAMETERS)
@@ -18,7 +18,7 @@ def problem():
     rng = np.random.default_rng(1)
     x, root = rng.normal(size=(60, R)) * [1, 0.5, 0.1], rng.normal(size=(R, R)) + 2 * np.eye(R)
     regressors = LIBRARY.regressors(LIBRARY.terms(x, x[:, :0]), NO_PARAMETERS[0])
-    regression = Regression(regressors, regressors @ rng.normal(size=(9, R)))
+    regression = RidgeRegression(regressors, regressors @ rng.normal(size=(9, R)))
     estimate = regression.estimate(np.full(9, 0.1), np.ones((R, 9), dtype=bool))
 
     def solve(frame):
@@ -55,5 +55,5 @@ def test_the_gradient_in_the_metric_matches_differences(problem):
 
 def test_the_two_gram_matrices_give_one_solution():
     rng = np.random.default_rng(0)
-    regression, ridge = Regression(rng.normal(size=(5, 12)), rng.normal(size=(5, 2))), rng.uniform(0.1, 1, 12)
+    regression, ridge = RidgeRegression(rng.normal(size=(5, 12)), rng.normal(size=(5, 2))), rng.uniform(0.1, 1, 12)
     assert_allclose(regression.solution(ridge), regression.estimate(ridge, np.ones((2, 12), dtype=bool)).theta)
