@@ -195,10 +195,11 @@ def figure(rollouts: dict[str, list[Rollouts]], names: list[str], folder: Path) 
 def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--updates", type=int, default=30_000, help="of meta-training; a multiple of 100")
+    parser.add_argument("--no-full-data", action="store_true", help="leave out that row, which takes minutes a seed")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     seeds = range(1, args.seeds + 1)
-    plants = {"full data": [full_data(seed, args.out) for seed in seeds]}
+    plants = {} if args.no_full_data else {"full data": [full_data(seed, args.out) for seed in seeds]}
     for name, folder in {"our start": "fast-meta-ici", "torch's start": "fast-meta-ici-torch"}.items():
         learner = Recorded(updates=args.updates, torch_start=name != "our start", folder=args.out / folder)
         plants |= recipes(name, learner.checkpoints(), seeds)
@@ -208,7 +209,8 @@ def main() -> None:
     plants["true equations"] = [true_equations("Pendulum", transitions(seed), **ranges) for seed in seeds]
     rollouts = {name: [pendulum_rollouts(plant) for plant in group] for name, group in plants.items()}
     tables(rollouts, args.out)
-    figure(rollouts, ["torch's start, as printed", "our start, L-BFGS", "full data", "default method"], args.out)
+    shown = ("torch's start, as printed", "our start, L-BFGS", "full data", "default method")
+    figure(rollouts, [name for name in shown if name in rollouts], args.out)
 
 
 if __name__ == "__main__":

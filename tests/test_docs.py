@@ -78,6 +78,11 @@ def reports_the_change(page, printed):
     assert abs(np.log(page.estimator.model.poles([0, 0])[0])) / 0.05 == pytest.approx(2.4, rel=0.02)
 
 
+def holds_the_pendulum_after_a_change(page, printed):
+    assert 60 <= int(re.findall(r"A change at step (\d+)", printed)[0]) < 80
+    assert page.y[0] == pytest.approx(0.5, abs=0.05)
+
+
 CLAIMS = {
     "online.md": reports_the_change,
     "policy.md": stands_in_for_the_real_env,
@@ -89,7 +94,8 @@ CLAIMS = {
     "equations.md": finds_the_parameters,
     "controllers.md": prints_the_input,
     "models.md": predicts_a_new_episode,
-    "control.md": exports_the_pendulum,
+    "export.md": exports_the_pendulum,
+    "mpc.md": holds_the_pendulum_after_a_change,
 }
 
 
