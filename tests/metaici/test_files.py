@@ -118,6 +118,18 @@ def test_a_prior_and_a_model_of_format_version_4_open():
     assert y[[10, 25, 40], 0] == pytest.approx([0.13789979, 0.96043244, 0.19901983])
 
 
+def test_a_model_with_an_overflow_of_format_version_4_opens():
+    model = metaici.load(KEPT / "v4-overflow-model.safetensors")
+    y = model.simulate(np.full(80, 2.0), y0=0.5)  # Its gain is 1, and its hidden tank spills at 1.2.
+    assert y[[5, 20, 80], 0] == pytest.approx([0.70400727, 1.10300545, 1.20606510])
+
+
+def test_a_network_with_stops_of_format_version_4_opens():
+    model = metaici.load(KEPT / "v4-stops-model.safetensors")
+    y = model.simulate(np.full(20, 3.0), y0=[0.0, 0.0])  # A cart that runs into a wall at 1.
+    assert y[[5, 20]].ravel() == pytest.approx([0.41563630, 1.28967196, 1.00789285, -0.03114830])
+
+
 def test_a_prior_and_a_model_of_format_version_5_open():
     prior, model = (metaici.load(KEPT / f"v5-sparse-{kind}.safetensors") for kind in ("prior", "model"))
     assert (model.operator.hidden, model.operator.lag, model.operator.features) == ((1,), True, 1)
