@@ -6,7 +6,7 @@ families, whose names `families()` returns.
 
 from closedloop_envs.changes import Jump, Ramp
 from closedloop_envs.continuous import ContinuousPlant
-from closedloop_envs.controllers import PID, Cascade, Gain, LinearController, Policy
+from closedloop_envs.controllers import PID, Cascade, Gain, LinearController, Policy, ScheduledPID
 from closedloop_envs.delay import Delayed
 from closedloop_envs.env import PlantEnv
 from closedloop_envs.family import Family
@@ -38,6 +38,7 @@ __all__ = [
     "Policy",
     "ProcessNoise",
     "Ramp",
+    "ScheduledPID",
     "Steps",
     "System",
     "Task",

@@ -14,6 +14,7 @@ from .data.controllers import PID as PID
 from .data.controllers import Cascade as Cascade
 from .data.controllers import Gain as Gain
 from .data.controllers import LinearController as LinearController
+from .data.controllers import ScheduledPID as ScheduledPID
 from .data.episode import Episode as Episode
 from .diagnosis.findings import diagnose as diagnose
 from .learners.bayes.learner import EmpiricalBayes as EmpiricalBayes
@@ -47,6 +48,7 @@ from .report.page import write_report as write_report
 from .systems.certificate import Certificate as Certificate
 from .systems.loops import close_loop as close_loop
 from .systems.loops import open_loop as open_loop
-from .tuning.search import tune as tune
+from .tuning.proposal import advise as advise
+from .tuning.proposal import tune as tune
 
 __version__: str

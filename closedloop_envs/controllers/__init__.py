@@ -11,6 +11,7 @@ from closedloop_envs.controllers.gain import Gain
 from closedloop_envs.controllers.linear import LinearController
 from closedloop_envs.controllers.pid import PID
 from closedloop_envs.controllers.policy import Policy, as_controller
+from closedloop_envs.controllers.schedule import ScheduledPID
 
 __all__ = [
     "PID",
@@ -19,6 +20,7 @@ __all__ = [
     "Gain",
     "LinearController",
     "Policy",
+    "ScheduledPID",
     "as_controller",
     "check_controller",
     "count_inputs",

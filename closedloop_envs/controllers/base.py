@@ -31,22 +31,22 @@ class BuiltinController(ABC):
 
     @abstractmethod
     def inputs(self, ny: int) -> int:
-        """How many inputs it drives on a plant with `ny` outputs. Raises ValueError if it fits no such plant."""
+        """Return how many inputs it drives on a plant with `ny` outputs. Raises ValueError if it fits no such plant."""
 
     @abstractmethod
     def init(self, y0: Array, setpoint0: Array, u0: Array | None = None) -> Array:
-        """The state before the first sample. With `u0`, the nearest one from which C starts at u0."""
+        """Return the state before the first sample. With `u0`, it is the nearest state from which C starts at u0."""
 
     @abstractmethod
     def _advance(self, xc: Array, y: Array, setpoint: Array) -> tuple[Any, Array]:
-        """What the state becomes unless the actuator has a say, and C."""
+        """Return the next state as it would be without limits on u, and C."""
 
     def _actuate(self, xc: Array, advanced: Any, demand: Array, ny: int) -> tuple[Array, Array]:
-        """The next state, and the u that is applied when r + C is demanded."""
+        """Return the next state, and the u that is applied when r + C is demanded."""
         return advanced, clip(demand, *self.bounds(ny))
 
     def step(self, xc: Array, y: Array, setpoint: Array, r: Array) -> tuple[Array, Array]:
-        """The next state and the applied u."""
+        """Return the next state and the applied u."""
         advanced, c = self._advance(xc, y, setpoint)
         # A `feedback` beside an own `step` describes that step, which may in turn call this one.
         if overrides(self, "feedback") and not overrides(self, "step"):
@@ -54,7 +54,7 @@ class BuiltinController(ABC):
         return self._actuate(xc, advanced, r + c, y.shape[-1])
 
     def feedback(self, xc: Array, y: Array, setpoint: Array) -> Array:
-        """C(setpoint, y), before r is added and the actuator limit applied."""
+        """Return C(setpoint, y), before r is added and the actuator limit applied."""
         return self._advance(xc, y, setpoint)[1]
 
     @property
@@ -63,18 +63,22 @@ class BuiltinController(ABC):
         return is_builtin(self)
 
     def bounds(self, ny: int) -> np.ndarray:
-        """`limits` as a (2, nu) array, low then high, infinite where there is none."""
+        """Return `limits` as a (2, nu) array, low then high, infinite where there is none."""
         if ("bounds", ny) not in self._cache:
             pairs = np.reshape([-np.inf, np.inf] if self.limits is None else self.limits, (2, -1))
             self._cache["bounds", ny] = np.stack([per_channel("limits", side, self.inputs(ny)) for side in pairs])
         return self._cache["bounds", ny]
 
+    def at(self, y: Any) -> "BuiltinController":
+        """Return the controller with the gains that hold while the loop rests at y. Only a schedule changes them."""
+        return self
+
     def without_limits(self) -> Self:
-        """A copy with no limit, on a value or on a rate, and no dead band."""
+        """Return a copy with no limit, on a value or on a rate, and no dead band."""
         return self.replace(**self._LINEAR)
 
     def linear(self, ny: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """(a, b, c, d) of K: y -> -C, with no limit active. The loop is then K G under negative feedback."""
+        """Return (a, b, c, d) of K: y -> -C, with no limit active. The loop is then K G under negative feedback."""
         free = self.without_limits()
         nc = len(free.init(np.zeros(ny), np.zeros(ny)))
         # The size matters only to a subclass that is not linear. A power of two costs no digit.
@@ -84,26 +88,26 @@ class BuiltinController(ABC):
         return xc[:, :nc], xc[:, nc:], -u[:, :nc], -u[:, nc:]
 
     def to_control(self, ny: int = 1) -> Any:
-        """`linear` as a python-control system, for margins and Bode plots."""
+        """Return `linear` as a python-control system, for margins and Bode plots."""
         import control
 
         return control.ss(*self.linear(ny), self.dt)
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's keywords, as plain numbers, lists and strings."""
+        """Return the constructor's keywords, as plain numbers, lists and strings."""
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in self._settings.items()}
 
     def flat_settings(self) -> dict[str, Any]:
-        """`settings`, with those of a cascade's loops under names such as "inner.kp", which `replace` takes."""
+        """Return `settings`, with those of a cascade's loops under names such as "inner.kp", which `replace` takes."""
         return self.settings()
 
     def chosen_settings(self) -> dict[str, Any]:
-        """Those `settings` that are not the defaults."""
+        """Return the `settings` that differ from the defaults."""
         usual = inspect.signature(_kind(self)).parameters
         return {name: value for name, value in self.settings().items() if value != usual[name].default}
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
+        """Return a copy with some settings changed."""
         twin = copy.copy(self)  # A subclass may have another constructor, and attributes of its own.
         _kind(self).__init__(twin, **(self._settings | changes))
         return twin
@@ -127,7 +131,7 @@ class BuiltinController(ABC):
 
 
 def _kind(controller: BuiltinController) -> Any:
-    """The built-in class that a controller is, or derives from."""
+    """Return the built-in class that a controller is, or derives from."""
     return next(kind for kind in type(controller).__mro__ if kind.__module__.startswith(__package__))
 
 
@@ -144,7 +148,7 @@ def is_builtin(controller: object) -> TypeGuard[BuiltinController]:
 
 
 def frozen_array(name: str, value: Any) -> np.ndarray:
-    """A finite, read-only copy with at most two axes."""
+    """Return a finite, read-only copy of a setting, with at most two axes."""
     array = finite(name, value)
     if array.ndim > 2:
         raise ValueError(f"{name} must have at most two axes; got shape {array.shape}.")
@@ -153,7 +157,7 @@ def frozen_array(name: str, value: Any) -> np.ndarray:
 
 
 def magnitudes(name: str, value: Any, zero: bool = True) -> np.ndarray:
-    """A number or one per channel, each above zero, or with `zero` at least that."""
+    """Return a setting that is a number or one per channel, after checking that it is positive, or with `zero` >= 0."""
     array = frozen_array(name, value)
     if array.ndim > 1 or np.any(array < 0 if zero else array <= 0):
         raise ValueError(f"{name} must be {'0 or more' if zero else 'positive'}, or one per channel; got {value!r}.")
@@ -161,14 +165,14 @@ def magnitudes(name: str, value: Any, zero: bool = True) -> np.ndarray:
 
 
 def per_channel(name: str, value: np.ndarray, channels: int) -> np.ndarray:
-    """A number, or one for each of the channels, as a (channels,) array."""
+    """Return a number, or one for each of the channels, as a (channels,) array."""
     if value.size not in (1, channels):
         raise ValueError(f"The controller has {channels} such channels, but {name} for {value.size}.")
     return np.full(channels, value)
 
 
 def gain_matrix(name: str, gain: np.ndarray, ny: int) -> np.ndarray:
-    """A gain as an (nu, ny) matrix."""
+    """Return a gain as an (nu, ny) matrix."""
     matrix = gain * np.eye(ny) if gain.ndim == 0 else np.atleast_2d(gain)
     if matrix.shape[1] != ny:
         raise ValueError(f"{name} must be a number or have shape (nu, {ny}) for {ny} outputs; got {gain.shape}.")
@@ -176,5 +180,5 @@ def gain_matrix(name: str, gain: np.ndarray, ny: int) -> np.ndarray:
 
 
 def checked_limits(limits: Limits) -> np.ndarray | None:
-    """`limits` as a read-only array, low then high."""
+    """Return `limits` as a read-only array, low then high."""
     return None if limits is None else sides("limits", limits)

@@ -43,7 +43,7 @@ class Cascade(BuiltinController):
 
     @property
     def feedforward(self) -> np.ndarray | None:
-        """That of the inner loop."""
+        """The feedforward gain of the inner loop, which adds to u."""
         return getattr(self.inner, "feedforward", None)
 
     def settings(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Cascade(BuiltinController):
         return super().chosen_settings() | {"outer": self.outer, "inner": self.inner}
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed. "inner.kp" is one of a loop, and `limits`, being u's, the inner one's."""
+        """Return a copy with some settings changed. "inner.kp" names a loop's setting; `limits` are the inner ones."""
         changes = {"inner.limits" if name == "limits" else name: value for name, value in changes.items()}
         for loop in ("outer", "inner"):
             if own := {name[6:]: changes.pop(name) for name in list(changes) if name.startswith(f"{loop}.")}:
@@ -99,7 +99,7 @@ class Cascade(BuiltinController):
         return xc.shape[-1] - self._cache["inner states"]
 
     def _split(self, signal: Array) -> tuple[Array, Array]:
-        """The outer loop's channels, and the inner loop's."""
+        """Return the outer loop's channels of a signal, and the inner loop's."""
         i = self.inner_output % signal.shape[-1]
         return join(signal[..., :i], signal[..., i + 1 :]), signal[..., i : i + 1]
 

@@ -54,6 +54,8 @@ class PID(BuiltinController):
         "cut" leaves e whole.
     rate_limit: u moves by at most rate_limit dt in a step, starting from 0.
     feedforward: F, of shape (nu, disturbances). F d is added to r wherever a measured disturbance d is given.
+    feedforward_lead, feedforward_lag, feedforward_delay: times, each a number or one for each disturbance. F then acts
+        on (lead s + 1) exp(-delay s) / (lag s + 1) d. The delay is rounded to whole samples.
     anti_windup: one of
 
     - "clamp": as above. What is clipped is I - kp (1 - b) m, the level that u would have at e = 0;
@@ -78,6 +80,9 @@ class PID(BuiltinController):
     dead_band_form: str
     rate_limit: np.ndarray | None
     feedforward: np.ndarray | None
+    feedforward_lead: np.ndarray
+    feedforward_lag: np.ndarray
+    feedforward_delay: np.ndarray
 
     def __init__(
         self,
@@ -98,6 +103,9 @@ class PID(BuiltinController):
         dead_band_form: Literal["subtract", "cut"] = "subtract",
         rate_limit: ArrayLike | None = None,
         feedforward: ArrayLike | None = None,
+        feedforward_lead: ArrayLike = 0,
+        feedforward_lag: ArrayLike = 0,
+        feedforward_delay: ArrayLike = 0,
     ) -> None:
         if not 0 <= derivative_filter < np.inf:
             raise ValueError(f"derivative_filter must be a time of 0 or more; got {derivative_filter}.")
@@ -118,16 +126,28 @@ class PID(BuiltinController):
             dead_band_form=choice("dead_band_form", dead_band_form, "subtract", "cut"),
             rate_limit=None if rate_limit is None else magnitudes("rate_limit", rate_limit, zero=False),
             feedforward=None if feedforward is None else frozen_array("feedforward", feedforward),
+            feedforward_lead=magnitudes("feedforward_lead", feedforward_lead),
+            feedforward_lag=magnitudes("feedforward_lag", feedforward_lag),
+            feedforward_delay=magnitudes("feedforward_delay", feedforward_delay),
         )
 
     @classmethod
     def from_standard(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> "PID":
-        """C = Kc (e + (1 / Ti) integral of e + Td de/dt). `ti=None` is no integral action."""
+        """Return the PID with C = Kc (e + (1 / Ti) integral of e + Td de/dt). `ti=None` is no integral action."""
         gain = frozen_array("kc", kc)
         return cls(gain, 0 if ti is None else gain / positive("ti", ti), gain * td, **options)
 
+    @classmethod
+    def from_series(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> "PID":
+        """Return the PID with C = Kc (1 + 1 / (Ti s)) (1 + Td s) e, the series or interacting form.
+
+        `ti=None` is no integral action. For a reset rate in repeats per minute, Ti is 60 / that rate, in seconds.
+        """
+        gain, reset = frozen_array("kc", kc), 0 if ti is None else 1 / positive("ti", ti)
+        return cls(gain * (1 + td * reset), gain * reset, gain * td, **options)
+
     def gains(self, ny: int) -> np.ndarray:
-        """kp, ki and kd, as a (3, nu, ny) array."""
+        """Return kp, ki and kd, as a (3, nu, ny) array."""
         return self._layout(ny).gains
 
     def inputs(self, ny: int) -> int:
@@ -145,9 +165,9 @@ class PID(BuiltinController):
         return _pack(start, parts)
 
     def _signals(self, s: Array, m: Array, y: Array, setpoint: Array) -> tuple[Array, Array, Array]:
-        """s, m and e, from the s and m of the step before."""
+        """Return s, m and e, from the s and m of the step before."""
         if self.setpoint_rate is not None:
-            setpoint = _slew(s, setpoint, self.setpoint_rate * self.dt)
+            setpoint = slew(s, setpoint, self.setpoint_rate * self.dt)
         if self.measurement_filter.any():
             y = m + like(self.dt / (self.measurement_filter + self.dt), y) * (y - m)
         return setpoint, y, dead_zone(setpoint - y, self.dead_band, self.dead_band_form)
@@ -172,7 +192,7 @@ class PID(BuiltinController):
         (kp, ki, _), integrating, _, parts = self._layout(ny)
         u, integral = demand, advanced.integral
         if self.rate_limit is not None:
-            u = _slew(advanced.u, demand, self.rate_limit * self.dt)
+            u = slew(advanced.u, demand, self.rate_limit * self.dt)
         u = clip(u, *self.bounds(ny))
         if self.anti_windup == "conditional":
             old = xc[..., parts[0]]
@@ -207,15 +227,15 @@ class PID(BuiltinController):
 
 
 def dead_zone(error: Array, band: np.ndarray, form: str) -> Array:
-    """0 within +-band. Beyond it the error less the band or, in the form "cut", the whole error."""
+    """Return 0 for an error within +-band, and else the error less the band or, in the form "cut", all of it."""
     if not band.any():
         return error
     beyond = error - clip(error, -band, band)
     return beyond if form == "subtract" else namespace(error).where(abs(beyond) > 0, error, beyond)
 
 
-def _slew(old: Array, target: Array, stride: np.ndarray) -> Array:
-    """`target`, or as near to it as a stride from `old` reaches."""
+def slew(old: Array, target: Array, stride: np.ndarray) -> Array:
+    """Return `target`, or the nearest value to it that lies within `stride` of `old`."""
     xp, stride = namespace(old), like(stride, old)
     return xp.minimum(xp.maximum(target, old - stride), old + stride)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def numbers(text: str) -> list[float]:
-    """Numbers with commas between them."""
+    """Return the numbers in a text that has commas between them."""
     return [float(word) for word in text.split(",")]
 
 
@@ -26,6 +26,9 @@ FLAGS: dict[str, dict[str, Any]] = {
     "dead_band_form": {"choices": ["subtract", "cut"], "help": "whether a larger error is lessened by it, or whole"},
     "rate_limit": {"metavar": "PER_SECOND", "help": "of u"},
     "feedforward": {"metavar": "F[,F...]", "type": numbers, "help": "a gain for each --disturbance, added to u"},
+    "feedforward_lead": {"metavar": "SECONDS[,...]", "type": numbers},
+    "feedforward_lag": {"metavar": "SECONDS[,...]", "type": numbers},
+    "feedforward_delay": {"metavar": "SECONDS[,...]", "type": numbers},
     "inner_kp": {"metavar": "KP", "help": "makes a cascade: --kp and the rest then drive a loop on the last --y"},
     "inner_ki": {"metavar": "KI"},
     "inner_kd": {"metavar": "KD"},

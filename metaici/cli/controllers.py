@@ -8,16 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from closedloop_envs.controllers import PID, Cascade, Gain, LinearController
+from closedloop_envs.checks import choice
+from closedloop_envs.controllers import PID, Cascade, Gain, LinearController, ScheduledPID
 from closedloop_envs.system import Controller
 from metaici.cli.controller_flags import FLAGS
+from metaici.data.episode import Episode
+from metaici.recovery.firmware import Firmware
 
-KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (PID, Gain, LinearController, Cascade)}
+KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (PID, Gain, LinearController, Cascade, ScheduledPID)}
 LOOPS = ("outer", "inner")
 
 
 def stated(options: Namespace, logs: list[Path]) -> list[Callable[[float], Controller] | None]:
-    """For each log, a function from its sample time to its controller, or None if none is stated."""
+    """Return, for each log, a function from its sample time to its controller, or None if none is stated."""
     flags = {name: values for name in FLAGS if (values := getattr(options, name))}
     if flags and options.open_loop:
         raise ValueError("--open-loop uses no controller. Leave out either it or the controller's flags.")
@@ -33,8 +36,16 @@ def stated(options: Namespace, logs: list[Path]) -> list[Callable[[float], Contr
     return found
 
 
+def firmware_of(paths: list[Path], episodes: list[Episode], form: str | None) -> Firmware | None:
+    """Return the printer firmware that wrote a log, with any settings of the heater that the log states; or None."""
+    if not episodes[0].nu:
+        return None
+    firmware = Firmware.of(episodes[0].names, form, max(episode.u[:, 0].max() for episode in episodes))
+    return firmware and firmware.as_logged("\n".join(path.read_text("utf-8", errors="replace") for path in paths))
+
+
 def _from_file(file: Path, log: Path) -> dict[str, Any]:
-    """The file's own settings, overridden by those of each table whose name matches the log."""
+    """Return the file's own settings, overridden by those of each table whose name matches the log."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         content = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -56,7 +67,7 @@ def _from_file(file: Path, log: Path) -> dict[str, Any]:
 
 
 def _keywords(table: dict[str, Any]) -> dict[str, Any]:
-    """A table's own settings, spelled as a constructor takes them."""
+    """Return a table's own settings, spelled as a constructor takes them."""
     found = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
@@ -73,7 +84,7 @@ def _merge(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nest(settings: dict[str, Any]) -> dict[str, Any]:
-    """A cascade's settings, each in its loop's table. Those of u go to the inner loop, and others to the outer one."""
+    """Return a cascade's settings sorted into its loops: those that act on u go to the inner one."""
     nested: dict[str, Any] = {"outer": {}, "inner": {}}
     for name, value in settings.items():
         loop, _, own = name.partition("_")
@@ -82,7 +93,7 @@ def _nest(settings: dict[str, Any]) -> dict[str, Any]:
         elif loop in LOOPS:
             nested[loop][own] = value
         else:
-            of_u = name in ("limits", "rate_limit", "feedforward")
+            of_u = name in ("limits", "rate_limit") or name.startswith("feedforward")
             for loop in LOOPS if name in ("dt", "anti_windup") else [LOOPS[of_u]]:
                 nested[loop][name] = value
     return nested
@@ -90,10 +101,13 @@ def _nest(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _build(settings: dict[str, Any], dt: float) -> Any:
     cascade = any(name.partition("_")[0] in LOOPS for name in settings)
-    kind = KINDS.get(str(settings.get("type", "cascade" if cascade else "pid")))
+    kind = KINDS.get(
+        str(settings.get("type", "cascade" if cascade else "scheduledpid" if "points" in settings else "pid"))
+    )
     if kind is None:
         raise ValueError(
-            f"The controller's type must be PID, Gain, LinearController or Cascade; got {settings['type']!r}."
+            f"The controller's type must be PID, ScheduledPID, Gain, LinearController or Cascade; "
+            f"got {settings['type']!r}."
         )
     keywords = {key: value for key, value in settings.items() if key != "type"}
     try:
@@ -101,6 +115,9 @@ def _build(settings: dict[str, Any], dt: float) -> Any:
             nested = _nest(keywords)
             return Cascade(**nested | {name: _build(nested[name], dt) for name in LOOPS})
         keywords = keywords if kind is Gain else {"dt": dt} | keywords
-        return (PID.from_standard if kind is PID and "kc" in keywords else kind)(**keywords)
+        if kind is PID and "kc" in keywords:
+            form = choice("form", keywords.pop("form", "standard"), "standard", "series")
+            return (PID.from_series if form == "series" else PID.from_standard)(**keywords)
+        return kind(**keywords)
     except (TypeError, ValueError) as error:
         raise ValueError(f"The controller's settings {settings} do not make a {kind.__name__}: {error}") from error

@@ -136,6 +136,7 @@ def _tuning(own: argparse.ArgumentParser) -> None:
     add("--focus", choices=["load", "both", "setpoint"], default="load", help="what to answer best (default: load)")
     speed("--speed", choices=list(SPEEDS), default="normal", help="Ms from 1.2 to 2 (default: normal, which is 1.6)")
     speed("--max-sensitivity", type=float, metavar="MS", help="the robustness margin itself")
+    add("--form", type=str.lower, choices=["series", "klipper", "marlin"], help="the PID that will take the gains")
     add("--minutes", action="store_true", help="give times in minutes")
     add("--spans", type=float, nargs=2, metavar=("Y", "U"), help="the spans of y and u, for the proportional band")
 

@@ -7,7 +7,7 @@ from typing import Any
 BELOW_MINIMUM, BAD_INPUT, WRONG_LAW, NO_MODEL, NO_GAINS, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 _KEYWORD = re.compile(
-    r"\b(u_shift|time_unit|resample|decimal|period)='?(-?[\w.,]*\w|[.,])'?|`(time_unit|time|dt|sheet|period|encoding)`"
+    r"\b(u_shift|time_unit|resample|decimal|period|form)='?(-?[\w.,]*\w|[.,])'?|`(time_unit|time|dt|sheet|period|encoding)`"
 )
 _MODE = re.compile(r"\b(manual|auto)=\('(.*)', VALUE\)")
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from closedloop_envs.controllers import PID
 from metaici._util.errors import FitError
-from metaici.cli.controllers import stated
+from metaici.cli.controllers import firmware_of, stated
 from metaici.cli.options import signal
 from metaici.cli.output import Output
 from metaici.data.episode import Episode
 from metaici.logs.clocks.seconds import UnitAssumption
 from metaici.logs.names import MissingColumn
 from metaici.logs.reading import Log, LogWarning, read_log
+from metaici.recovery.firmware import Firmware
 from metaici.recovery.fitting import recover, recover_each
 from metaici.recovery.laws import LawError, check_law
 from metaici.recovery.wording import describe, short
@@ -24,6 +25,8 @@ COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
 READING = ("manual", "auto", "dt", "time_unit", "resample", "period", "u_shift", "decimal", "sheet", "encoding")
 # A law that misses u by less than this share of its spread leaves no doubt about which column is u.
 EXACT = 0.01
+# A law that is known from elsewhere is taken for the log's own if it misses u by less than this.
+CLOSE = 0.05
 # The test for swapped columns reads this many rows.
 SWAP_ROWS = 5000
 
@@ -33,14 +36,21 @@ class Source(NamedTuple):
 
     path: Path
     episodes: list[Episode]
-    law: str  # "given", "model", "recovered", "assumed", "unknown" or "none"
+    law: str  # "given", "firmware", "model", "recovered", "assumed", "unknown" or "none"
     notes: list[str]
     residual: float | None = None
     group: int = 0  # which of the groups of logs it is from
     unit_assumption: UnitAssumption | None = None
+    firmware: Firmware | None = None  # of a 3D printer that wrote the log
+
+    @property
+    def controller(self) -> Any:
+        """The first controller that the episodes ran under, or else the one whose gains the log states; or None."""
+        stated = self.firmware.controller(self.episodes[0].dt) if self.firmware and self.law == "firmware" else None
+        return next((e.own_controller for e in self.episodes if e.controller is not None), stated)
 
     def summary(self) -> dict[str, Any]:
-        controller = next((e.own_controller for e in self.episodes if e.controller is not None), None)
+        controller = self.controller
         return {
             "path": str(self.path),
             "episodes": len(self.episodes),
@@ -111,10 +121,26 @@ def _read_quietly(paths: list[Path], **keywords: Any) -> Log:
 def _read(paths: list[Path], keywords: dict[str, Any], given: Any, known: Any, options: Namespace) -> Source:
     """Read one run, and put it under the first controller that applies."""
     log = _read_quietly(paths, **keywords, controller=given or (known if keywords["u"] is None else None))
-    source = _with_controller(log, paths, keywords, known, options)
+    firmware = firmware_of(paths, log, getattr(options, "form", None))
+    if firmware and firmware.gains and not given and not options.open_loop and log[0].referenced:
+        source = _under_firmware(log, paths[0], firmware)
+    else:
+        source = _with_controller(log, paths, keywords, known, options)
     if source.law == "unknown" or (source.law == "recovered" and not _is_ordinary(source)):
         _require_unswapped(source, log)
-    return source._replace(unit_assumption=log.unit_assumption)
+    return source._replace(unit_assumption=log.unit_assumption, firmware=firmware)
+
+
+def _under_firmware(log: Log, path: Path, firmware: Firmware) -> Source:
+    """Return a printer's log with the PID whose gains it states. The episodes get that PID only if it replays them."""
+    law = firmware.controller(log[0].dt)
+    check = check_law(episodes := [episode.under(law) for episode in log])
+    notes = [*log.notes, f"Controller, from {firmware.name.capitalize()}'s settings in the log: {describe(law)}."]
+    if check.residual < CLOSE:
+        return Source(path, episodes, "firmware", [*notes, str(check)], check.residual)
+    reason = "It runs faster than the log and on more digits, or its gains were changed. The data are fitted directly."
+    notes.append(f"Replayed on the log, it is off by {check.residual:.0%} of u's spread. {reason}")
+    return Source(path, log, "firmware", notes, check.residual)
 
 
 def _is_ordinary(source: Source) -> bool:
@@ -169,7 +195,7 @@ def _with_controller(log: Log, paths: list[Path], keywords: dict[str, Any], know
 
     if known is not None and known.inputs(log[0].ny) == log[0].nu - log[0].disturbances:
         episodes = [episode.under(known) for episode in log]
-        if (check := check_law(episodes)).residual < 0.05 and check.agrees:
+        if (check := check_law(episodes)).residual < CLOSE and check.agrees:
             return Source(path, episodes, "model", [*notes, f"Controller: the model's own. {check}"], check.residual)
     try:
         groups = recover_each(log)

@@ -2,6 +2,7 @@
 
 import warnings
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,11 @@ from metaici.cli.options import SPEEDS
 from metaici.cli.output import BAD_INPUT, NO_GAINS, Output
 from metaici.cli.sources import read_all
 from metaici.diagnosis.findings import KINDS
-from metaici.report.tables import ASSUMED, Units, aligned, comparison, forms, step_sizes
+from metaici.report.tables import ASSUMED, comparison, step_sizes
 from metaici.report.verdict import NO, Evidence
-from metaici.tuning.proposal import Request
+from metaici.tuning.forms import Units, forms
+from metaici.tuning.request import Request
+from metaici.tuning.sections import aligned
 
 
 def tune(options: Namespace, out: Output) -> int | None:
@@ -36,7 +39,7 @@ def tune(options: Namespace, out: Output) -> int | None:
         raise ValueError(f"--max-sensitivity must be above 1, and is usually 1.2 to 2; got {ms}.")
     if options.spans:
         options.spans = tuple(positive("--spans", span) for span in options.spans)
-    request = Request(options.terms, options.focus, ms, options.seed)
+    request = Request(options.terms, options.focus, ms, options.seed, options.form)
     first, logs = options.logs[0], options.logs
     model = load(first, metaici.Model) if _is_saved(first) else None
     if (model or options.prior) and (options.order or options.linear or options.delay or (model and options.prior)):
@@ -52,6 +55,11 @@ def tune(options: Namespace, out: Output) -> int | None:
         present = next((e.own_controller for e in episodes_of(sources)[::-1] if e.controller is not None), None)
     elif (given := stated(options, [first])[0]) is not None:
         present = given(model.dt)
+    if sources and sources[-1].firmware:
+        request = request._replace(firmware=sources[-1].firmware)
+        if sources[-1].law == "firmware":  # It has run the logged loop, even if it replays the log only roughly.
+            present = sources[-1].controller
+            model = model if model.controller or model.disturbances else replace(model, controller=present)
     if options.out:
         model.save(options.out)
         out.data["model"] = str(options.out)
@@ -71,12 +79,17 @@ def tune(options: Namespace, out: Output) -> int | None:
             "gains": forms(controller, units),
             "performance": proposal.performance[name]._asdict(),
         }
-    out.data |= {"request": request._asdict(), "time_unit": "min" if units.minutes else "s"}
+    asked = {name: getattr(request, name) for name in ("terms", "focus", "max_sensitivity", "seed", "form")}
+    out.data |= {"request": asked, "kept": proposal.kept, "time_unit": "min" if units.minutes else "s"}
     if shown:
         table = np.array(comparison(proposal, units))
         out.say(f"\n{aligned(table[:, np.isin(table[0], ['', *shown])].tolist())}\n{step_sizes(proposal)}")
     if proposal.advice and verdict.answer != NO:
         out.say(proposal.advice)
+    for section in proposal.sections(units):
+        if verdict.answer != NO or section.key == "coupling":
+            out.data[section.key] = section.data | ({"paste": section.paste} if section.paste else {})
+            out.say(f"\n{section}")
     report(evidence, path, out, sources, units, uses=1)
     return NO_GAINS if verdict.answer == NO else None
 

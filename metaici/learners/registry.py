@@ -5,7 +5,7 @@ from typing import Any
 import metaici
 
 NAMES = {
-    "controller": ("Gain", "PID", "LinearController", "Cascade"),
+    "controller": ("Gain", "PID", "LinearController", "Cascade", "ScheduledPID"),
     "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic", "Network", "Sparse"),
     "learner": ("Context", "EmpiricalBayes", "MAML", "HybridMAML", "Minibatch"),
 }

@@ -37,6 +37,17 @@ class LinearPlant(NamedTuple):
         """The (nu,) shortest dead time of each input."""
         return np.array([self.dead_times[taps > 0].min() for taps in self.wiring.T], dtype=self.dead_times.dtype)
 
+    @property
+    def pair_dead_times(self) -> np.ndarray:
+        """The (ny, nu) longest dead time by which each input reaches each output."""
+        return np.max(self._reach() * self.dead_times[:, None], axis=1)
+
+    def _reach(self) -> np.ndarray:
+        """Return, as (ny, taps, nu), whether a tap carries an input to an output."""
+        effects = abs(self.c @ np.linalg.solve(np.exp(0.01j) * np.eye(len(self.a)) - self.a, self.b))
+        effects = effects[..., None] * self.wiring
+        return (effects >= 1e-9 * effects.max(axis=1, keepdims=True)) & (self.wiring > 0)
+
     def response(self, angles: np.ndarray) -> np.ndarray:
         """Return the frequency response G(z) at z = exp(j angles), as (len(angles), ny, nu)."""
         states = np.linalg.solve(np.exp(1j * angles)[:, None, None] * np.eye(len(self.a)) - self.a, self.b)
@@ -45,10 +56,7 @@ class LinearPlant(NamedTuple):
 
     def path(self, output: int, input: int) -> "LinearPlant":
         """Return the plant from one input to one output, with only those taps of the input that reach the output."""
-        taps = np.flatnonzero(self.wiring[:, input])
-        slow = np.linalg.solve(np.exp(0.01j) * np.eye(len(self.a)) - self.a, self.b[:, taps])
-        effects = abs(self.c[output] @ slow)
-        taps = taps[effects >= 1e-9 * effects.max()]
+        taps = np.flatnonzero(self._reach()[output, :, input])
         return self._replace(b=self.b[:, taps], c=self.c[[output]], dead_times=self.dead_times[taps], tapped=0 * taps)
 
     def lowest_angle(self, rows: int) -> float:

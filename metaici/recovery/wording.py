@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from closedloop_envs.controllers import PID, Cascade, Gain, is_builtin
+from closedloop_envs.controllers import PID, Cascade, Gain, ScheduledPID, is_builtin
 from metaici.data.repeats import oversampling
 from metaici.recovery.trials import Trial
 
@@ -26,9 +26,10 @@ def describe(controller: Any) -> str:
     if type(controller) is Cascade:
         loops = ", ".join(map(describe, (controller.outer, controller.inner)))
         return f"Cascade({loops}, inner_output={controller.inner_output})"
-    if type(controller) is not PID:
+    if type(controller) not in (PID, ScheduledPID):
         return repr(controller)
-    return f"PID({', '.join(f'{name}={short(value)}' for name, value in controller.chosen_settings().items())})"
+    settings = ", ".join(f"{name}={short(value)}" for name, value in controller.chosen_settings().items())
+    return f"{type(controller).__name__}({settings})"
 
 
 def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:

@@ -2,40 +2,20 @@
 
 from contextlib import suppress
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from closedloop_envs.controllers import PID
 from metaici.models.description import channel_names
 from metaici.models.model import Model
 from metaici.models.process import ProcessModel
+from metaici.tuning.forms import Units, forms
 from metaici.tuning.proposal import Proposal
-from metaici.tuning.search import gains_of
+from metaici.tuning.sections import number
 
 # At most this many pairs of an output and an input are shown.
 PAIRS = 9
 ASSUMED = "These times assume that the log counts seconds, since its time column names no unit."
-
-
-class Units(NamedTuple):
-    """How a controller takes its gains. With the (y, u) `spans`, the proportional band is given too.
-
-    assumed: whether the log's time column states no unit, so that every time rests on its being seconds.
-    """
-
-    minutes: bool = False
-    spans: tuple[float, float] | None = None
-    assumed: bool = False
-
-
-def number(value: Any) -> str:
-    """With three digits, and a dash for none."""
-    if np.ndim(value) and np.size(value) > 1:
-        return f"[{', '.join(map(number, value))}]"
-    if value is None or np.isnan(value := np.asarray(value).item()):
-        return "-"
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0:.3g}"
 
 
 def shown_pairs(model: Model) -> list[tuple[int, int]]:
@@ -48,23 +28,8 @@ def process_models(model: Model, proposal: Proposal | None = None) -> list[tuple
     (outputs, inputs), found = channel_names(model), []
     for i, j in shown_pairs(model):
         with suppress(ValueError):
-            known = proposal.process if proposal and (i, j) == (0, 0) else None
+            known = proposal.processes.get((i, j)) if proposal else None
             found.append((outputs[i], inputs[j], known or model.process_model(output=i, input=j)))
-    return found
-
-
-def forms(controller: Any, units: Units) -> dict[str, Any]:
-    """The gains in parallel form and, for one loop, in standard form: Kc (e + integral(e) / Ti + Td de/dt)."""
-    scale, found = 60.0 if units.minutes else 1.0, {}
-    for name, gain in gains_of(controller).items():
-        found[name] = gain * scale ** {"ki": 1, "kd": -1}.get(name[-2:], 0)
-    if isinstance(controller, PID) and all(gain.size == 1 for gain in found.values()):
-        found = {name: gain.item() for name, gain in found.items()}
-        kp, ki, kd = found.values()
-        if kp:
-            found |= {"kc": kp, "ti": kp / ki if ki else np.inf, "td": kd / kp}
-            found |= {"band": 100 * units.spans[1] / units.spans[0] / abs(kp)} if units.spans else {}
-        found["derivative_filter"] = controller.derivative_filter / scale * bool(kd)
     return found
 
 
@@ -114,13 +79,3 @@ def step_sizes(proposal: Proposal) -> str:
         f"These figures are of the model, for a step of {step:.3g} in the setpoint of {outputs[i]} and a load of "
         f"{load:.3g} on {inputs[0]}. Gains are in units of u per unit of y."
     )
-
-
-def aligned(rows: list[list[str]], numbers: bool = True) -> str:
-    """A table for a terminal. All but the first column hold `numbers`, or else words."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = ["<", *["<>"[numbers]] * (len(widths) - 1)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)) for row in rows
-    ]
-    return "\n".join(line.rstrip() for line in lines)

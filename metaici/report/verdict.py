@@ -148,6 +148,8 @@ class Evidence:
             return NO, self._refuted
         if proposal is not None and proposal.proposed is None:
             return NO, proposal.advice
+        if proposal is not None and proposal.kept and not proposal.keeps_margin:
+            return NO, proposal.advice
         if test is not None and not test.passes:
             band, _ = np.unravel_index((test.share * test.clear * test.matters[:, None]).argmax(), test.share.shape)
             period = 2 * np.pi / test.edges[band].prod() ** 0.5 * self.model.dt

@@ -13,12 +13,12 @@ SETTLED = 0.05
 
 
 class Performance(NamedTuple):
-    """Of the first tracked output and the first input, in seconds and the log's units. NaN where there is none.
+    """A loop's figures for the first tracked output and the first input, in seconds and the log's units; or NaN.
 
     ms, ms_posterior: the sensitivity's peak on the model, and the one that 95% of the posterior keep.
     gain_margin, phase_margin: as a factor and in degrees, for one input.
     overshoot, settling_time, travel: after the step of setpoint; in percent, and with the sum of |u[k] - u[k-1]|.
-    load_peak, load_error: the largest |error| after the step of load, and its integral.
+    load_peak, load_error: the largest |error| after the step of load, and its integral. A cascade has two loads.
     noise: the standard deviation that the sensor's noise gives u.
     """
 
@@ -35,7 +35,7 @@ class Performance(NamedTuple):
 
     @classmethod
     def of(cls, tuner: Tuner, controller: BuiltinController) -> "Performance":
-        """On the tuner's scenarios."""
+        """Return the controller's figures on the tuner's scenarios."""
         scenarios, loops = tuner.scenarios, tuner.uncertainty.loops(controller)
         ms, drawn = (1 / each if each > 0 else np.inf for each in tuner.uncertainty.margin(loops)[:2])
         if ms == np.inf:
@@ -47,7 +47,8 @@ class Performance(NamedTuple):
         outside = np.flatnonzero(~(abs(y - final) <= SETTLED * abs(goal - y[0])))
         settling = outside.max(initial=-1) + 1
         slow = settling > 0.8 * len(y) or abs(y[-1] - y[-len(y) // 5]) > SETTLED / 2 * abs(goal - y[0])
-        load = abs(found.y[scenarios.changes, 1:, output] - scenarios.setpoint[-1, :, output])
+        loaded = slice(scenarios.changes, None if found.u.shape[2] == 1 else scenarios.changes + 1)
+        load = abs(found.y[loaded, 1:, output] - scenarios.setpoint[-1, :, output])
         margins = loops[0].classical_margins() if found.u.shape[2] == 1 else (np.nan, np.nan)
         return cls(
             ms,

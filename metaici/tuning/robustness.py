@@ -9,13 +9,14 @@ to the fit's chi-square. So the log rules out only those that would have added m
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController
 from metaici.control.measured import narrowed
-from metaici.models.linearization import LinearPlant, linear_plant
+from metaici.models.linearization import LinearPlant, UndelayedPlant, linear_plant
 from metaici.models.model import Model
 from metaici.models.operating import Point
 from metaici.systems.equilibria import linear_part
@@ -35,7 +36,10 @@ KEPT = 0.5
 
 
 class Margin(NamedTuple):
-    """Three figures to hold above 1 / Ms. Each is negative if its loop is unstable."""
+    """The margin on the model, on its posterior and against a hidden error. Each must be at least 1 / Ms.
+
+    A margin is negative if its loop is unstable.
+    """
 
     model: float
     posterior: float
@@ -44,49 +48,58 @@ class Margin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """At each operating point, the responses of the model and then of its draws, and the radius of a hidden error."""
+    """The plants that a controller must hold. Each list has an entry for each operating point.
 
+    linear_plants, plants: the model and then its draws, and their frequency responses.
+    radii: the size of an error that could hide in the model's response.
+    """
+
+    levels: list[np.ndarray]  # (ny,): the output at that point
+    linear_plants: list[list[LinearPlant]]
     plants: list[Responses]
     radii: list[np.ndarray]  # (angles, ny, nu)
     u_scale: np.ndarray
 
     @classmethod
     def of(cls, model: Model, points: list[Point], fallback: BuiltinController, seed: int) -> "Uncertainty":
-        """`fallback` stands for the logged controller, if the model has neither that nor a posterior."""
+        """Draw the plants. `fallback` stands for the logged controller if the model has none, and no posterior."""
         nu, logged = model.nu - model.disturbances, narrowed(model.controller, model)
         draws = model.sample(DRAWS, seed=seed) if model.has_posterior else []
-        u_scale, plants, radii = np.ptp(model.profile.u_range, axis=0)[:nu], [], []
-        states = len(model.profile.state_scale) - split_delay(model.plant)[1].max(initial=0) * model.nu
+        found = cls([], [], [], [], np.ptp(model.profile.u_range, axis=0)[:nu])
         if not isinstance(logged, BuiltinController):
             logged = None if draws else fallback
         for point in points[:1] if model.operator.linear else points:
-            u = np.append(point.u, model.profile.u_mean[nu:])
-            own = linear_plant(model, near=linear_plant(model)._replace(x=point.x[:states], u=u))
-            y = model.plant.output(point.x)
-            each, rows = [own, *(linear_plant(draw, y, own) for draw in draws)], int(model.profile.longest)
+            y, each, rows = model.plant.output(point.x), linear_plants(model, point, draws), int(model.profile.longest)
             responses = Responses.of([_without_cycles(plant, rows) for plant in each], nu)
-            radius = _hidden_error(model, own, responses)
-            if logged is not None and (before := LinearLoop(responses, logged, u_scale)).margin[0] > 0:
+            radius = _hidden_error(model, each[0], responses)
+            if logged is not None and (before := LinearLoop(responses, logged.at(y), found.u_scale)).margin[0] > 0:
                 radius = radius / np.maximum(before.loss(radius) / RINGING, 1)[:, None, None]
                 # The log itself refutes a plant that its controller would not have held.
-                responses = responses.take(before.margin > 0)
-            plants.append(responses)
-            radii.append(radius)
-        return cls(plants, radii, u_scale)
+                responses, each = responses.take(before.margin > 0), list(compress(each, before.margin > 0))
+            found.levels.append(y)
+            found.linear_plants.append(each)
+            found.plants.append(responses)
+            found.radii.append(radius)
+        return found
 
     def loops(self, controller: BuiltinController) -> list[LinearLoop]:
-        """One for each operating point."""
-        return [LinearLoop(plants, controller, self.u_scale) for plants in self.plants]
+        """Return the controller's linear loop around all the plants, at each operating point."""
+        pairs = zip(self.plants, self.levels, strict=True)
+        return [LinearLoop(plants, controller.at(y), self.u_scale) for plants, y in pairs]
+
+    def nominal_loop(self, controller: BuiltinController) -> LinearLoop:
+        """Return the controller's linear loop around the model alone, at the middle operating point."""
+        return LinearLoop(self.plants[0].take(slice(1)), controller.at(self.levels[0]), self.u_scale)
 
     def margin(self, loops: list[LinearLoop]) -> Margin:
-        """At the worst of the operating points."""
+        """Return the margins of these `loops` at the worst of their operating points."""
         own, ranked = min(loop.margin[0] for loop in loops), [np.sort(loop.margin) for loop in loops]
         posterior = min(min(margins[int(SPARED * len(margins))], margins[0] / KEPT) for margins in ranked)
         hidden = min(left.min() for left in self._left(loops)) / KEPT
         return Margin(float(own), float(posterior), float(hidden if own > 0 else own))
 
     def weakest(self, loops: list[LinearLoop]) -> float:
-        """The angle at which the uncertainty leaves the least margin."""
+        """Return the angle at which the uncertainty leaves the least margin."""
         margin = self.margin(loops)
         left = self._left(loops) if margin.hidden < margin.posterior else [loop.distance.min(axis=0) for loop in loops]
         return float(
@@ -94,11 +107,19 @@ class Uncertainty:
         )
 
     def _left(self, loops: list[LinearLoop]) -> list[np.ndarray]:
+        """Return, at each operating point, the (angles,) margin that the worst hidden error leaves the model's loop."""
         return [loop.distance[0] * (1 - loop.loss(radius)) for loop, radius in zip(loops, self.radii, strict=True)]
 
 
+def linear_plants(model: Model, point: Point, draws: list[Model]) -> list[LinearPlant]:
+    """Return the model and then each of its draws, linearised at a rest point of the driven inputs."""
+    plant, u = UndelayedPlant.of(model), np.append(point.u, model.profile.u_mean[len(point.u) :])
+    own, y = plant.linearized(point.x[: len(plant.state_scale)], u), model.plant.output(point.x)
+    return [own, *(linear_plant(draw, y, own) for draw in draws)]
+
+
 def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
-    """Without the undamped modes that u hardly moves. A model holds a periodic load in them, and no gains damp those.
+    """Return the plant without undamped modes that u hardly moves. They hold a periodic load, which no gains damp.
 
     Such a mode changes the response by less than half, one cycle in the record away from its own frequency.
     """
@@ -116,7 +137,7 @@ def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
 
 
 def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.ndarray:
-    """(angles, ny, nu): the largest error of the response that the fit would not have noticed."""
+    """Return the (angles, ny, nu) largest error of the response that the fit would not have noticed."""
     angles, size, excitation = responses.angles, abs(responses.gains[0]), model.profile.excitation
     if not model.has_posterior or not excitation.ndim:
         return RESONANCE * size
@@ -130,7 +151,7 @@ def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.
 
 
 def _noise_spectrum(model: Model, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
-    """(angles, ny): that of what moves y besides u. With a noise model it is y = e + c (z - a)^-1 a gain e."""
+    """Return the (angles, ny) spectrum of what moves y besides u: y = e + c (z - a)^-1 a gain e, by the noise model."""
     noise, variance = model.weights.noise_model, model.weights.learned["noise"][: model.ny]
     if noise is None:
         return np.tile(model.profile.sensor_variance, (len(angles), 1))

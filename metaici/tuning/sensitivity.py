@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import BuiltinController, Cascade
 from metaici.models.linearization import LinearPlant
 
 # In radians per sample.
@@ -16,33 +16,30 @@ STRIDE = 0.4
 
 
 class Responses(NamedTuple):
-    """Of N systems, at the same angles."""
+    """The frequency responses of N plants, at the same angles."""
 
     angles: np.ndarray
     gains: np.ndarray  # (N, angles, outputs, inputs)
     lag: np.ndarray  # (N, angles): the phase of det(I - a / z), which holds the poles
-    blurred: np.ndarray  # (N, angles): where the dead time turns the phase faster than the angles follow
+    blurred: np.ndarray  # as `gains`: where a dead time turns the phase faster than the angles follow
 
     @classmethod
     def of(cls, plants: list[LinearPlant], inputs: int) -> "Responses":
-        """From the first `inputs` inputs. The first plant's own angles are added, so that no narrow peak is missed."""
+        """Return the responses to the first `inputs` inputs. Angles are added at the first plant's narrow peaks."""
         poles = np.linalg.eigvals(plants[0].a)
         poles = poles[(poles.imag > 0) & (abs(1 - abs(poles)) < 0.2 * np.angle(poles))]
         near = np.angle(poles)[:, None] + abs(1 - abs(poles))[:, None] * np.linspace(-2, 2, 8)
         angles = np.union1d(ANGLES, near.clip(ANGLES[0], np.pi))
+        dead_times = np.array([plant.pair_dead_times[:, :inputs] for plant in plants])
         return cls(
             angles,
             np.array([plant.response(angles)[..., :inputs] for plant in plants]),
             np.array([_lag(plant.a, angles) for plant in plants]),
-            np.outer(
-                [plant.dead_times[plant.wiring[:, :inputs].any(axis=1)].max() for plant in plants],
-                np.diff(angles, prepend=0),
-            )
-            > STRIDE,
+            dead_times[:, None] * np.diff(angles, prepend=0)[:, None, None] > STRIDE,
         )
 
     def take(self, rows: slice | np.ndarray) -> "Responses":
-        """Those of some of the systems."""
+        """Return the responses of some of the plants."""
         return Responses(self.angles, self.gains[rows], self.lag[rows], self.blurred[rows])
 
 
@@ -64,17 +61,41 @@ class LinearLoop:
         law = LinearPlant(a, b, c, np.zeros(b.shape[1]), a[0:0], a[0:0])
         return law.response(angles) + d, _lag(a, angles)
 
+    @property
+    def law(self) -> np.ndarray:
+        """The controller's response K, as (angles, nu, ny)."""
+        return self._law[0]
+
     @cached_property
     def gain(self) -> np.ndarray:
         """L = K G, as (N, angles, nu, nu)."""
-        return np.einsum("wiy,nwyj->nwij", self._law[0], self.plants.gains) * self.u_scale / self.u_scale[:, None]
+        return self._scaled(self.law, self.plants.gains)
+
+    def _scaled(self, law: np.ndarray, gains: np.ndarray) -> np.ndarray:
+        return np.einsum("wiy,nwyj->nwij", law, gains) * self.u_scale / self.u_scale[:, None]
+
+    @cached_property
+    def _inner_gains(self) -> list[np.ndarray]:
+        """The (N, angles) loop gains of a cascade with only its innermost loop closed, then two, and so on."""
+        controller, outputs, found = self.controller, list(range(self.law.shape[2])), [0.0]
+        while isinstance(controller, Cascade):
+            i = outputs.pop(controller.inner_output)
+            found.append(found[-1] + self.law[:, 0, i] * self.plants.gains[:, :, i, 0])
+            controller = controller.outer
+        return found[1:]  # type: ignore[return-value]
 
     @cached_property
     def distance(self) -> np.ndarray:
-        """(N, angles): 1 / |(I + L)^-1|, which for one input is the distance of L from -1."""
-        near = _singular_values(np.eye(len(self.u_scale)) + self.gain)[..., -1]
-        near[self.plants.blurred] = 1 - _singular_values(self.gain[self.plants.blurred])[..., 0]
-        return near
+        """(N, angles): 1 / |(I + L)^-1|, which for one input is the distance of L from -1.
+
+        A cascade's outer loop has the sensitivity (1 + L_inner) / (1 + L), and the worse of the two counts. At the
+        plant's input alone, a fast inner loop would hide an outer one that rings.
+        """
+        gains, blurred, identity = self.plants.gains, self.plants.blurred, np.eye(len(self.u_scale))
+        near = _singular_values(identity + self._scaled(self.law, gains * ~blurred))[..., -1]
+        if blurred.any():
+            near -= _singular_values(self._scaled(abs(self.law), abs(gains) * blurred))[..., 0]
+        return near / np.max([np.ones_like(near), *(abs(1 + inner) for inner in self._inner_gains)], axis=0)
 
     @cached_property
     def margin(self) -> np.ndarray:
@@ -102,16 +123,20 @@ class LinearLoop:
         return abs(np.linalg.solve(np.eye(len(self.u_scale)) + law @ self.plants.gains[0], law))
 
     def loss(self, radius: np.ndarray) -> np.ndarray:
-        """(angles,): the share of the first plant's `distance` that an error of (angles, ny, nu) in one loop takes."""
+        """Return the (angles,) share of the first plant's `distance` that an (angles, ny, nu) error can take away."""
         return np.sum(self.effort * radius.mT, axis=2).max(axis=1)
 
     def noise(self, variance: np.ndarray) -> np.ndarray:
-        """(nu,): the standard deviation of u under white noise of this (ny,) variance on the sensors."""
+        """Return the (nu,) standard deviation of u under white noise of this (ny,) variance on the sensors."""
         return np.sqrt(np.trapezoid(self.effort**2, self.plants.angles, axis=0) @ variance / np.pi)
 
     def classical_margins(self) -> tuple[float, float]:
-        """The least factor, up or down, and the least phase in degrees, that take a single loop through -1."""
-        gain = self.gain[0, ~self.plants.blurred[0], 0, 0]
+        """Return the least factor, up or down, and the least phase in degrees, that take a single loop through -1.
+
+        Those of a cascade are of its outer loop.
+        """
+        inner = self._inner_gains[-1] if self._inner_gains else 0
+        gain = ((self.gain[..., 0, 0] - inner) / (1 + inner))[0, ~self.plants.blurred[0].any(axis=(1, 2))]
         size, phase = np.log(abs(gain) + 1e-300), np.unwrap(np.angle(-gain))
         turns = np.floor(phase / (2 * np.pi))
         crossings = np.flatnonzero(np.diff(turns) != 0)
@@ -126,7 +151,7 @@ class LinearLoop:
 
 
 def _at_zero(offset: np.ndarray, x: np.ndarray, y: np.ndarray, i: np.ndarray) -> np.ndarray:
-    """y between rows i and i + 1, where x has fallen by `offset`."""
+    """Return y interpolated between rows i and i + 1, where x has fallen by `offset`."""
     return y[i] - offset * np.diff(y)[i] / np.diff(x)[i]
 
 

@@ -141,7 +141,7 @@ def test_every_other_setting_is_kept_and_counts_in_the_margin(oven):
 
 def test_the_load_is_one_that_the_actuator_can_take(oven):
     pid = PID(1, 0.2, dt=1, limits=(oven.profile.u_mean[0] - 1.5, 100))
-    scenarios = Tuner.of(oven, pid, load=1.0).scenarios
+    scenarios = Tuner.of(oven, pid, Request(load=1.0)).scenarios
     assert scenarios.run(pid).y[-1, -1] == pytest.approx(scenarios.setpoint[-1, -1], abs=1e-3)
 
 
@@ -173,7 +173,7 @@ def test_the_rules_are_the_textbooks():
         (PID(0, dt=1), {}, "zero"),
         (SLOW, {"max_sensitivity": 1}, "above 1"),
         (SLOW, {"effort": -1}, "effort"),
-        (PID(-1, -0.1, dt=1), {}, "none was even stable"),
+        (PID(-1, -0.1, dt=1), {}, "none with these signs and terms was stable"),
     ],
 )
 def test_bad_input_and_impossible_margins_are_refused(oven, controller, settings, names):
