@@ -4,7 +4,8 @@
 
 The plants are flows, lags, double lags, levels and long dead times. A flow's controller runs five times for each
 logged row. Setpoints are constant, stepped, or moved by a master loop. Loads drift, walk, step or switch, at the
-input or the output. Some sensors are coarse, and some valves curved. No episode holds its controller. Time is counted in the controller's steps.
+input or the output. Some sensors are coarse, and some valves curved. No episode holds its controller.
+Time is counted in the controller's steps.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def gain_for_peak(plant: Plant, integral_time: float, peak: float) -> float:
     """Return the largest stable kp of a PI with this integral time whose sensitivity stays below `peak`."""
     sign = np.sign(plant.paths[0][0].gain)
     unit = sign * plant.response[:, 0, 0] * (1 + 1 / integral_time / (1 - np.exp(-1j * ANGLES)))
-    ultimate = 1 / abs(unit[np.argmax((np.unwrap(np.angle(unit)) < -np.pi) & (ANGLES > 1 / integral_time))])
+    ultimate = 1 / abs(unit[np.argmax((np.unwrap(np.angle(unit)) < -np.pi) & (0.2 / plant.dead_times[0] < ANGLES))])
     gains = ultimate * np.linspace(0.03, 0.98, 100)
     peaks = 1 / abs(1 + gains[:, None] * unit).min(axis=1)
     return sign * gains[peaks <= max(peak, peaks.min())].max()
@@ -125,7 +126,9 @@ def draw(seed: int, fault: str | None = None) -> RoutineLoop:
     errors = output_load + noise * scipy.signal.lfilter([1], [1, -colour], rng.normal(size=steps))
     moves = rng.choice(["constant", "constant", "stepped", "cascaded"])
     master = scipy.signal.lfilter([0.2 / pace], [1, 0.2 / pace - 1], load_signal(rng, "drift", steps, 5 * pace))
-    setpoint = 2 * gain * {"constant": 0 * load, "stepped": load_signal(rng, "steps", steps, pace), "cascaded": master}[moves]
+    setpoint = (
+        2 * gain * {"constant": 0 * load, "stepped": load_signal(rng, "steps", steps, pace), "cascaded": master}[moves]
+    )
 
     valve = None
     if fault in VALVE:

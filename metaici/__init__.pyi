@@ -16,7 +16,11 @@ from .data.controllers import Gain as Gain
 from .data.controllers import LinearController as LinearController
 from .data.controllers import ScheduledPID as ScheduledPID
 from .data.episode import Episode as Episode
-from .diagnosis.findings import diagnose as diagnose
+from .diagnosis.findings import Finding as Finding
+from .diagnosis.scoring import LoopScore as LoopScore
+from .diagnosis.scoring import Scorecard as Scorecard
+from .diagnosis.scoring import diagnose as diagnose
+from .diagnosis.scoring import scorecard as scorecard
 from .learners.bayes.learner import EmpiricalBayes as EmpiricalBayes
 from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
@@ -45,6 +49,7 @@ from .recovery.fitting import split_by_controller as split_by_controller
 from .recovery.laws import check_law as check_law
 from .reduced.operator import Quadratic as Quadratic
 from .report.page import write_report as write_report
+from .report.scorecard import write_scorecard as write_scorecard
 from .systems.certificate import Certificate as Certificate
 from .systems.loops import close_loop as close_loop
 from .systems.loops import open_loop as open_loop

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metaici.cli.options import parser
-from metaici.cli.output import BAD_INPUT, INTERRUPTED, NO_MODEL, WRONG_LAW, Output, as_flags
+from metaici.cli.output import BAD_INPUT, INTERRUPTED, NO_MODEL, WRONG_LAW, Output, error_message
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,8 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code, out.data["error"] = INTERRUPTED, "Interrupted."
     except (ValueError, OSError, ImportError) as error:
         code = WRONG_LAW if isinstance(error, LawError) else NO_MODEL if isinstance(error, FitError) else BAD_INPUT
-        has_file = isinstance(error, OSError) and error.filename
-        out.data["error"] = f"{error.filename}: {error.strerror}." if has_file else as_flags(str(error))  # type: ignore[union-attr]
+        out.data["error"] = error_message(error)
     if "error" in out.data:
         print(f"error: {out.data['error']}", file=sys.stderr)
     if options.json:
@@ -40,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _plain(value: Any) -> Any:
-    """As strict JSON has it: lists for arrays, and null for what is not finite."""
+    """Return a value as strict JSON has it: with lists for arrays, and None for what is not finite."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}

@@ -21,7 +21,7 @@ from metaici.cli.learning import (
 )
 from metaici.cli.output import BELOW_MINIMUM, Output
 from metaici.cli.simulation import simulated
-from metaici.cli.sources import read_all
+from metaici.cli.sources import logs_in, read_all
 from metaici.logs.overview import overview
 
 
@@ -45,8 +45,8 @@ def adapt(options: Namespace, out: Output) -> None:
 
 
 def meta_fit(options: Namespace, out: Output) -> None:
-    plants = [sorted(p for p in log.glob("[!.]*") if p.is_file()) if log.is_dir() else [log] for log in options.logs]
-    if len(plants) < 2 or not all(plants):
+    plants = [logs_in(log) for log in options.logs]
+    if len(plants) < 2:
         raise ValueError("A prior needs two plants or more. Give one log, or one folder of logs, for each.")
     paths = [path for plant in plants for path in plant]
     require_writable(paths, prior=options.out)
@@ -96,9 +96,9 @@ def tune(options: Namespace, out: Output) -> int | None:
 
 
 def diagnose(options: Namespace, out: Output) -> int | None:
-    from metaici.cli import tuning
+    from metaici.cli import diagnosis
 
-    return tuning.diagnose(options, out)
+    return diagnosis.diagnose(options, out)
 
 
 def benchmark(options: Namespace, out: Output) -> None:

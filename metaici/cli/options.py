@@ -69,7 +69,12 @@ def parser() -> argparse.ArgumentParser:
         "propose gains that are safe for every plant that the logs allow",
         about="A saved model may stand in place of the logs, or before them.",
     )
-    command("diagnose", "find faults of the valve, the sensor and the tuning", about="Each LOG is a loop of its own.")
+    diagnose = command(
+        "diagnose",
+        "find faults of the actuator, the sensor and the tuning, and rank loops",
+        about="Each LOG, or each file in a folder, is a loop of its own. Routine data will do.",
+    )
+    diagnose.add_argument("--report", type=Path, metavar="FILE", help="also write the scorecard as an HTML page")
     fit = command("fit", "learn one plant from its logs, and write a report")
     meta = command("meta-fit", "learn the prior of a family of plants", about="Give one LOG, or one folder, per plant.")
     adapt = command("adapt", "learn one more plant from a prior and a short log, and write a report", "prior")

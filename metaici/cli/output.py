@@ -31,7 +31,14 @@ class Output:
             print(f"warning: {text}", file=sys.stderr)
 
 
+def error_message(error: Exception) -> str:
+    """Return what to tell the user of an error in the input."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return as_flags(str(error))
+
+
 def as_flags(text: str) -> str:
-    """The library's advice, with its keywords spelled as the command's flags."""
+    """Return the library's advice with its keywords spelled as the command's flags."""
     text = _KEYWORD.sub(lambda found: f"--{(found[1] or found[3]).replace('_', '-')} {found[2] or ''}".strip(), text)
     return _MODE.sub(r"--\1 '\2=VALUE'", text)

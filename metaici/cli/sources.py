@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closedloop_envs.controllers import PID
-from metaici._util.errors import FitError
+from metaici._util.errors import FitError, FitWarning
 from metaici.cli.controllers import firmware_of, stated
 from metaici.cli.options import signal
 from metaici.cli.output import Output
@@ -19,7 +19,7 @@ from metaici.logs.reading import Log, LogWarning, read_log
 from metaici.recovery.firmware import Firmware
 from metaici.recovery.fitting import recover, recover_each
 from metaici.recovery.laws import LawError, check_law
-from metaici.recovery.wording import describe, short
+from metaici.recovery.wording import describe, short, slower_than_log
 
 COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
 READING = ("manual", "auto", "dt", "time_unit", "resample", "period", "u_shift", "decimal", "sheet", "encoding")
@@ -63,6 +63,16 @@ class Source(NamedTuple):
             "law_residual": self.residual,
             "notes": self.notes,
         }
+
+
+def logs_in(path: Path) -> list[Path]:
+    """Return the logs in a folder, or else the path itself. Hidden files and HTML pages are no logs."""
+    if not path.is_dir():
+        return [path]
+    found = sorted(file for file in path.glob("[!.]*") if file.is_file() and file.suffix.lower() != ".html")
+    if not found:
+        raise ValueError(f"The folder {path} holds no log.")
+    return found
 
 
 def read_all(
@@ -211,6 +221,8 @@ def _with_controller(log: Log, paths: list[Path], keywords: dict[str, Any], know
         bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""
         notes.append(f"Controller, recovered from the log{where}: {describe(found.controller)}{bias}.")
         episodes += [episode.under(found.controller, bias=found.bias) for episode in group]
+        if found.period > 1:
+            warnings.warn(f"{path}: {slower_than_log(found.period, group[0].dt)}", FitWarning, stacklevel=1)
     notes.append(str(check := check_law(episodes)))
     if not check.agrees:
         return Source(path, log, "unknown", [*notes, "So the data are used directly, as open loop."])

@@ -1,16 +1,13 @@
-"""`metaici tune` and `metaici diagnose`."""
+"""`metaici tune`."""
 
-import warnings
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import metaici
 from closedloop_envs.checks import positive
-from metaici.cli.controller_flags import FLAGS
 from metaici.cli.controllers import stated
 from metaici.cli.learning import (
     episodes_of,
@@ -23,10 +20,9 @@ from metaici.cli.learning import (
     unit_is_assumed,
 )
 from metaici.cli.options import SPEEDS
-from metaici.cli.output import BAD_INPUT, NO_GAINS, Output
+from metaici.cli.output import NO_GAINS, Output
 from metaici.cli.sources import read_all
-from metaici.diagnosis.findings import KINDS
-from metaici.report.tables import ASSUMED, comparison, step_sizes
+from metaici.report.tables import comparison, step_sizes
 from metaici.report.verdict import NO, Evidence
 from metaici.tuning.forms import Units, forms
 from metaici.tuning.request import Request
@@ -92,55 +88,6 @@ def tune(options: Namespace, out: Output) -> int | None:
             out.say(f"\n{section}")
     report(evidence, path, out, sources, units, uses=1)
     return NO_GAINS if verdict.answer == NO else None
-
-
-def diagnose(options: Namespace, out: Output) -> int | None:
-    stated(options, options.logs)  # Refuses flags that do not match the logs.
-    rows: list[dict[str, Any]] = []
-    for i, path in enumerate(options.logs):
-        # One log that cannot be read must not end the survey of a whole plant.
-        quiet = Output(as_json=out.as_json or len(options.logs) > 1)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                (source,) = read_all(_for_log(options, i), [path], quiet)
-                found = metaici.diagnose(source.episodes)
-        except (ValueError, OSError) as error:
-            if len(options.logs) == 1:
-                raise
-            rows.append({"path": str(path), "error": str(error), "findings": []})
-        else:
-            rows.append({"path": str(path), "findings": [each._asdict() for each in found], "log": source.summary()})
-    rows.sort(key=lambda row: ("error" in row, [*(KINDS.index(each["kind"]) for each in row["findings"]), len(KINDS)]))
-    out.data["loops"] = rows
-    if len(rows) > 1:
-        out.say(aligned([["Log", "Found"], *([row["path"], _brief(row)] for row in rows)], numbers=False))
-        if any(row["log"]["time_unit_assumed"] for row in rows if "log" in row):
-            out.say(ASSUMED)
-        out.say("Give one log alone for its findings in full.")
-    else:
-        out.say("\n".join(each["sentence"] for each in rows[0]["findings"]) or "No fault was found.")
-        if rows[0]["log"]["controller"] is None:
-            out.say("The controller is not known, so its tuning was not judged.")
-    return BAD_INPUT if any("error" in row for row in rows) else None
-
-
-def _for_log(options: Namespace, i: int) -> Namespace:
-    """With the controller's flags of log i alone."""
-    return Namespace(**vars(options) | {name: [own[i % len(own)]] for name in FLAGS if (own := getattr(options, name))})
-
-
-def _brief(row: dict[str, Any]) -> str:
-    if "error" in row:
-        return f"not read: {' '.join(row['error'].split())}"
-    sizes = {
-        "oscillation": "period {:.3g} s",
-        "saturation": "{:.0%}",
-        "frozen sensor": "{:.3g} s",
-        "aggressive": "Ms {:.2g}",
-        "sluggish": "{:.2g} times",
-    }
-    found = [f"{each['kind']} ({sizes.get(each['kind'], '{:.2g}').format(each['size'])})" for each in row["findings"]]
-    return ", ".join(found) or "nothing"
 
 
 def _is_saved(path: Path) -> bool:

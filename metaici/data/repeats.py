@@ -14,7 +14,12 @@ def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def oversampling(rows: np.ndarray) -> int:
     """Return how many times nearly every row of a (time, channel) array is repeated, or 1 if rows usually differ."""
-    return _usual_length(_runs(rows)[1][1:-1])
+    return 1 if is_switched(rows) else _usual_length(_runs(rows)[1][1:-1])
+
+
+def is_switched(rows: np.ndarray) -> bool:
+    """Return whether a signal takes three values at most, as a relay's does. It then holds them by its own law."""
+    return len(np.unique(rows[_runs(rows)[0][:1000]], axis=0)) <= 3
 
 
 def _usual_length(lengths: np.ndarray) -> int:
@@ -28,6 +33,8 @@ def _usual_length(lengths: np.ndarray) -> int:
 
 def update_period(pieces: list[np.ndarray]) -> int:
     """Return every how many rows a signal is updated, from (time, channel) pieces of it. Updates may repeat a value."""
+    if is_switched(np.concatenate(pieces)):
+        return 1
     lengths = np.concatenate([_runs(rows)[1][1:-1] for rows in pieces])
     exact = int(np.gcd.reduce(lengths)) if len(lengths) >= 10 else 1
     return exact if exact > 1 else _usual_length(lengths)

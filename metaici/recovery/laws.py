@@ -42,10 +42,15 @@ class LawCheck:
     episode: int = 0
     saturated: int = 0
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether the law is so far off that nothing may be concluded from its gains."""
+        return self.residual > DOUBTFUL
+
     def __repr__(self) -> str:
         if np.isnan(self.residual):
             return "The law was not checked: that takes a controller, a logged u, and a setpoint or r."
-        verb = "replays" if self.agrees else "does not replay"
+        verb = "does not replay" if not self.agrees else "only roughly follows" if self.is_rough else "replays"
         size = f"{100 * self.residual:.{2 if self.residual < 0.01 else 1}f}%"
         limited = f"u is at a limit in {self.saturated} rows." if self.saturated and self.agrees else ""
         head = f"The controller {verb} the logged u: it is off by {size} of u's spread."

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from closedloop_envs.controllers import PID, Cascade, Gain, ScheduledPID, is_builtin
-from metaici.data.repeats import oversampling
+from metaici.data.repeats import is_switched, oversampling
 from metaici.recovery.trials import Trial
 
 # Gains within this share of each other are the same law. A sensor's curvature moves them by a few percent.
@@ -105,6 +105,8 @@ def slower_than_log(period: int, dt: float) -> str:
 
 def suspicion(u: np.ndarray, errors: np.ndarray, dt: float) -> str:
     """The likely cause of errors in u that no law removes, from how they are spread over the rows."""
+    if is_switched(u) and np.ptp(u):
+        return "u only switches between fixed values, as under on/off control. Keep the log's sample time."
     if (times := oversampling(u)) > 1:
         return slower_than_log(times, dt)
     total = np.cumsum((errors**2).sum(axis=1))

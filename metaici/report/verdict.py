@@ -10,7 +10,8 @@ import numpy as np
 
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.diagnosis.findings import Finding, findings
+from metaici.diagnosis.findings import Finding
+from metaici.diagnosis.scoring import score_loop
 from metaici.estimation.valve import BEHIND, Valve, valve_of_loop
 from metaici.models.evaluation import Evaluation
 from metaici.models.linearization import linear_plant
@@ -105,7 +106,10 @@ class Evidence:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return findings(self.episodes, self.valve, self.proposal) if self.episodes and self.model.nu else []
+        if not self.episodes or self.model.nu == self.model.disturbances:
+            return []
+        # A test in manual is a good way to get a model, and so is no fault here.
+        return [each for each in score_loop(self.episodes, self.proposal).findings if each.kind != "manual"]
 
     @cached_property
     def draws(self) -> list[Model]:

@@ -3,7 +3,6 @@ import pytest
 
 import metaici
 from benchmarks import valves
-from metaici.diagnosis.findings import findings
 from metaici.estimation.valve import Valve, find_valve
 
 SETPOINT = 50 + np.repeat([0, 6, -4, 3, -2], 200)
@@ -57,13 +56,13 @@ def test_the_tuning_is_judged(gains, kinds):
 
 def test_a_periodic_load_is_an_oscillation_and_a_periodic_setpoint_is_not():
     wave = np.sin(2 * np.pi * np.arange(1000) / 47)
-    assert sizes(findings([log(load=2 * wave)], None, None)) == {"oscillation": pytest.approx(47, rel=0.05)}
-    assert findings([log(setpoint=50 + 3 * np.sign(wave))], None, None) == []
+    assert sizes(metaici.diagnose(log(load=2 * wave))) == {"oscillation": pytest.approx(47, rel=0.05)}
+    assert metaici.diagnose(log(setpoint=50 + 3 * np.sign(wave))) == []
 
 
 def test_saturation_and_sensors():
-    assert sizes(findings([log(high=52)], None, None))["saturation"] == pytest.approx(0.3, abs=0.11)
-    assert sizes(findings([log(kp=1, noise=1.5)], None, None)) == {"noisy sensor": pytest.approx(1.5, rel=0.1)}
+    assert sizes(metaici.diagnose(log(high=52)))["saturation"] == pytest.approx(0.3, abs=0.11)
+    assert sizes(metaici.diagnose(log(kp=1, noise=1.5))) == {"noisy sensor": pytest.approx(1.5, rel=0.1)}
     frozen = (healthy := log()).with_signals(y=np.where(abs(np.arange(1000) - 500) < 40, 46.0, healthy.y[:, 0]))
-    assert sizes(findings([frozen], None, None)) == {"frozen sensor": 79}
-    assert findings([healthy.with_signals(y=healthy.y.round())], None, None) == []
+    assert sizes(metaici.diagnose(frozen)) == {"frozen sensor": 79}
+    assert metaici.diagnose(healthy.with_signals(y=healthy.y.round())) == []
