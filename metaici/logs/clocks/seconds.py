@@ -67,6 +67,8 @@ def read_counts(table: Table, i: int, values: np.ndarray) -> Clock:
     named = {unit for unit, pattern in _WORDS.items() for word in words if re.fullmatch(pattern, word)}
     if table.names[i] == "Time_ms" and 3e10 < np.nanmedian(values) < 8e10:  # WinCC's serial date, times a million.
         return Clock(values / 1e6 - 25_569, "d")
+    if table.names[i] == "Stats" and table.time == i:  # Klipper's "Stats 12.5:" always counts seconds.
+        return Clock(values, "s")
     if len(named) == 1:
         return Clock(values, named.pop())
     middle, step = np.nanmedian(values), _mean_step(values)

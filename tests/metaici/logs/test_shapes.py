@@ -299,6 +299,12 @@ def test_klippers_zero_after_a_restart_is_a_failed_read(saved):
     assert read_log(step, y="pv", u="op", dt=1)[0].y[0, 0] == 0
 
 
+def test_klippers_clock_counts_seconds(saved):
+    log = read_log(saved("\n".join(lines(KLIPPER))), **HEATER)
+    assert log.unit_assumption is None
+    assert "names no unit" not in " ".join(log.notes)
+
+
 def test_a_key_of_several_sections_needs_its_section(saved):
     path = saved(CONFIG + "\n".join(lines(KLIPPER)))
     with pytest.raises(ValueError, match=r"'heater_bed\.temp', 'chamber\.temp', 'extruder\.temp'"):
