@@ -1,4 +1,4 @@
-"""What each command does. It returns an exit code, or None for 0."""
+"""One function for each command. Each returns an exit code, or None for 0."""
 
 import warnings
 from argparse import Namespace
@@ -18,6 +18,7 @@ from metaici.cli.learning import (
     report,
     require_writable,
     say_process_models,
+    unit_is_assumed,
 )
 from metaici.cli.output import BELOW_MINIMUM, Output
 from metaici.cli.simulation import simulated
@@ -26,6 +27,7 @@ from metaici.logs.overview import overview
 
 
 def inspect(options: Namespace, out: Output) -> None:
+    """List the columns of each log or, once they are named, show its episodes and its controller."""
     if options.y is not None:
         read_all(options, options.logs, out)
         return
@@ -37,14 +39,17 @@ def inspect(options: Namespace, out: Output) -> None:
 
 
 def fit(options: Namespace, out: Output) -> None:
+    """Learn one plant from its logs."""
     _learn(options, out)
 
 
 def adapt(options: Namespace, out: Output) -> None:
+    """Learn one plant from its logs and a saved prior."""
     _learn(options, out, load(options.saved, metaici.Prior))
 
 
 def meta_fit(options: Namespace, out: Output) -> None:
+    """Learn a family's prior from one log, or one folder of logs, for each plant."""
     plants = [logs_in(log) for log in options.logs]
     if len(plants) < 2:
         raise ValueError("A prior needs two plants or more. Give one log, or one folder of logs, for each.")
@@ -61,6 +66,7 @@ def meta_fit(options: Namespace, out: Output) -> None:
 
 
 def evaluate(options: Namespace, out: Output) -> int | None:
+    """Score a saved model on logs."""
     model = load(options.saved, metaici.Model)
     require_writable(options.logs, report=options.report)
     sources = read_all(options, options.logs, out, model)
@@ -72,11 +78,14 @@ def evaluate(options: Namespace, out: Output) -> int | None:
 
         # Data with the very extremes that the model remembers are, in all likelihood, those that it was fitted on.
         seen = np.isin(model.profile.y_range, np.concatenate([run.episode.y for run in scores.runs])).all()
-        report(Evidence(model, episodes_of(sources), not seen, warmup=options.warmup), options.report, out, sources)
+        assumed = unit_is_assumed(sources)
+        evidence = Evidence(model, episodes_of(sources), not seen, warmup=options.warmup, unit_is_assumed=assumed)
+        report(evidence, options.report, out, sources)
     return BELOW_MINIMUM if options.min_fit is not None and not np.all(scores.fit_y >= options.min_fit) else None
 
 
 def simulate(options: Namespace, out: Output) -> None:
+    """Run a saved model, and write the run as CSV."""
     require_writable([options.logs] if options.logs else [], simulation=options.out)
     frame, signals = simulated(load(options.saved, metaici.Model), options, out)
     text = frame.to_csv(index=False, lineterminator="\n", float_format="%.10g")
@@ -90,24 +99,28 @@ def simulate(options: Namespace, out: Output) -> None:
 
 
 def tune(options: Namespace, out: Output) -> int | None:
+    """Propose gains from logs or from a saved model."""
     from metaici.cli import tuning
 
     return tuning.tune(options, out)
 
 
 def diagnose(options: Namespace, out: Output) -> int | None:
+    """Find the faults of each loop, and rank the loops."""
     from metaici.cli import diagnosis
 
     return diagnosis.diagnose(options, out)
 
 
 def benchmark(options: Namespace, out: Output) -> None:
+    """Score a method on the plant families."""
     from metaici.cli.benchmark import benchmark
 
     benchmark(options, out)
 
 
 def _learn(options: Namespace, out: Output, prior: Any = None) -> None:
+    """Learn a model, save it, judge it on data that it has not seen, and write its report."""
     from metaici.report.holdout import holdout
     from metaici.report.verdict import Evidence
 
@@ -122,7 +135,7 @@ def _learn(options: Namespace, out: Output, prior: Any = None) -> None:
     out.data["model"] = str(options.out)
     out.say(f"Saved the model as {options.out}.")
 
-    evidence = Evidence(model, episodes_of(unseen or training), bool(unseen))
+    evidence = Evidence(model, episodes_of(unseen or training), bool(unseen), unit_is_assumed=unit_is_assumed(sources))
     if not unseen and not options.no_holdout:
         with warnings.catch_warnings(action="ignore"):  # Doubts about a model that nobody gets would only confuse.
             evidence = replace(evidence, trial=holdout(learn, [run.episode for run in evidence.scores.runs]))

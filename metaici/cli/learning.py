@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import metaici
 from metaici._util.errors import FitWarning
 from metaici._util.writing import require_replaceable
-from metaici.cli.output import Output
+from metaici.cli.output import Output, as_flags
 from metaici.cli.sources import Source
 from metaici.data.episode import Episode
 
@@ -22,7 +22,7 @@ Learn = Callable[[list[Episode]], Any]
 
 
 def operator_of(options: Namespace, episodes: list[Episode]) -> Any:
-    """The operator that --order, --delay and --linear ask for."""
+    """Return the operator that --order, --delay and --linear ask for."""
     dt, longest = episodes[0].dt, episodes[0].dt * max(map(len, episodes))
     if options.delay and not all(0 <= seconds < longest for seconds in options.delay):
         raise ValueError(
@@ -33,7 +33,7 @@ def operator_of(options: Namespace, episodes: list[Episode]) -> Any:
 
 
 def learner(options: Namespace, prior: Any = None) -> Learn:
-    """`adapt` from the prior, or else `fit`."""
+    """Return the function that learns a model from episodes: `adapt` of the prior if there is one, or else `fit`."""
     if prior is not None:
         return partial(prior.adapt, progress=not options.quiet)
     return lambda task: metaici.fit(
@@ -42,7 +42,7 @@ def learner(options: Namespace, prior: Any = None) -> Learn:
 
 
 def model_of(learn: Learn, sources: list[Source]) -> Any:
-    """The model of these logs. Its notes are printed with the verdict, so they give no warning here."""
+    """Return the model of these logs. Its notes are printed with the verdict, so they give no warning here."""
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         model = learn(episodes_of(sources))
     if any(source.law == "unknown" for source in sources):
@@ -55,47 +55,53 @@ def model_of(learn: Learn, sources: list[Source]) -> Any:
 
 
 def unit_is_assumed(sources: list[Source]) -> bool:
-    """Whether the time column of any of these logs states no unit, and was taken as seconds."""
+    """Return whether the time column of any of these logs states no unit, and was taken as seconds."""
     return any(source.unit_assumption for source in sources)
 
 
 def say_process_models(out: Output, model: Any, proposal: Any, sources: list[Source]) -> None:
-    from metaici.report.tables import ASSUMED, process_models
+    """Print the gain, the lags and the dead time from each input to each output."""
+    from metaici.report.tables import ASSUMED, gain_remark, process_models
 
     out.data["process_models"] = []
     for y, u, process in process_models(model, proposal):
         out.data["process_models"].append({"y": y, "u": u, **asdict(process)})
         out.say(f"\n{process!r}".replace(":", f" from {u} to {y}:", 1))
-        if unit_is_assumed(sources):
-            out.say(ASSUMED)
+        for remark in filter(None, [gain_remark(proposal), ASSUMED * unit_is_assumed(sources)]):
+            out.say(remark)
 
 
 def report(
     evidence: "Evidence", path: Path | None, out: Output, sources: list[Source], units: Any = None, uses: int = 3
 ) -> None:
-    """Say the first `uses` of the verdict, with the findings and the doubts, and write any page."""
-    out.data |= {"verdict": [use._asdict() for use in evidence.uses], "doubts": evidence.doubts}
+    """Print the advice, the first `uses` of the verdict, the findings and the doubts, and write any page."""
+    from metaici.report.page import write_page
+    from metaici.report.summary import Summary
+    from metaici.tuning.forms import Units
+
+    summary = Summary.of(evidence, units := (units or Units())._replace(assumed=evidence.unit_is_assumed))
+    out.data |= {"verdict": [use._asdict() for use in evidence.uses], "doubts": summary.doubts}
+    out.data |= {"changes": summary.changes, "benefits": summary.benefits}
     out.data["findings"] = [finding._asdict() for finding in evidence.findings]
     out.data["held_out"] = evidence.trial and evidence.trial._asdict()
     out.data["warnings"] += [note for note in evidence.model.notes if note not in out.data["warnings"]]
     lines = [f"{use.name}: {use.answer}. {use.reason}" for use in evidence.uses[:uses]]
-    lines += [f"Found: {finding}" for finding in evidence.findings] + [f"Doubt: {doubt}" for doubt in evidence.doubts]
-    out.say("\n".join(["", *lines]))
+    lines += [f"Found: {finding}" for finding in evidence.findings] + [f"Doubt: {doubt}" for doubt in summary.doubts]
+    out.say("\n".join(["", *lines, *(f"To do: {change}" for change in summary.changes)]))
     if path is not None:
-        from metaici.report.page import write_page
-        from metaici.report.tables import Units
-
-        units = (units or Units())._replace(assumed=unit_is_assumed(sources))
-        write_page(evidence, path, {str(source.path): source.notes for source in sources}, units)
+        logs = {str(source.path): list(map(as_flags, source.notes)) for source in sources}
+        write_page(evidence, path, logs, summary._replace(doubts=list(map(as_flags, summary.doubts))), units)
         out.data["report"] = str(path)
         out.say(f"Wrote the report to {path}.")
 
 
 def episodes_of(sources: Iterable[Source]) -> list[Episode]:
+    """Return the episodes of all these logs, in order."""
     return [episode for source in sources for episode in source.episodes]
 
 
 def load(path: Path, kind: type) -> Any:
+    """Return what a file holds, which must be of this kind."""
     saved = metaici.load(path)
     if not isinstance(saved, kind):
         raise ValueError(f"{path} holds a {type(saved).__name__}, and this command needs a {kind.__name__}.")
@@ -103,7 +109,7 @@ def load(path: Path, kind: type) -> Any:
 
 
 def require_writable(logs: list[Path], **outputs: Path | None) -> None:
-    """Before any long work: no output, given by its kind, replaces a log, another output or another kind of file."""
+    """Refuse an output, given by its kind, that would replace a log, another output or a file of another kind."""
     taken = [path.resolve() for path in logs]
     for kind, path in outputs.items():
         if path is None:

@@ -19,7 +19,7 @@ from metaici.logs.reading import Log, LogWarning, read_log
 from metaici.recovery.firmware import Firmware
 from metaici.recovery.fitting import recover, recover_each
 from metaici.recovery.laws import LawError, check_law
-from metaici.recovery.wording import describe, short, slower_than_log
+from metaici.recovery.wording import describe, in_words, short, slower_than_log
 
 COLUMNS = ("y", "u", "setpoint", "r", "disturbance", "time")
 READING = ("manual", "auto", "dt", "time_unit", "resample", "period", "u_shift", "decimal", "sheet", "encoding")
@@ -145,7 +145,7 @@ def _under_firmware(log: Log, path: Path, firmware: Firmware) -> Source:
     """Return a printer's log with the PID whose gains it states. The episodes get that PID only if it replays them."""
     law = firmware.controller(log[0].dt)
     check = check_law(episodes := [episode.under(law) for episode in log])
-    notes = [*log.notes, f"Controller, from {firmware.name.capitalize()}'s settings in the log: {describe(law)}."]
+    notes = [*log.notes, f"Controller, from {firmware.name.capitalize()}'s settings in the log: {in_words(law)}."]
     if check.residual < CLOSE:
         return Source(path, episodes, "firmware", [*notes, str(check)], check.residual)
     reason = "It runs faster than the log and on more digits, or its gains were changed. The data are fitted directly."
@@ -198,7 +198,7 @@ def _with_controller(log: Log, paths: list[Path], keywords: dict[str, Any], know
         if not check.agrees:
             raise LawError(f"{path}: {check} Correct the controller, or leave it out to have it recovered.")
         checked = auto[0].referenced and not auto[0].u_assumed
-        notes += [f"Controller, as given: {describe(auto[0].own_controller)}.", str(check)]
+        notes += [f"Controller, as given: {in_words(auto[0].own_controller)}.", str(check)]
         return Source(path, log, "given" if checked else "assumed", notes, check.residual)
     if not auto[0].referenced:
         return Source(path, log, "unknown", [*notes, "No setpoint is named, so the data are fitted directly."])
@@ -219,7 +219,7 @@ def _with_controller(log: Log, paths: list[Path], keywords: dict[str, Any], know
     for group, found in groups:
         where = f" from row {sum(map(len, episodes))} on" * (len(groups) > 1)
         bias = f", plus a bias of {short(found.bias)}" if short(abs(found.bias)).strip("[0, ]") else ""
-        notes.append(f"Controller, recovered from the log{where}: {describe(found.controller)}{bias}.")
+        notes.append(f"Controller, recovered from the log{where}: {in_words(found.controller)}{bias}.")
         episodes += [episode.under(found.controller, bias=found.bias) for episode in group]
         if found.period > 1:
             warnings.warn(f"{path}: {slower_than_log(found.period, group[0].dt)}", FitWarning, stacklevel=1)

@@ -60,10 +60,12 @@ def tune(options: Namespace, out: Output) -> int | None:
         model.save(options.out)
         out.data["model"] = str(options.out)
 
-    evidence = Evidence(model, episodes_of(sources), False, request=request, present=present)
+    units = Units(options.minutes, options.spans, unit_is_assumed(sources))
+    evidence = Evidence(
+        model, episodes_of(sources), False, request=request, present=present, unit_is_assumed=units.assumed
+    )
     proposal, verdict = evidence.proposal, evidence.uses[0]
     assert proposal is not None
-    units = Units(options.minutes, options.spans, unit_is_assumed(sources))
     say_process_models(out, model, proposal, sources)
     # Gains that must not be typed in are not shown.
     shown = [name for name in proposal.controllers if name == "present" or verdict.answer != NO]

@@ -32,7 +32,7 @@ from metaici.recovery.trials import (
     misfit,
     with_sample_time,
 )
-from metaici.recovery.wording import changes, describe, requirements, slower_than_log, suspicion
+from metaici.recovery.wording import changes, describe, in_words, requirements, slower_than_log, suspicion
 
 # A recovered law that leaves more than this, beyond rounding, is not the one that ran.
 ACCEPTED = 0.1
@@ -114,7 +114,7 @@ def recover(episodes: list[Episode]) -> Trial:
         raise change
     if whole.excess > ACCEPTED:
         raise FitError(
-            f"No PID replays this log. The nearest, {describe(found.controller)}, misses u by {whole.residual:.0%} "
+            f"No PID replays this log. The nearest, a {in_words(found.controller)}, misses u by {whole.residual:.0%} "
             f"of its spread. {suspicion(whole.aligned[0].u, whole.errors[: len(whole.aligned[0].u)], dt)}"
         )
     return whole

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from closedloop_envs.controllers import PID, Cascade, Gain, ScheduledPID, is_builtin
+from metaici._util.wording import listed, plain
 from metaici.data.repeats import is_switched, oversampling
 from metaici.recovery.trials import Trial
 
@@ -30,6 +31,29 @@ def describe(controller: Any) -> str:
         return repr(controller)
     settings = ", ".join(f"{name}={short(value)}" for name, value in controller.chosen_settings().items())
     return f"{type(controller).__name__}({settings})"
+
+
+def in_words(controller: Any) -> str:
+    """Return a controller's kind and its chosen settings as a phrase, such as "PID with kp 2 and ki 0.1"."""
+    if type(controller) is Cascade:
+        return f"cascade of an outer {in_words(controller.outer)}, and an inner {in_words(controller.inner)}"
+    kinds = {PID: "PID", ScheduledPID: "scheduled PID", Gain: "proportional controller"}
+    if type(controller) not in kinds:
+        return "linear controller" if is_builtin(controller) else "controller of the user's own"
+    settings = {name: value for name, value in controller.chosen_settings().items() if name != "dt"}
+    parts = [f"{name.replace('_', ' ')} {_setting_in_words(name, value)}" for name, value in settings.items()]
+    return f"{kinds[type(controller)]} with {listed(parts)}"
+
+
+def _setting_in_words(name: str, value: Any) -> str:
+    """Return the value of one setting of a controller, without exponents or Python's literals."""
+    if name == "limits":
+        return " to ".join(_setting_in_words("", bound) for bound in value)
+    if value is None or isinstance(value, str):
+        return (value or "none").replace("_", " ")
+    if np.size(value) == 1:
+        return plain(float(np.asarray(value).item()), 4)
+    return f"({'; '.join(_setting_in_words('', part) for part in value)})"
 
 
 def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:

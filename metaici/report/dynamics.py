@@ -20,7 +20,7 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """Modes slower than `duration`, the longest record, cannot be told from integrators."""
+    """A linearised plant. Modes slower than `duration`, that of the longest record, count as integrators."""
 
     plant: LinearPlant
     dt: float
@@ -28,7 +28,7 @@ class Dynamics:
 
     @cached_property
     def modes(self) -> list[Mode]:
-        """Unstable ones first, then from slow to fast. Poles at 0 are left out."""
+        """The plant's modes: unstable ones first, then from slow to fast. Poles at 0 are left out."""
         poles = np.linalg.eigvals(self.plant.a).astype(complex)
         rates = np.log(poles[(np.abs(poles) > 1e-3) & (poles.imag >= 0)]) / self.dt
         found = []
@@ -55,14 +55,14 @@ class Dynamics:
 
     @cached_property
     def horizon(self) -> int:
-        """Steps that show a step response: until it has settled or, if it never does, clearly grown."""
+        """The number of steps that show a step response: until it has settled or, if it never does, clearly grown."""
         slowest = max((mode.time_constant for mode in self.modes), default=0.0)
         time = 3 * self.modes[0].time_constant if self.unstable else 5 * slowest if self.settles else self.duration / 4
         return int(min(time, 15 * self.duration) / self.dt + self.plant.dead_times.max()) + 10
 
 
 def step_response(plant: LinearPlant, rows: np.ndarray) -> np.ndarray:
-    """(rows, ny, nu): y after a unit step in each input at row 0, at evenly spaced rows from 0."""
+    """Return y after a unit step in each input, at evenly spaced rows from 0, with shape (rows, ny, nu)."""
     (n, nu), stride = plant.b.shape, int(rows[1])
     whole = np.block([[plant.a, plant.b], [np.zeros((nu, n)), np.eye(nu)]])
     with np.errstate(all="ignore"):

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from metaici.models.evaluation import Run, band
 from metaici.models.linearization import LinearPlant
 from metaici.report.dynamics import Dynamics, step_response
+from metaici.report.rendering import envelope
 from metaici.report.residuals import TOLERANCE, ResidualTest
 
 DATA, CLOSED, OPEN = "#a5aab2", "#0b62b5", "#d1660a"
@@ -23,7 +24,7 @@ POINTS = 1500
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Matplotlib's defaults in place of the user's settings. The browser draws the text, in any script."""
+    """Use Matplotlib's defaults in place of the user's settings. The browser draws the text, in any script."""
     own = {
         "svg.fonttype": "none",
         "svg.hashsalt": "metaici",
@@ -36,7 +37,7 @@ def style() -> Iterator[None]:
 
 
 def _figure(height: float, rows: int = 1, wide: bool = False) -> tuple[Figure, Any]:
-    """A narrow figure fits a phone, and two of them a page. The margins are fixed, since fitting them is slow."""
+    """Return a figure and its axes. A narrow one fits a phone. The margins are fixed, since fitting them is slow."""
     figure, width = Figure(figsize=(9.5 if wide else 4.7, height)), 9.5 if wide else 4.7
     margins = {"left": 0.8 / width, "right": 1 - 0.15 / width, "bottom": 0.5 / height, "top": 1 - 0.35 / height}
     axes = figure.subplots(rows, sharex=True, gridspec_kw=margins | {"hspace": 0.12})
@@ -48,7 +49,7 @@ def _figure(height: float, rows: int = 1, wide: bool = False) -> tuple[Figure, A
 
 
 def _name(text: str) -> str:
-    """Short enough for an axis, and without the characters that XML cannot hold."""
+    """Return a name cut short enough for an axis, and without the characters that XML cannot hold."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     return text if len(text) <= 24 else f"{text[:14]}\u2026{text[-9:]}"
 
@@ -64,17 +65,14 @@ def _log_axis(panel: Any, label: str) -> None:
 
 
 def _embedded(figure: Figure) -> str:
+    """Return the figure as the data URL of an SVG image."""
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _line(panel: Any, time: np.ndarray, values: np.ndarray, **style: Any) -> None:
-    """A long signal is drawn through the extremes of each stretch, so that no peak is lost."""
-    size = 2 * len(values) // POINTS + 1
-    blocks = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
-    kept = np.unique(size * np.arange(len(blocks)) + [blocks.argmin(axis=1), blocks.argmax(axis=1)]).clip(
-        max=len(values) - 1
-    )
+    """Draw a signal, thinned to about POINTS points."""
+    kept = envelope(values, POINTS)
     panel.plot(time[kept], _drawable(values[kept]), **style)
 
 
@@ -83,7 +81,7 @@ def _drawable(values: np.ndarray) -> np.ndarray:
 
 
 def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -> None:
-    """The middle 90% of the draws. The axes keep the range that they have."""
+    """Shade the middle 90% of the draws. The axes keep the range that they have."""
     if len(draws) >= 10 and len(x):
         every, limits = len(x) // 500 + 1, panel.get_ylim()
         low, high = np.clip(band([draw[::every] for draw in draws], 0.9), -1e15, 1e15)
@@ -95,7 +93,7 @@ def _band(panel: Any, x: np.ndarray, draws: Sequence[np.ndarray], colour: str) -
 
 
 def simulation(run: Run, draws: list[Run], symbol: str, channel: int, label: str) -> str:
-    """One channel of "y" or "u": the data, and the model's runs with their bands."""
+    """Plot one channel of "y" or "u": the data, and the model's runs with their bands."""
     figure, panel = _figure(2.5, wide=True)
     episode, closed = run.episode, run.episode.controller is not None
     time, logged = (
@@ -131,7 +129,7 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int, label: str
 
 
 def comparison(runs: dict[str, np.ndarray], goal: float, dt: float, names: Sequence[str]) -> str:
-    """y and u under the "present" and "proposed" gains, each as (1 + draws, rows, 2) with the model's own run first."""
+    """Plot y and u under the "present" and "proposed" gains. Each run is (1 + draws, rows, 2), the model's first."""
     figure, axes = _figure(3.9, rows=2)
     # The plot ends soon after the slower of the two has done most of its moving.
     motion = [abs(each[0, :, 0] - each[0, -1, 0]) for each in runs.values()]
@@ -154,7 +152,7 @@ def comparison(runs: dict[str, np.ndarray], goal: float, dt: float, names: Seque
 
 
 def errors(test: ResidualTest, output: int, dt: float) -> str:
-    """The error of the response that one output's residuals imply in each octave, over what chance could give."""
+    """Plot the error of the response that one output's residuals imply in each octave, beside that of chance."""
     figure, panel = _figure(2.7)
     periods, share = 2 * np.pi * dt / test.edges, 100 * test.share[:, output].clip(max=1)
     allowed = 100 * test.chance[:, output].clip(TOLERANCE, 1.05)
@@ -167,7 +165,7 @@ def errors(test: ResidualTest, output: int, dt: float) -> str:
 
 
 def responses(dynamics: Dynamics, draws: list[LinearPlant], pair: tuple[int, int], names: Sequence[str]) -> list[str]:
-    """From an input to an output: the step response, and the magnitude and phase, each with its band."""
+    """Plot the step response, and the magnitude and the phase, from one input to one output."""
     (i, j), dt, plants = pair, dynamics.dt, [dynamics.plant, *draws]
     rows = np.arange(0, dynamics.horizon, -(-dynamics.horizon // 300))
     steps = np.array([step_response(plant, rows)[:, i, j] for plant in plants])

@@ -26,15 +26,15 @@ class Holdout(NamedTuple):
     failure: str = ""
 
 
-def _mostly_over(signal: np.ndarray) -> float:
-    """The share of the rows in which a signal does 70% of its moving, noise aside."""
+def _active_share(signal: np.ndarray) -> float:
+    """Return the share of the rows in which a signal does 70% of its moving, noise aside."""
     levels = np.array([block.mean(axis=0) for block in np.array_split(signal / variation(signal), 40)])
     movement = np.cumsum(np.abs(np.diff(levels, axis=0)).sum(axis=1))
     return int(np.searchsorted(movement, 0.7 * movement[-1])) / 40
 
 
 def _excitation(episodes: list[Episode]) -> float:
-    """How far the setpoint and r move within the episodes; or u, where there is no setpoint."""
+    """Return how far the setpoint and r move within the episodes; or u, where there is no setpoint."""
     signals = [np.hstack([e.setpoint, e.r]) if e.referenced and not e.manual else e.u for e in episodes]
     return max((float(np.ptp(signal, axis=0).max()) for signal in signals), default=0.0)
 
@@ -42,12 +42,12 @@ def _excitation(episodes: list[Episode]) -> float:
 def holdout(learn: Callable[[list[Episode]], Model], task: list[Episode]) -> Holdout | None:
     """Hold back the last 30% of what happens in the data, but 20% to 50% of their rows.
 
-    None if they are too few, or if the first part would lack the excitation of the whole.
+    Returns None if they are too few, or if the first part would lack the excitation of the whole.
     """
     y = np.concatenate([episode.y_filled[: len(episode)] for episode in task])
     if len(y) < FEWEST_ROWS:
         return None
-    kept = float(np.clip(min(_mostly_over(y), _mostly_over(stack(task, "u"))), 0.5, 0.8))
+    kept = float(np.clip(min(_active_share(y), _active_share(stack(task, "u"))), 0.5, 0.8))
 
     seen, unseen, left = [], [], round(kept * len(y))
     for episode in task:

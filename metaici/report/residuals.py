@@ -23,7 +23,7 @@ FALSE_ALARM, TOLERANCE = 0.01, 0.1
 
 
 class ResidualTest(NamedTuple):
-    """Over the octaves between `edges`, in radians per sample, that the data reach."""
+    """The test's result in each octave that the data reach. `edges` are in radians per sample."""
 
     edges: np.ndarray  # (bands, 2)
     error: np.ndarray  # (bands, ny, nu): the estimate of true response - G, without the dead time
@@ -33,7 +33,7 @@ class ResidualTest(NamedTuple):
 
     @property
     def clear(self) -> np.ndarray:
-        """(bands, ny): where the error is beyond both chance and the tolerance."""
+        """Where the error is beyond both chance and the tolerance, with shape (bands, ny)."""
         return self.share > np.maximum(self.chance, TOLERANCE)
 
     @property
@@ -41,14 +41,14 @@ class ResidualTest(NamedTuple):
         return not self.clear[self.matters].any()
 
     def correction(self, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
-        """(angles, ny, nu): what to add to G for the errors that are `clear`."""
+        """Return what to add to G for the errors that are `clear`, with shape (angles, ny, nu)."""
         inside = (self.edges[:, 0] < angles[:, None]) & (angles[:, None] <= self.edges[:, 1])
         late = np.exp(-1j * np.outer(angles, plant.input_dead_times))[:, None]
         return np.tensordot(inside, self.error * self.clear[..., None], 1) * late
 
 
 def residual_test(runs: list[Run], plant: LinearPlant) -> ResidualTest | None:
-    """None if the runs diverge or are too short, or if feedback that is not known moved u."""
+    """Test the runs' errors. Returns None if the runs diverge or are too short, or if unknown feedback moved u."""
     spectra = []
     for run in runs:
         episode, rows = run.episode, len(run.u)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from metaici._util.wording import plain
 from metaici.models.description import channel_names
 from metaici.models.model import Model
 from metaici.models.process import ProcessModel
@@ -19,12 +20,12 @@ ASSUMED = "These times assume that the log counts seconds, since its time column
 
 
 def shown_pairs(model: Model) -> list[tuple[int, int]]:
-    """(output, input), of those nearest the diagonal."""
+    """Return the (output, input) pairs to show: those nearest the diagonal."""
     return sorted(sorted(product(range(model.ny), range(model.nu)), key=lambda pair: abs(pair[0] - pair[1]))[:PAIRS])
 
 
 def process_models(model: Model, proposal: Proposal | None = None) -> list[tuple[str, str, ProcessModel]]:
-    """The output's name, the input's and their process model, for the `shown_pairs` that have one."""
+    """Return the output's name, the input's and their process model, for the `shown_pairs` that have one."""
     (outputs, inputs), found = channel_names(model), []
     for i, j in shown_pairs(model):
         with suppress(ValueError):
@@ -33,9 +34,18 @@ def process_models(model: Model, proposal: Proposal | None = None) -> list[tuple
     return found
 
 
+def gain_remark(proposal: Proposal | None) -> str:
+    """Return a warning that one gain does not describe the plant, or nothing if it does."""
+    if proposal is None or (curve := proposal.gain_curve) is None or not curve.matters:
+        return ""
+    (y, *_), _ = channel_names(proposal.model)
+    first, last = (f"{plain(curve.gains[i])} at {y} = {plain(curve.y[i])}" for i in (0, -1))
+    return f"That gain holds only in the middle of the data. It changes from {first} to {last}."
+
+
 def comparison(proposal: Proposal, units: Units) -> list[list[str]]:
-    """A row of headings, and then one for each gain and each figure, with a column for each controller."""
-    time = ("min" if units.minutes else "s") + " (assumed)" * units.assumed
+    """Return a row of headings, and one for each gain and each figure, with a column for each controller."""
+    time = units.time
     words = {"ki": f"ki, per {time}", "kd": f"kd, {time}", "kc": "Kc", "ti": f"Ti, {time}", "td": f"Td, {time}"}
     words |= {"band": "Proportional band, %", "derivative_filter": f"Derivative filter, {time}"}
     gains, rows = [forms(each, units) for each in proposal.controllers.values()], []
@@ -44,18 +54,18 @@ def comparison(proposal: Proposal, units: Units) -> list[list[str]]:
         if any(value is not None and np.any(value) and np.isfinite(value).all() for value in values):
             loop, _, own = name.rpartition(".")
             rows.append([f"{loop} {words.get(own, own)}".strip(), *(_cell(value, "none") for value in values)])
-    scale = 60.0 if units.minutes else 1.0
+    scale = units.seconds
     figures = {
-        "ms": ("Ms", 1, "unstable"),
-        "ms_posterior": ("Ms, 95% of the posterior", 1, "unstable"),
+        "ms": ("Peak sensitivity, Ms", 1, "unstable"),
+        "ms_posterior": ("Ms on 95% of the possible models", 1, "unstable"),
         "gain_margin": ("Gain margin", 1, "no limit"),
         "phase_margin": ("Phase margin, degrees", 1, "no limit"),
         "overshoot": ("Setpoint: overshoot, %", 1, ""),
         "settling_time": (f"Setpoint: settling to 5%, {time}", scale, "longer"),
-        "travel": ("Setpoint: valve travel", 1, ""),
+        "travel": ("Setpoint: actuator travel", 1, ""),
         "load_peak": ("Load: largest error", 1, ""),
         "load_error": (f"Load: summed error, times {time}", scale, ""),
-        "noise": ("Noise in u, rms", 1, ""),
+        "noise": ("Noise in the controller's output, rms", 1, ""),
     }
     for name, (label, unit, infinite) in figures.items():
         values = [getattr(each, name) / unit for each in proposal.performance.values()]
@@ -67,15 +77,16 @@ def comparison(proposal: Proposal, units: Units) -> list[list[str]]:
 
 
 def _cell(value: Any, infinite: str) -> str:
+    """Return a value as text, with these words for infinity."""
     return infinite if value is not None and np.isinf(value).all() else number(value)
 
 
 def step_sizes(proposal: Proposal) -> str:
-    """A sentence on what the figures of `comparison` are of."""
+    """Return a sentence that gives the steps behind the figures of `comparison`."""
     scenarios = proposal.tuner.scenarios
     (outputs, inputs), i = channel_names(scenarios.model), scenarios.tracked[0]
     step, load = scenarios.setpoint[0, -1, i] - scenarios.setpoint[-1, -1, i], scenarios.loads[scenarios.changes, 0]
     return (
-        f"These figures are of the model, for a step of {step:.3g} in the setpoint of {outputs[i]} and a load of "
-        f"{load:.3g} on {inputs[0]}. Gains are in units of u per unit of y."
+        f"These figures are of the model, for a step of {plain(step)} in the setpoint of {outputs[i]} and a load of "
+        f"{plain(load)} on {inputs[0]}. Gains are in units of u per unit of y."
     )

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metaici._util.wording import duration
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
-from metaici.diagnosis.findings import Finding
+from metaici.diagnosis.findings import ACTUATOR_FAULTS, Finding
 from metaici.diagnosis.scoring import score_loop
-from metaici.estimation.valve import BEHIND, Valve, valve_of_loop
+from metaici.models.description import channel_names
 from metaici.models.evaluation import Evaluation
 from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
+from metaici.recovery.laws import LawCheck, check_law
 from metaici.report.dynamics import Dynamics
 from metaici.report.holdout import Holdout
 from metaici.report.residuals import ResidualTest, residual_test
-from metaici.systems.certificate import Certificate
 from metaici.tuning.proposal import Proposal, Request
 from metaici.tuning.search import gains_of
 from metaici.tuning.sensitivity import LinearLoop
@@ -33,17 +34,36 @@ DRAWS = 20
 BROKEN = 1.25
 # Unasked, only a controller with at most this many gains is tuned.
 MOST_GAINS = 8
+UNIT_ASSUMED = (
+    "The log's time column names no unit, and was taken as seconds. If it counts anything else, every time and the "
+    "integral and derivative gains are wrong. Confirm it with time_unit='s'."
+)
 
 
 class Use(NamedTuple):
+    """What a model might be used for, whether it can be, and why. The answer is one of ANSWERS."""
+
     name: str
     answer: str
     reason: str
 
+    def doubted(self, doubts: list[str]) -> "Use":
+        """Return this use, with a yes turned into "with care" if there are any doubts."""
+        if self.answer != YES or not doubts:
+            return self
+        return self._replace(answer=WITH_CARE, reason=f"{self.reason} But see the doubts.")
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """A model and some data, `unseen` if it was not fitted on them. `request` and `present` go to the `Proposal`."""
+    """A model, some episodes, and all that is concluded from the two. Each part is computed when it is first read.
+
+    unseen: whether the episodes were kept out of the fit.
+    trial: the scores of a second model on rows that were held back from it.
+    request, present: what to tune for, and the controller to start from. See `Proposal.of`.
+    warmup: the number of rows from which each run's first state is estimated.
+    unit_is_assumed: whether the log's time column states no unit.
+    """
 
     model: Model
     episodes: list[Episode]
@@ -52,45 +72,39 @@ class Evidence:
     request: Request | None = None
     present: Any = None
     warmup: int | None = None
+    unit_is_assumed: bool = False
 
     @classmethod
     def of(cls, model: Model, episodes: Episode | Iterable[Episode], unseen: bool = False) -> "Evidence":
-        """With the episodes checked against the model."""
+        """Return the evidence of these episodes, after checking that they have the model's channels."""
         model.signature.require((records := as_episodes(episodes))[0], "episodes[0]", "the model")
         return cls(model, records, unseen)
 
     @cached_property
-    def valve(self) -> Valve | None:
-        return valve_of_loop(self.episodes) if self.episodes else None
-
-    @property
-    def _behind_valve(self) -> bool:
-        return any(note.endswith(BEHIND) for note in self.model.notes)
-
-    @cached_property
     def scores(self) -> Evaluation:
-        """The model of a plant behind a faulty valve is scored on the stem's position."""
-        valve = self.valve if self._behind_valve else None
-        return self.model.evaluate([valve.bypass(e) if valve else e for e in self.episodes], warmup=self.warmup)
+        """The model's runs along the episodes, and their FITs."""
+        return self.model.evaluate(self.episodes, warmup=self.warmup)
 
     @cached_property
-    def certificate(self) -> Certificate:
-        return self.model.certificate()
+    def law(self) -> LawCheck:
+        """How well the episodes' controller gives their logged u."""
+        return check_law(self.episodes) if self.episodes else LawCheck(np.nan)
 
     @cached_property
     def dynamics(self) -> Dynamics | None:
-        """None if the model cannot be linearised at the data's mean."""
+        """The model linearised at the data's mean, or None if it has no state of rest there."""
         with suppress(ValueError):
             return Dynamics(linear_plant(self.model), self.model.dt, self.model.dt * float(self.model.profile.longest))
         return None
 
     @cached_property
     def test(self) -> ResidualTest | None:
+        """The residual test, or None if it cannot be made."""
         return residual_test(self.scores.runs, self.dynamics.plant) if self.dynamics and self.episodes else None
 
     @cached_property
     def proposal(self) -> Proposal | None:
-        """None if none was requested, and this model or its controller is not one for a quick retuning."""
+        """The advice on gains. Without a request, it is None unless the model's controller is quick to retune."""
         if self.request is not None:
             return Proposal.of(self.model, self.request, self.present)
         own: Any = getattr(self.model.controller, "controller", self.model.controller)
@@ -106,6 +120,7 @@ class Evidence:
 
     @cached_property
     def findings(self) -> list[Finding]:
+        """The faults that the episodes show, worst first."""
         if not self.episodes or self.model.nu == self.model.disturbances:
             return []
         # A test in manual is a good way to get a model, and so is no fault here.
@@ -118,10 +133,10 @@ class Evidence:
 
     @cached_property
     def doubts(self) -> list[str]:
-        """Reasons why no answer may be a plain yes."""
-        found = [*self.model.notes, *filter(None, [self.scores.law if self.episodes else ""])]
-        if self.valve and not self._behind_valve:
-            found.append("The valve seems to be at fault, and the model does not allow for that.")
+        """The reasons why no answer may be a plain yes."""
+        found = list(self.model.notes)
+        if self.law.is_rough or self.law.explanation or not self.law.agrees:
+            found.append(str(self.law))
         if self.trial is not None and self.trial.failure:
             found.append(
                 f"A trial fit on part of the data failed, so nothing unseen was predicted. {self.trial.failure}"
@@ -132,56 +147,70 @@ class Evidence:
         return found
 
     @cached_property
+    def retuning_doubts(self) -> list[str]:
+        """The further reasons why retuning gets no plain yes. They leave a prediction as good as it is."""
+        kinds = {finding.kind for finding in self.findings}
+        found = [UNIT_ASSUMED] * self.unit_is_assumed
+        found += ["The gains are for the actuator once it is serviced."] * bool(kinds & set(ACTUATOR_FAULTS))
+        return found + ["The sensor froze in part of the log, which may mislead the model."] * (
+            "frozen sensor" in kinds
+        )
+
+    @cached_property
     def uses(self) -> list[Use]:
-        """Retuning first. Predicting needs episodes, and in closed loop their controller."""
-        found = [Use(RETUNING, *self._retuning)]
+        """The answer for each use, with retuning first. Predicting needs episodes, and in closed loop a controller."""
+        found = [Use(RETUNING, *self._retuning).doubted(self.doubts + self.retuning_doubts)]
         if self.episodes:
-            found += [self._predicting()] if self.scores.fit_u is not None else []
-            found.append(self._open_loop())
-        return [
-            use._replace(answer=WITH_CARE, reason=f"{use.reason} See the doubts.")
-            if use.answer == YES and self.doubts
-            else use
-            for use in found
-        ]
+            found += [self._predicting().doubted(self.doubts)] if self.scores.fit_u is not None else []
+            found.append(self._open_loop().doubted(self.doubts))
+        return found
 
     @cached_property
     def _retuning(self) -> tuple[str, str]:
+        """The answer for retuning before any doubts, and its reason."""
         proposal, test = self.proposal, self.test
-        if self._refuted:
-            return NO, self._refuted
-        if proposal is not None and proposal.proposed is None:
-            return NO, proposal.advice
-        if proposal is not None and proposal.kept and not proposal.keeps_margin:
+        if refusal := self._refutation or self._doubtful_sign:
+            return NO, refusal
+        if proposal is not None and (proposal.proposed is None or (proposal.kept and not proposal.keeps_margin)):
             return NO, proposal.advice
         if test is not None and not test.passes:
             band, _ = np.unravel_index((test.share * test.clear * test.matters[:, None]).argmax(), test.share.shape)
-            period = 2 * np.pi / test.edges[band].prod() ** 0.5 * self.model.dt
-            miss = f"The residual test finds the model {test.share[band].max():.0%} off at periods near {period:.3g} s."
+            period = duration(2 * np.pi / test.edges[band].prod() ** 0.5 * self.model.dt)
+            miss = f"The log shows the model to be {test.share[band].max():.0%} off for swings of about {period}."
             if proposal is None:
                 return NO if test.share[band].max() > 0.5 else WITH_CARE, miss
             if self._implied_peak > BROKEN * proposal.request.max_sensitivity:
-                return NO, f"{miss} Such an error would break the margin of the proposed gains."
-            return WITH_CARE, f"{miss} With that error the proposed gains would have Ms {self._implied_peak:.2f}."
+                return NO, f"{miss} Such an error would use up the safety margin of new gains."
+            return WITH_CARE, f"{miss} The gains keep most of their safety margin even so."
         if proposal is None or not self.model.has_posterior:
             if self.episodes and not np.fmin.reduce(self.scores.fit_with_load) > FITS[0]:
-                return NO, "The model does not predict y even over the time in which a loop acts."
-            lack = "No gains were tried on this model" if self.model.has_posterior else "This model has no posterior"
-            return WITH_CARE, f"{lack}, so no margin has been checked against its uncertainty."
-        peak = proposal.performance["proposed"].ms_posterior
-        kept = f"The proposed gains keep Ms {peak:.2f} on 95% of the models that the data allow."
+                return NO, "The model does not predict the measurement even over the time in which a loop acts."
+            lack = "No gains were tried on this model" if self.model.has_posterior else "This model has no error bars"
+            return WITH_CARE, f"{lack}, so no safety margin has been checked against its uncertainty."
+        kept = "The gains keep their safety margin on 95% of the models that the data allow."
+        if proposal.kept:
+            kept = "The present gains keep the safety margin on the model."
         if test is None:
             return WITH_CARE, f"{kept} But the model's errors could not be tested against a log."
         if self._implied_peak > BROKEN * proposal.request.max_sensitivity:
-            return (
-                NO,
-                "The data show fast dynamics that the model lacks, and that would break the proposed gains' margin.",
-            )
-        return YES, f"{kept} The residual test finds no error in the model."
+            return NO, "The log shows fast dynamics that the model lacks, and that would use up the safety margin."
+        return YES, f"{kept} A test against the log finds no error in the model."
+
+    @cached_property
+    def _doubtful_sign(self) -> str:
+        """Why it is unclear in which direction u moves y in a single loop, or nothing."""
+        if self.proposal is None or (process := self.proposal.process) is None:
+            return ""
+        (y, *_), (u, *_) = channel_names(self.model)
+        low, high = process.intervals.get("gain", (process.gain, process.gain))
+        # A plant that may be an integrator has a gain that passes through infinity, and so changes its sign harmlessly.
+        if low < 0 < high and np.isfinite([low, high]).all():
+            return f"The log does not show whether raising {u} raises or lowers {y}. Record a clear step of either."
+        return ""
 
     @cached_property
     def _implied_peak(self) -> float:
-        """Ms of the proposed gains, on the model with the errors that the residual test found."""
+        """The Ms of the proposed gains, on the model with the errors that the residual test found."""
         assert self.proposal and self.test and self.dynamics
         uncertainty = self.proposal.tuner.uncertainty
         own = uncertainty.plants[0].take(slice(1))
@@ -194,7 +223,7 @@ class Evidence:
         return 1 / max(float(loop.distance.min()), 1e-9)
 
     @cached_property
-    def _refuted(self) -> str:
+    def _refutation(self) -> str:
         """Why the model cannot be right, if it is unstable where the log plainly is not."""
         if not self.episodes or self.dynamics is None:
             return ""
@@ -203,48 +232,57 @@ class Evidence:
             free = max(_longest_without_feedback(episode) for episode in self.episodes) * self.model.dt
             # A nonlinear plant, such as a pendulum, may be unstable at one point and yet stay bounded.
             if free > 7 * growth + self.model.dt * self.dynamics.plant.dead_times.max() and self.model.operator.linear:
-                return f"The model is unstable, yet y stayed in range for {free:.3g} s without feedback."
+                return f"The model is unstable, yet y stayed in range for {duration(free)} without feedback."
         if any(self.model.profile.escaped(run.y[None])[0] for run in self.scores.runs if run.episode.controller):
             return "Under the log's own controller the model runs away, and the log does not."
         present = self.proposal and self.proposal.performance.get("present")
-        if present and np.isinf(present.ms) and self.episodes[-1].controller is not None:
+        if present and np.isinf(present.ms) and self.episodes[-1].controller is not None and not self.law.is_rough:
             kinds = {finding.kind for finding in self.findings}
             if "oscillation" not in kinds:
                 return "Under the log's own controller the model is unstable, and the log shows no oscillation."
         return ""
 
     def _fit(self, name: str, signal: str) -> tuple[str, str]:
-        """The answer that the worst channel earns, on the scored data or the held-back ones, and why."""
+        """Return the answer that the worst channel earns, on the scored data or the held-back ones, and why."""
         fits = {"on unseen data" if self.unseen else "on its own data": getattr(self.scores, name)}
         if self.trial is not None and not self.trial.failure:
             fits["on held-back data"] = getattr(self.trial, name)
         worst = {place: -np.inf if fit is None else np.fmin.reduce(fit) for place, fit in fits.items()}
-        said = [f"{'diverges' if fit < -1000 else f'has a FIT of {fit:.0f}%'} {place}" for place, fit in worst.items()]
+        said = [f"{_match(fit)} {place}" for place, fit in worst.items()]
         least, noise = np.min(list(worst.values())), self.model.weights.noise_model
-        loads = " The model puts some of that down to a load." * bool(
+        loads = " The model puts some of the misfit down to disturbances." * bool(
             least < FITS[1] and noise and noise.channels.loads
         )
         return ANSWERS[int(least >= FITS[0]) + int(least >= FITS[1])], f"{signal} {', and '.join(said)}.{loads}"
 
     def _predicting(self) -> Use:
-        return Use("Predicting this loop", *self._fit("fit_y", "In closed loop, the model's y"))
+        """Return whether the model predicts the closed loop."""
+        return Use("Predicting this loop", *self._fit("fit_y", "Under the controller, the model"))
 
     def _open_loop(self) -> Use:
-        answer, reason = self._fit("fit_open_loop", "In open loop, the model's y")
-        if self._refuted:
+        """Return whether the model predicts the plant without its controller."""
+        answer, reason = self._fit("fit_open_loop", "Driven by the logged controller output, the model")
+        if self._refutation:
             answer = NO
         elif answer != YES and self.dynamics and self.dynamics.unstable and self.scores.fit_u is not None:
             doubling = np.log(2) * self.dynamics.modes[0].time_constant
             reason = (
-                f"The model is unstable, and an error doubles every {doubling:.3g} s. For an unstable plant even a "
+                f"The model is unstable, and an error doubles every {duration(doubling)}. For an unstable plant even a "
                 "perfect model drifts from a log, so use it over short horizons or under feedback."
             )
             answer = min(self._predicting().answer, WITH_CARE, key=ANSWERS.index)
         return Use("Simulating the plant alone", answer, reason)
 
 
+def _match(fit: float) -> str:
+    """Return in words how well a simulation with this FIT matches the measurement."""
+    if fit > 0:
+        return f"matches the measurement to {fit:.0f}%"
+    return "matches the measurement no better than its mean does" if fit > -1000 else "runs away"
+
+
 def _longest_without_feedback(episode: Episode) -> int:
-    """In rows: all those in manual, and else the longest stretch over which u stays as it is."""
+    """Return the number of rows of an episode in manual, or else of its longest stretch with a constant u."""
     if episode.manual:
         return len(episode)
     moves = np.flatnonzero(np.diff(episode.u[:, : episode.nu - episode.disturbances], axis=0).any(axis=1))

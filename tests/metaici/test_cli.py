@@ -52,7 +52,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_one_command_gives_the_controller_a_model_and_a_report(run):
-    result = run("fit", "monday.csv", *COLUMNS, "--out", "oven.model")
+    result = run("fit", "monday.csv", *COLUMNS, "--time-unit", "s", "--out", "oven.model")
     controller = result["logs"][0]["controller"]
     assert (controller["kp"], controller["ki"]) == pytest.approx((1, 0.2), rel=1e-3)
     assert result["held_out"]["fit_open_loop"][0] > 90
@@ -74,14 +74,17 @@ def test_one_command_gives_the_controller_a_model_and_a_report(run):
 
 
 def test_tune_goes_from_a_log_or_a_model_to_gains(run):
-    result = run(
-        "tune", "monday.csv", *COLUMNS, "--linear", "--delay", 0, "--out", "m", "--minutes", "--spans", 200, 100
-    )
+    flags = ["--time-unit", "s", "--linear", "--delay", 0, "--out", "m", "--minutes", "--spans", 200, 100]
+    result = run("tune", "monday.csv", *COLUMNS, *flags)
     present, proposed = (result["controllers"][name] for name in ("present", "proposed"))
     assert [present["gains"][name] for name in ("ki", "ti", "band")] == pytest.approx([12, 5 / 60, 50], rel=1e-3)
     assert proposed["performance"]["load_error"] < present["performance"]["load_error"]
     assert (result["verdict"][0]["answer"], result["process_models"][0]["gain"]) == ("Yes", pytest.approx(2, rel=0.02))
     assert "Proposed gains" in Path("monday.tuning.html").read_text(encoding="utf-8")
+
+    assert result["changes"][0].startswith("Set the gain to") and "error falls by" in result["benefits"][0]
+    unsure = run("tune", "m", "monday.csv", "--no-report")
+    assert unsure["verdict"][0]["answer"] == "With care" and "names no unit" in unsure["doubts"][0]
 
     slower = run("tune", "m", "--speed", "slowest", "--kp", 3, "--ki", 0.1)
     assert slower["controllers"]["present"]["gains"]["kp"] == 3
@@ -106,6 +109,14 @@ def test_without_a_law_the_fit_is_direct_and_says_so(run):
     assert result["logs"][0]["law"] == "unknown"
     assert "fitted directly" in metaici.load("m").notes[-1]
     assert {use["answer"] for use in result["verdict"]} == {"With care"}
+
+
+def test_a_controller_that_is_slower_than_its_log_gets_a_warning(run):
+    frame = pd.read_csv("monday.csv")
+    fast = frame.loc[frame.index.repeat(4)].assign(t=np.arange(4 * len(frame)) / 4)
+    fast[NAME] += 0.01 * (np.arange(len(fast)) % 4)
+    fast.to_csv("fast.csv", index=False)
+    assert "--resample 1" in run("inspect", "fast.csv", *COLUMNS)["warnings"][0]
 
 
 def test_a_late_u_and_a_bias_are_recovered(run):

@@ -12,7 +12,9 @@ from metaici.models.linearization import LinearPlant
 from metaici.report.dynamics import Dynamics, step_response
 from metaici.report.holdout import holdout
 from metaici.report.page import write_report
+from metaici.report.summary import Summary
 from metaici.report.verdict import Evidence
+from metaici.tuning.forms import Units
 
 
 def answers(model, episode, unseen=True):
@@ -67,6 +69,27 @@ def test_the_page_copes_with_missing_samples_and_any_name(oven, tmp_path):
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     images = [ElementTree.fromstring(base64.b64decode(each)) for each in re.findall(r'base64,([^"]+)', page)]
     assert name[:6] in "".join(images[0].itertext()) and "Passed." in page
+
+
+def test_the_page_opens_with_the_advice_and_has_no_code_in_its_text(oven, tmp_path):
+    write_report(oven, oven_episode(1), tmp_path / "page.html", unseen=True)
+    text = re.sub(r"(?s)<style>.*?</style>|<pre>.*?</pre>|<[^>]+>", " ", (tmp_path / "page.html").read_text())
+    headings = ["What to change", "What that gains", "How sure we are: confident", "Proposed gains", "Equations"]
+    assert sorted(headings, key=text.index) == headings
+    assert not re.findall(r"\b(?:inf|nan|None|limsup|posterior)\b|\de[-+]\d|\w\(\w+=", text)
+
+
+def test_a_gain_of_unknown_sign_gets_a_no(oven):
+    evidence = Evidence.of(oven, oven_episode(1), True)
+    evidence.proposal.process.intervals["gain"] = (-0.5, 3.0)
+    assert evidence.uses[0].answer == "No" and "raises or lowers" in evidence.uses[0].reason
+
+
+def test_no_gain_is_promised_against_a_law_that_misses_the_log(oven):
+    log = oven_episode(1)
+    evidence = Evidence.of(oven, log.with_signals(u=log.u[:, 0] + 0.2 * log.u.std() * white(len(log), 5)), True)
+    assert re.search(r"only roughly follows the logged u: it is off by [12]\d", " ".join(evidence.doubts))
+    assert Summary.of(evidence, Units()).benefits == []
 
 
 def test_the_trial_fit_never_sees_what_it_is_scored_on(oven):
