@@ -43,14 +43,17 @@ def learner(options: Namespace, prior: Any = None) -> Learn:
 
 def model_of(learn: Learn, sources: list[Source]) -> Any:
     """Return the model of these logs. Its notes are printed with the verdict, so they give no warning here."""
+    from metaici.report.verdict import UNIT_ASSUMED
+
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         model = learn(episodes_of(sources))
     if any(source.law == "unknown" for source in sources):
         doubt = "No controller is known, so the model was fitted directly from u to y. Under feedback that may bias it."
         model = replace(model, notes=(*model.notes, doubt))
     assumptions = [source.unit_assumption for source in sources if source.unit_assumption]
-    if implausible := [assumption.note for assumption in assumptions if assumption.implausible]:
-        model = replace(model, notes=(*model.notes, implausible[0]))
+    if assumptions:  # The note is saved with the model, since later logs are read in the model's unit of time.
+        implausible = [assumption.note for assumption in assumptions if assumption.implausible]
+        model = replace(model, notes=(*model.notes, *implausible[:1], UNIT_ASSUMED))
     return model
 
 

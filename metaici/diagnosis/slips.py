@@ -61,7 +61,7 @@ class _Jump(NamedTuple):
 
     size: float
     travel: float  # of u, from the start of the last jump to the start of this one
-    push: float  # u's median travel in the three thirds of the pause between the jumps
+    push: float  # the lesser of the parts of that travel in the second and the last third of the pause
     has_pause: bool  # whether that pause is long enough to judge
     is_step: bool  # whether w is flat in the pause, and the jump is sudden and lasts
 
@@ -90,17 +90,17 @@ def _jumps(stretch: Stretch, lag: float, window: int) -> list[_Jump]:
         size = change[start]
         is_flat = abs(before[-1] - before[0]) < 0.4 * abs(size) and np.ptp(before) < abs(size)
         is_sudden = 0.5 < (after.mean() - before.mean()) / size < 1.3
-        push = np.median(np.diff(command[np.linspace(last + width, start, 4).astype(int)]))
-        found.append(
-            _Jump(size, command[start] - command[last], push, len(before) > 1.5 * width, is_flat and is_sudden)
-        )
+        thirds = np.diff(command[np.linspace(last + width, start, 4).astype(int)])
+        travel = command[start] - command[last]
+        push = np.min(thirds[1:] * np.sign(travel))
+        found.append(_Jump(size, travel, push, len(before) > 1.5 * width, is_flat and is_sudden))
     return found
 
 
 def _count_slips(jumps: list[_Jump], sign: int, least_travel: float) -> Slips:
     """Count the jumps that look like slips, for a plant whose gain has this sign."""
     size, travel, push, has_pause, is_step = map(np.array, zip(*jumps, strict=True))
-    travel, push = sign * np.sign(size) * travel, sign * np.sign(size) * push
+    travel = sign * np.sign(size) * travel
     # After a step of the load or the setpoint, a controller soon comes to rest. Against friction it pushes on.
     is_slip = has_pause & is_step & (travel > least_travel) & (push > 0.1 * travel)
     if not is_slip.any():

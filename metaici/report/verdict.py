@@ -134,7 +134,7 @@ class Evidence:
     @cached_property
     def doubts(self) -> list[str]:
         """The reasons why no answer may be a plain yes."""
-        found = list(self.model.notes)
+        found = list(dict.fromkeys([*self.model.notes, *[UNIT_ASSUMED] * self.unit_is_assumed]))
         if self.law.is_rough or self.law.explanation or not self.law.agrees:
             found.append(str(self.law))
         if self.trial is not None and self.trial.failure:
@@ -150,8 +150,7 @@ class Evidence:
     def retuning_doubts(self) -> list[str]:
         """The further reasons why retuning gets no plain yes. They leave a prediction as good as it is."""
         kinds = {finding.kind for finding in self.findings}
-        found = [UNIT_ASSUMED] * self.unit_is_assumed
-        found += ["The gains are for the actuator once it is serviced."] * bool(kinds & set(ACTUATOR_FAULTS))
+        found = ["The gains are for the actuator once it is serviced."] * bool(kinds & set(ACTUATOR_FAULTS))
         return found + ["The sensor froze in part of the log, which may mislead the model."] * (
             "frozen sensor" in kinds
         )

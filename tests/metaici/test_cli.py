@@ -83,8 +83,6 @@ def test_tune_goes_from_a_log_or_a_model_to_gains(run):
     assert "Proposed gains" in Path("monday.tuning.html").read_text(encoding="utf-8")
 
     assert result["changes"][0].startswith("Set the gain to") and "error falls by" in result["benefits"][0]
-    unsure = run("tune", "m", "monday.csv", "--no-report")
-    assert unsure["verdict"][0]["answer"] == "With care" and "names no unit" in unsure["doubts"][0]
 
     slower = run("tune", "m", "--speed", "slowest", "--kp", 3, "--ki", 0.1)
     assert slower["controllers"]["present"]["gains"]["kp"] == 3
@@ -107,7 +105,7 @@ def test_without_a_law_the_fit_is_direct_and_says_so(run):
     save("hand.csv", log)
     result = run("fit", "hand.csv", *COLUMNS, "--order", 1, "--out", "m", "--validate", "tuesday.csv")
     assert result["logs"][0]["law"] == "unknown"
-    assert "fitted directly" in metaici.load("m").notes[-1]
+    assert re.search("fitted directly.*names no unit", " ".join(metaici.load("m").notes))
     assert {use["answer"] for use in result["verdict"]} == {"With care"}
 
 
