@@ -26,6 +26,7 @@ from .learners.context.learner import Context as Context
 from .learners.gradient.hybrid import HybridMAML as HybridMAML
 from .learners.gradient.maml import MAML as MAML
 from .learners.network.learner import Minibatch as Minibatch
+from .learners.process.learner import BoxJenkins as BoxJenkins
 from .loading import load as load
 from .logs.formats.minari import read_minari as read_minari
 from .logs.reading import LogWarning as LogWarning
@@ -41,6 +42,7 @@ from .operators.contract import Operator as Operator
 from .operators.equations import Equations as Equations
 from .operators.koopman import SchurKoopman as SchurKoopman
 from .operators.network import Network as Network
+from .operators.process.operator import Process as Process
 from .operators.ren import REN as REN
 from .operators.sparse import Sparse as Sparse
 from .operators.state_space import StateSpace as StateSpace

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from metaici._util.writing import write_file
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _KEY = "metaici"
 
 

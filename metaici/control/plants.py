@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from closedloop_envs.channels import Channels, split
+from closedloop_envs.delay import Delayed
 from closedloop_envs.system import System
 from metaici.codegen.program import OneRow, Program
 from metaici.operators.network import NetworkPlant
@@ -84,11 +85,14 @@ class _SharedEquations(_PlantPerRow):
     def _prepare(self, given: np.ndarray, nu: int) -> _CompiledStep | None:
         """Compile the step for rows of (x, delayed inputs, u) like `given`, or return None if that is not possible."""
         cores: list[Compiled] = [split_delay(plant)[0] for plant in self.plants]  # type: ignore[misc]
-        dead_times = np.resize(split_delay(self.plants[0])[1], nu)
-        n, found = given.shape[1] - nu * (1 + dead_times.max()), None
-        step, output = cores[0].program("step", given[:, :n], given[:, -nu:]), cores[0].program("output", given[:, :n])
+        plant = self.plants[0]
+        n, found = given.shape[1] - nu - self.queue_length, None
+        columns = [*range(n), *(n + tap for tap in (plant.taps if isinstance(plant, Delayed) else range(nu)))]
+        step, output = (
+            cores[0].program("step", given[:, :n], given[:, columns[n:]]),
+            cores[0].program("output", given[:, :n]),
+        )
         if step and output:
-            columns = [*range(n), *(n + nu * (dead_times.max() - dead_times) + np.arange(nu)).tolist()]
             weights = np.concatenate([step.given(core.theta) for core in cores])
             found = _CompiledStep(step, weights, columns, output.copies, OneRow(step, weights[:1]))
         return self._steps.setdefault(given.shape[1], found)
@@ -98,10 +102,10 @@ class _SharedEquations(_PlantPerRow):
         given = np.ascontiguousarray(np.concatenate([x, v], axis=-1, dtype=float).reshape(-1, width))
         if not (step := self._steps.get(width) or self._prepare(given, v.shape[-1])):
             return super().step(x, v)
-        if (read := len(step.columns)) == width:
+        if not self.queue_length:
             return step.program.evaluate(step.weights, given).reshape(x.shape)
         moved = step.program.evaluate(step.weights, given.take(step.columns, 1))
-        return np.concatenate([moved, given[:, read:]], axis=1).reshape(x.shape)
+        return np.concatenate([moved, given[:, moved.shape[1] + v.shape[-1] :]], axis=1).reshape(x.shape)
 
     def step_channels(self, x: Channels, u: Channels) -> tuple[Channels, Channels]:
         given, single = [*x, *u], not isinstance(u[0], np.ndarray)
@@ -109,7 +113,7 @@ class _SharedEquations(_PlantPerRow):
         if step and step.copies:
             read = [given[i] for i in step.columns]
             moved = step.one_row(read) if single else step.program.evaluate(step.weights, np.array(read).T.copy()).T
-            return [*moved, *given[len(read) :]], moved[: step.copies]
+            return [*moved, *given[len(moved) + len(u) :]], moved[: step.copies]
         rows = np.column_stack(given)
         y = self.output(states := self.step(rows[:, : len(x)], rows[:, len(x) :]))
         return split(states), split(y)

@@ -34,7 +34,7 @@ def require_excitation(task: list[Episode]) -> None:
 def shortcomings(task: list[Episode]) -> list[str]:
     """Return a warning for each lack of excitation: no moving reference, a single sine, or a mostly saturated u."""
     found, long = [], sorted((e for e in task if e.steps >= SHORTEST), key=len)[-8:]
-    if _unexcited(task):
+    if is_unexcited(task):
         found.append(UNEXCITED)
     elif len(long) == min(len(task), 8) and _one_sine(long):
         found.append("The excitation is a single sine, which shows the plant at one frequency only.")
@@ -52,7 +52,8 @@ def _external_signals(episode: Episode) -> np.ndarray:
     return episode.u if episode.controller is None else np.hstack([episode.r, episode.setpoint])
 
 
-def _unexcited(task: list[Episode]) -> bool:
+def is_unexcited(task: list[Episode]) -> bool:
+    """Return whether all the episodes ran under one known controller, with r and the setpoint held."""
     if any(e.controller is None or not same_controller(e.controller, task[0].controller) for e in task):
         return False
     # An r that was derived from u holds the log's rounding.

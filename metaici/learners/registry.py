@@ -6,8 +6,8 @@ import metaici
 
 NAMES = {
     "controller": ("Gain", "PID", "LinearController", "Cascade", "ScheduledPID"),
-    "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic", "Network", "Sparse"),
-    "learner": ("Context", "EmpiricalBayes", "MAML", "HybridMAML", "Minibatch"),
+    "operator": ("StateSpace", "REN", "SchurKoopman", "Quadratic", "Network", "Sparse", "Process"),
+    "learner": ("Context", "EmpiricalBayes", "MAML", "HybridMAML", "Minibatch", "BoxJenkins"),
 }
 
 

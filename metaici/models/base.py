@@ -90,6 +90,16 @@ class LearnedPlant:
         ]
         return [(1 - sum(share for share, _ in others), self), *others]
 
+    def at(self, theta: np.ndarray) -> Self:
+        """Return the model with another parameter vector, and without its rival structures."""
+        weights = self.weights.at(theta)
+        operator, params = self.operator.normalised(weights.params)
+        if params is weights.params:
+            return replace(self, weights=weights, other_profiles=())
+        longer = operator.dead_times(self.nu).max() - self.operator.dead_times(self.nu).max()
+        weights = replace(weights, operator=operator, params=params)
+        return replace(self, weights=weights, profile=self.profile.with_longer_queue(longer), other_profiles=())
+
     def sample(self, n: int, *, seed: int = 0) -> list[Self]:
         """n models from the posterior: a structure by its probability, and then theta ~ N(its estimate, L L')."""
         if not self.has_posterior:
@@ -99,8 +109,7 @@ class LearnedPlant:
             return [replace(self, weights=weights) for weights in draws(self.weights, count("n", n), rng)]
         for i in rng.choice(len(models), count("n", n), p=shares) if len(models) > 1 else [0] * count("n", n):
             weights, root = models[i].weights, models[i].weights.learned["posterior"]
-            drawn = weights.at(weights.theta + root @ rng.normal(size=root.shape[1]))
-            found.append(replace(models[i], weights=drawn, other_profiles=()))
+            found.append(models[i].at(weights.theta + root @ rng.normal(size=root.shape[1])))
         return found
 
 

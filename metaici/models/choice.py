@@ -13,12 +13,14 @@ from metaici.data.checks import in_fixed_order, stack
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.estimation.profiling import settling_rows
+from metaici.learners.process.search import is_long_enough
 from metaici.models.evaluation import forecasts
 from metaici.models.model import Model
 from metaici.models.network_choice import LARGE, may_need_network, needs_network
 from metaici.models.prior import Prior
 from metaici.operators.contract import Operator
 from metaici.operators.network import Network
+from metaici.operators.process.operator import Process
 from metaici.operators.sparse import Sparse
 from metaici.operators.state_space import StateSpace
 
@@ -28,6 +30,8 @@ Learned = TypeVar("Learned", Model, Prior)
 JUDGES, JUDGED_ROWS = 4, 1500
 # With fewer steps than this, a search through thousands of terms would find some by chance.
 FEWEST_STEPS = 60
+# A `Process` is tried on plants with up to this many pairs of an input and an output.
+MOST_PATHS = 25
 # A form that is not the preferred one must have an error below this share of that one's.
 CLEARLY = 0.75
 # The search for a family's `StateSpace` takes minutes, so it is only made if sparse terms miss by the first share of
@@ -57,9 +61,16 @@ def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]
     found = [Candidate(StateSpace(), 1.0, SMALL_ERROR) if is_family else Candidate(StateSpace(), CLEARLY)]
     if effort and first.ny < LARGE and sum(episode.steps for task in tasks for episode in task) >= FEWEST_STEPS:
         found.insert(0, Candidate(Sparse()))
+    if not is_family and _suits_process(tasks):
+        found.insert(0, Candidate(Process(), CLEARLY**2))
     if is_family and may_need_network(tasks):
         found.append(Candidate(Network(), 1 / CLEARLY, LARGE_ERROR))
     return found
+
+
+def _suits_process(tasks: Sequence[list[Episode]]) -> bool:
+    """Return whether the plants have few enough channels for a path from each to each, and records to show them."""
+    return tasks[0][0].ny * tasks[0][0].nu <= MOST_PATHS and all(map(is_long_enough, tasks))
 
 
 def best_form(

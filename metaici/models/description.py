@@ -6,8 +6,10 @@ from typing import cast
 import numpy as np
 
 from metaici.models.base import LearnedPlant
+from metaici.models.transfer_functions import process_lines
 from metaici.operators.equations import Equations
 from metaici.operators.factors import channel, factors_of, is_unit, parse, scales, sine_size, unit_weights
+from metaici.operators.process.operator import Process
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, coefficient
 from metaici.operators.state_space import StateSpace
 
@@ -25,6 +27,8 @@ def channel_names(model: LearnedPlant) -> tuple[list[str], list[str]]:
 def equations(model: LearnedPlant) -> str:
     """See `Model.equations`."""
     operator, (outputs, inputs) = model.operator, channel_names(model)
+    if isinstance(operator, Process):
+        return "\n".join(process_lines(model, outputs, inputs))
     if isinstance(operator, Sparse):
         lines = _SparseText(model, outputs, inputs).lines()
     elif isinstance(operator, StateSpace):

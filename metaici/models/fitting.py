@@ -19,7 +19,6 @@ from metaici.data.checks import Signature, as_episodes, as_task
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.estimation.valve import behind_valve
 from metaici.learners.checkpoint import Checkpoint, stable_name
 from metaici.learners.contract import Job, Learner, in_order
 from metaici.learners.network.learner import Minibatch
@@ -74,7 +73,6 @@ def fit(
     def learn(operator: Operator) -> Model:
         learner = _method(operator, None, None)[1] if is_default else method[1]
         given, notes = prepare(operator, as_task(task, every_y=not isinstance(operator, Network)))
-        given, notes = behind_valve(given, notes) if isinstance(operator, StateSpace) else (given, notes)
         ordered = in_order(learner, given)
         require_excitation([operator.alignment(episode) for episode in ordered])
         first = _first(operator, [ordered], seed)

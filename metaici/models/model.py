@@ -17,18 +17,21 @@ from metaici.data.episode import Episode, same_controller
 from metaici.learners.bayes.forecasts import forecast_spread, normal_scores
 from metaici.learners.bayes.noise import Noise, has_noise_variances
 from metaici.learners.context.design import PLANTS, Knowledge, design_excitation, each
+from metaici.learners.process.findings import LogFinding, from_array
 from metaici.models import simulation
 from metaici.models.base import LearnedPlant
 from metaici.models.c_source import export_c
-from metaici.models.description import equations
+from metaici.models.description import channel_names, equations
 from metaici.models.evaluation import DRAWS, Evaluation, band, evaluate
 from metaici.models.linearization import linear_plant
 from metaici.models.parameters import parameter_table
 from metaici.models.process import ProcessModel, process_model
 from metaici.models.saving import save_model
 from metaici.models.simulation import History, LoopResponse
+from metaici.models.transfer_functions import valves
 from metaici.models.updating import updated
 from metaici.operators.network import Network
+from metaici.operators.process.actuator import Valve
 from metaici.operators.suitability import cleaned, prepare, require_measured_state
 from metaici.systems.certificate import Certificate, Claim
 from metaici.systems.stability import Loop
@@ -200,6 +203,21 @@ class Model(LearnedPlant):
         variables, which the text does not show. A black box has its linear part written out, if it has one.
         """
         return equations(self)
+
+    def valves(self) -> dict[int, Valve]:
+        """Return the valve of each input that sticks or has play, by the input's index. Only a `Process` finds any.
+
+        A valve has a `kind`, "stiction" or "backlash", and a `band` and a `slip` in the units of its input. It acts in
+        every simulation, env and export. `linearize` and `process_model` describe the plant behind it.
+        """
+        return valves(self)
+
+    def findings(self) -> list[LogFinding]:
+        """Return what the fit of a `Process` made of its log: the rows that it used or left out, and the disturbances.
+
+        Each has a `kind`, its rows as `episode`, `start` and `stop`, and prints as a sentence.
+        """
+        return from_array(self.weights.learned.get("findings", np.zeros((0, 6))), channel_names(self)[0], self.dt)
 
     def parameters(self) -> "pd.DataFrame":
         """Return the named parameters of `Equations` or of your own operator, with a row for each.

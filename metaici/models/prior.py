@@ -13,7 +13,6 @@ from metaici._util.progress import progress_bar
 from metaici.data.checks import Signature, as_task
 from metaici.data.episode import Episode
 from metaici.data.excitation import require_excitation, shortcomings
-from metaici.estimation.valve import behind_valve
 from metaici.learners.context.design import Knowledge, design_excitation
 from metaici.learners.contract import Job, Learner, in_order
 from metaici.models.acceptance import accept
@@ -22,7 +21,6 @@ from metaici.models.model import Model
 from metaici.models.saving import save_prior
 from metaici.operators.contract import Operator
 from metaici.operators.network import Network
-from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import prepare, require_measured_state
 from metaici.operators.weights import Weights
 
@@ -49,7 +47,6 @@ class Prior:
         task = as_task(episodes, every_y=not isinstance(self.operator, Network))
         self.signature.require(task[0], "episodes[0]", "the prior")
         task, notes = prepare(self.operator, task)
-        task, notes = behind_valve(task, notes) if isinstance(self.operator, StateSpace) else (task, notes)
         if all(episode.controller is None for episode in task):
             require_excitation([self.operator.alignment(episode) for episode in task])
         require_measured_state(self.weights, [task])

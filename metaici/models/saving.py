@@ -29,7 +29,7 @@ def save_model(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
         "signature": model.signature._asdict(),
         "operator": _describe("operator", model.operator),
         "controller": _describe("controller", controller),
-        # Only a `StateSpace` has any, and only its settings differ.
+        # They are of the model's own operator, and only its settings differ.
         "alternatives": [{"probability": share, "settings": asdict(own.operator)} for share, own in structures[1:]],  # type: ignore[call-overload]
     }
     archive.write(path, "model", description, arrays)

@@ -93,6 +93,15 @@ class Operator(ABC):
         """How many samples late each input acts. A queue of past inputs then ends the state, as in `Delayed`."""
         return np.zeros(nu, int)
 
+    @property
+    def taps(self) -> int:
+        """How many dead times each input has. `dead_times` lists them input by input."""
+        return 1
+
+    def normalised(self, params: Arrays) -> tuple["Operator", Arrays]:
+        """Return the same plant with any whole samples of dead time moved from its parameters into the operator."""
+        return self, params
+
     def with_dead_times(self, samples: np.ndarray) -> "Operator":
         """The same operator with other dead times, if it has any."""
         return self

@@ -47,6 +47,9 @@ class Learned(TypedDict, total=False):
     # Of a prior of `EmpiricalBayes`, whose covariance is root root'. Its models and priors also hold `Noise.arrays`.
     explained: np.ndarray  # whether the form leaves nothing but sensor noise, so that no other need be tried
     searched_dead_times: np.ndarray  # whether a new plant's dead times may differ from the sources'
+    # Of a model or a prior of `BoxJenkins`.
+    filter_noise: np.ndarray  # a `FilterNoise` for each output
+    findings: np.ndarray  # see `findings.as_array`
     # Of `HybridMAML`.
     rates: np.ndarray  # (P,): each parameter's step size in the inner loop
     steps: np.ndarray
@@ -121,7 +124,10 @@ class Weights:
         if not samples.any():
             return inner
         whole = on_numpy(self.operator, self.params, self.constants)
-        return _Queued(inner, tuple(samples.tolist()), len(samples), whole.init)
+        entries = (
+            samples.tolist() if (taps := self.operator.taps) == 1 else map(tuple, samples.reshape(-1, taps).tolist())
+        )
+        return _Queued(inner, tuple(entries), len(samples) // taps, whole.init)
 
     def predictor(self, noise: NoiseModel) -> Compiled:
         """The `Predictor` of the system without its dead time. Its weights are theta, and then the noise model's."""

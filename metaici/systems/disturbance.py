@@ -92,8 +92,13 @@ class Channels(NamedTuple):
         """The (ny, loads) effect of each load on the outputs."""
         return np.eye(self.ny, self.loads, self.loads - self.ny) * (np.arange(self.loads) >= self.on_inputs)
 
-    def disturb(self, plant: System, decay: Array) -> Disturbed:
-        """Return the plant with these loads added as states, each decaying by its factor `decay` in a sample."""
+    def disturb(self, plant: System, decay: Array) -> Any:
+        """Return the plant with these loads added as states, each decaying by its factor `decay` in a sample.
+
+        A plant with an actuator adds them itself, by its method `with_loads`, since they act behind the actuator.
+        """
+        if hasattr(plant, "with_loads"):
+            return plant.with_loads(decay)
         to_input = np.eye(self.nu, self.loads) * (np.arange(self.loads) < self.on_inputs)
         return Disturbed(plant, to_input, self.to_output, decay)
 

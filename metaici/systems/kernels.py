@@ -46,7 +46,8 @@ def close_loop(
     u has the inputs from before the start ahead of its own rows, and keeps its value in those that are not `closed`.
     """
     (runs, steps), n, nc, past = closed.shape, x.shape[2], xc.shape[2], u.shape[1] - closed.shape[1]
-    output, law, step = work
+    (output, law, step), nu = work, u.shape[2]
+    taps = len(dead_times) // max(nu, 1)
     for i in range(3):
         prepare(layouts[i], work[i], given[i], 0)
     for first in range(0, runs, LANES):
@@ -63,10 +64,10 @@ def close_loop(
             _get(law, layouts[1, OUTPUTS], xc, first, t + 1)
             _put(step, 0, x, first, t)
             for lane in range(min(LANES, runs - first)):
-                for i in range(len(dead_times)):
-                    if closed[first + lane, t]:
-                        u[first + lane, past + t, i] = law[layouts[1, OUTPUTS] + nc + i, lane]
-                    step[n + i, lane] = u[first + lane, past + t - dead_times[i], i]
+                for i in range(nu if closed[first + lane, t] else 0):
+                    u[first + lane, past + t, i] = law[layouts[1, OUTPUTS] + nc + i, lane]
+                for tap in range(len(dead_times)):
+                    step[n + tap, lane] = u[first + lane, past + t - dead_times[tap], tap // taps]
             call(layouts[2, FORWARD], step)
             _get(step, layouts[2, OUTPUTS], x, first, t + 1)
 

@@ -3,6 +3,7 @@
 Throughout, u = clip(r + C(setpoint, y)), and the loop is the map S: r -> y.
 """
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -79,7 +80,7 @@ class Drive(NamedTuple):
     forced: np.ndarray  # (N, T, nu): the input wherever the loop is not closed
     closed: np.ndarray  # (N, T) of bool
     steps: np.ndarray  # (N,): later rows are padding
-    dead_times: np.ndarray | None = None  # (nu,): how many samples late each input acts
+    dead_times: np.ndarray | None = None  # how many samples late each tap acts; see `tapped_inputs`
     past: np.ndarray | None = None  # (N, the longest of them, nu): the inputs before the start
 
     @classmethod
@@ -107,7 +108,7 @@ class Drive(NamedTuple):
         if self.past is None or self.dead_times is None:
             return u
         rows = np.arange(u.shape[1])[:, None] + self.past.shape[1] - self.dead_times
-        return np.concatenate([self.past, u], axis=1)[:, rows, np.arange(u.shape[2])]
+        return np.concatenate([self.past, u], axis=1)[:, rows, tapped_inputs(self.dead_times, u.shape[2])]
 
 
 class Trajectory(NamedTuple):
@@ -140,10 +141,17 @@ def split_delay(plant: System) -> tuple[System, np.ndarray]:
     return (plant.system, np.array(plant.dead_times)) if isinstance(plant, Delayed) else (plant, np.zeros(0, int))
 
 
+def tapped_inputs(dead_times: Sized, nu: int) -> np.ndarray:
+    """Return the input that each dead time belongs to. Every input has equally many, and they are listed in turn."""
+    return np.arange(len(dead_times)) * nu // max(len(dead_times), 1)
+
+
 def run(plant: System, x0: np.ndarray, drive: Drive) -> Trajectory:
     """Simulate from the (N, n) states x0. Nothing is clamped: a diverging run ends in infinity or NaN."""
-    if isinstance(plant, Delayed) and len(plant.dead_times) == plant.nu:
-        # With one dead time for each input, the queue is kept out of the state, so a step costs no more for it.
+    if isinstance(plant, Delayed) and np.array_equal(
+        np.mod(plant.taps, plant.nu), tapped_inputs(plant.dead_times, plant.nu)
+    ):
+        # If every input has equally many dead times, the queue stays out of the state, so a step costs no more for it.
         x0, queue = plant.split(x0)
         past = queue.reshape(len(x0), max(plant.dead_times), plant.nu)
         return run(plant.system, x0, drive._replace(dead_times=np.array(plant.dead_times), past=past))
@@ -171,7 +179,8 @@ def _confirm(plant: Compiled, drive: Drive, found: Trajectory) -> bool:
 
 def _run_compiled(plant: Compiled, x0: np.ndarray, drive: Drive) -> Trajectory | None:
     (runs, steps, nu), n, nc, ny = drive.forced.shape, x0.shape[1], drive.xc0.shape[1], drive.setpoint.shape[2]
-    step, output = plant.program("step", x0, drive.forced[:, 0]), plant.program("output", x0)
+    acting = drive.acting(drive.forced[:, :1])[:, 0]
+    step, output = plant.program("step", x0, acting), plant.program("output", x0)
     if step is None or output is None or len(step.graph.outputs) != n:
         return None
     if drive.controller is None:
@@ -208,7 +217,8 @@ def unroll(plant: System, x0: Array, drive: Drive) -> Trajectory:
             u = xp.where(closed[:, k], applied, u)
         inputs.append(u)
         if drive.dead_times is not None:
-            u = join(*(inputs[-1 - late][:, i : i + 1] for i, late in enumerate(drive.dead_times)))
+            taps = zip(tapped_inputs(drive.dead_times, r.shape[2]), drive.dead_times, strict=True)
+            u = join(*(inputs[-1 - late][:, i : i + 1] for i, late in taps))
         # A finished run stands still, so that padding can neither overflow nor reach a gradient.
         states.append(xp.where(moving[:, k], plant.step(states[k], u), states[k]))
         controller_states.append(xc)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from closedloop_envs.system import Controller, System
+from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode, same_controller
 from metaici.systems.kalman import KalmanFilter
@@ -63,6 +64,13 @@ class Profile:
         loads = np.sqrt(np.diag(self.start_covariance))[own:] + 1e-9
         scale = self.state_scale[:size] if gain is None else np.append(self.state_scale[:own], loads)
         return KalmanFilter(plant, self.sensor_variance, self.process_variance, self.start_covariance, scale, gain)
+
+    def with_longer_queue(self, samples: int) -> "Profile":
+        """Return the profile of the same plant under a longest dead time that is this many samples longer."""
+        width = len(self.state_scale) + samples * len(self.u_mean)
+        states = np.hstack([self.states, np.tile(self.inputs, max(samples, 0))])[:, :width]
+        scale = np.append(self.state_scale, np.tile(variation(self.inputs), max(samples, 0)))[:width]
+        return replace(self, states=states, state_scale=scale)
 
     def escaped(self, y: np.ndarray) -> np.ndarray:
         """Return which of the (N, T, ny) runs diverge, by leaving the data's range by more than ten times its width."""

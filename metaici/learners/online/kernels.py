@@ -45,6 +45,7 @@ class Variances(NamedTuple):
     process: np.ndarray  # (n,)
     gain: np.ndarray  # (n, ny): that of a model in innovations form. Other models have no rows
     inputs: np.ndarray  # (nu,): the variance of each input in the data
+    loads: np.ndarray  # (nu,): that of a load which the model does not have, should one appear
     dead_times: np.ndarray  # (nu,), in samples
     prior: np.ndarray  # the covariance of theta before any data
 
@@ -99,7 +100,7 @@ def time_update(
     for i in range(n):
         p[i, i] += variances.process[i]
     for c in range(nu):
-        p[n + c, n + c] += status[LOAD_DRIFT] * variances.inputs[c]
+        p[n + c, n + c] += status[LOAD_DRIFT] * variances.loads[c]
         # An input from before the start is a guess. Its error lasts for a dead time, so it counts that many times.
         if status[AGE] < variances.dead_times[c]:
             for i in range(n):

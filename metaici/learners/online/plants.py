@@ -32,6 +32,7 @@ HEAD_ENTRIES, HEAD_STD = 120, 0.3
 class AdaptivePlant(ABC):
     """A model's plant without its dead time, whose weights at the indices `free` are estimated.
 
+    nu: the number of its inputs, which is that of the taps if an input has several dead times.
     covariance: of those weights, as the model has them.
     start_covariance, state_scale: of the n states, loads included.
     """
@@ -39,7 +40,9 @@ class AdaptivePlant(ABC):
     def __init__(self, weights: Weights, profile: Profile, free: np.ndarray, covariances: np.ndarray) -> None:
         self.weights, self.profile, self.free, (self.covariance, prior) = weights, profile, free, covariances
         self.system, noise = split_delay(weights.loaded_system)[0], weights.noise_model
-        self.n, self.nu, ny = len(self.system.init(profile.y_mean)), len(profile.u_mean), len(profile.y_mean)
+        dead_times, taps = weights.operator.dead_times(len(profile.u_mean)), weights.operator.taps
+        self.n, self.nu, ny = len(self.system.init(profile.y_mean)), len(dead_times), len(profile.y_mean)
+        inputs = np.repeat(variation(profile.inputs) ** 2, taps)
         estimator = profile.filter(weights.loaded_system, noise and noise.gain)
         self.start_covariance = estimator.start_covariance[: self.n, : self.n]
         self.state_scale = estimator.state_scale[: self.n]
@@ -48,8 +51,9 @@ class AdaptivePlant(ABC):
             dense(sensor),
             dense(process[: self.n]),
             dense(noise.gain if noise and noise.gain.any() else np.zeros((0, ny))),
-            variation(profile.inputs) ** 2,
-            weights.operator.dead_times(self.nu).astype(np.int64),
+            inputs,
+            inputs * (taps == 1),  # A plant with several taps has a load for each output among its states already.
+            dead_times.astype(np.int64),
             dense(prior),
         )
         size = self.n + self.nu + len(free)
@@ -168,7 +172,7 @@ def adaptive_plant(weights: Weights, profile: Profile) -> AdaptivePlant:
     parts = weights, profile, free, np.array([root @ root.T for root in roots])
     system = split_delay(weights.loaded_system)[0]
     if isinstance(system, Compiled):
-        x, u = system.init(profile.y_mean), profile.u_mean
+        x, u = system.init(profile.y_mean), np.repeat(profile.u_mean, weights.operator.taps)
         system.equations.check_next_uses()
         if (step := system.checked_program("step", x, u)) and (output := system.checked_program("output", x)):
             return CompiledPlant(*parts).bind(step, output)

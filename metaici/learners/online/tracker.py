@@ -27,6 +27,7 @@ from metaici.learners.online.kernels import (
     FilterState,
 )
 from metaici.learners.online.plants import AdaptivePlant
+from metaici.systems.loops import tapped_inputs
 
 # The cumulative sum raises an alarm at this level. That takes three large innovations, so an outlier raises none.
 ALARM = 32.0
@@ -127,9 +128,9 @@ class Tracker:
         # A filter that takes every output's noise to be as large as its whole range has lost the plant.
         self._largest_noise_factor = np.max(np.ptp(plant.profile.y_range, axis=0) ** 2 / plant.variances.sensor)
         # The inputs begin with those that were still in the dead time's queue at the window's start.
-        self.queued = int(dead_times.max(initial=0))
-        self.inputs, self.outputs = np.zeros((self.queued + WINDOW, plant.nu)), np.zeros((WINDOW, ny))
-        self._acting = (self.queued + np.arange(WINDOW)[:, None] - dead_times) * plant.nu + np.arange(plant.nu)
+        self.queued, nu = int(dead_times.max(initial=0)), len(plant.profile.u_mean)
+        self.inputs, self.outputs = np.zeros((self.queued + WINDOW, nu)), np.zeros((WINDOW, ny))
+        self._acting = (self.queued + np.arange(WINDOW)[:, None] - dead_times) * nu + tapped_inputs(dead_times, nu)
         self.length, self.is_open, self.is_reported = 0, False, False
         self.cause, self.causes = Cause.NONE, np.zeros(len(Cause), bool)
 
@@ -141,7 +142,7 @@ class Tracker:
     @property
     def offset(self) -> np.ndarray:
         """The estimated load on each input, beyond any that the model's own noise model holds."""
-        return self.now.z[self.plant.n : self.first].copy()
+        return self.now.z[self.plant.n : self.first : self.plant.weights.operator.taps].copy()
 
     @property
     def theta(self) -> np.ndarray:
@@ -173,11 +174,11 @@ class Tracker:
             state = plant.first_state(np.where(missing, plant.profile.y_mean, y), z[self.first :])
         z[:n], z[n : self.first], p[: self.first], p[:, : self.first] = state[:n], 0.0, 0.0, 0.0
         p[:n, :n] = plant.start_covariance + missing.any() * np.diag(plant.state_scale**2)
-        p[n : self.first, n : self.first] = self.has_found(Cause.LOAD) * np.diag(plant.variances.inputs)
+        p[n : self.first, n : self.first] = self.has_found(Cause.LOAD) * np.diag(plant.variances.loads)
         status[CUSUM] = status[TRENDS:] = 0.0
         self.now = FilterState(z, p, status)
         self._move_window(self.now, self.length, is_open=True)
-        self.inputs[: self.queued] = state[n:].reshape(self.queued, plant.nu)
+        self.inputs[: self.queued] = state[n:].reshape(self.queued, self.inputs.shape[1])
 
     def step(self, u: np.ndarray, y: np.ndarray) -> bool:
         """Take in the input u and the output y that followed it. Return whether this sample revealed a change."""
@@ -339,7 +340,7 @@ class Tracker:
         if cause == Cause.NOISE:
             status[NOISE_FACTOR] *= noise_factor * max(2.0, 1 + excess)
         if wander is not None:
-            p[n:first, n:first] += np.diag(plant.variances.inputs)
+            p[n:first, n:first] += np.diag(plant.variances.loads)
             status[LOAD_DRIFT] = wander
         share = min(widening, 1.0)
         p[first:] *= np.sqrt(1 - share)

@@ -1,0 +1,68 @@
+"""The learner of a `Process`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from metaici._util.errors import ADVICE, FitError
+from metaici._util.threads import serial_blas
+from metaici.data.episode import Episode
+from metaici.learners.contract import Job
+from metaici.learners.process import findings
+from metaici.learners.process.misfit import misfit
+from metaici.learners.process.search import Found, search
+from metaici.learners.process.weights import with_rivals
+from metaici.operators.process.operator import Process
+from metaici.operators.weights import Weights
+
+# A fit explains its data if no output's `misfit` exceeds this. No other form of model need then be tried.
+NEGLIGIBLE_MISFIT = 0.02
+
+
+@dataclass(frozen=True)
+class BoxJenkins:
+    """Fits a `Process` beside a separate model of its disturbances, by maximum likelihood. It needs no controller.
+
+    The disturbances are loads that drift, step at unknown times or swing, a coloured sensor, and events that no plant
+    explains. A search adds and removes these parts, and changes each path's shape and actuator, by one criterion.
+    Shapes that the data cannot refute stay as rivals, which the model's intervals and draws cover.
+
+    A family's prior is a Gaussian over the gains, lags and dead times. Each plant has disturbances of its own.
+    """
+
+    needs: ClassVar[str] = "it fits transfer functions only"
+
+    def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
+        """Return the weights of one plant, with their posterior and their rivals."""
+        with _numerics():
+            operator = cast(Process, first.operator)
+            return _finished(first, search(first, task, job), operator.shape is None and operator.paths is None)
+
+    def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
+        """Return the prior of a family: the structure that suits its sources best, and a Gaussian over its numbers."""
+        raise NotImplementedError
+
+    def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
+        """Return the weights of one more plant of the family."""
+        raise NotImplementedError
+
+
+def _finished(first: Weights, found: Found, has_rivals: bool) -> Weights:
+    """Return the weights of these fits, with what they found in the log and whether they explain it."""
+    weights = with_rivals(first, found.fits, has_rivals)
+    is_explained = all(misfit(fit) <= NEGLIGIBLE_MISFIT for fit in found.fits)
+    learned: Any = {"findings": findings.as_array(*found), "explained": np.array(is_explained)}
+    return replace(weights, learned=weights.learned | learned)
+
+
+@contextmanager
+def _numerics() -> Iterator[None]:
+    """Run with one BLAS thread, as the matrices are small. Overflow is an answer, and a breakdown a `FitError`."""
+    with serial_blas(0), np.errstate(all="ignore"):
+        try:
+            yield
+        except np.linalg.LinAlgError as error:
+            raise FitError(f"The model's sensitivities overflowed on the data. {ADVICE}") from error

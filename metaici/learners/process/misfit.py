@@ -1,0 +1,42 @@
+"""Whether a process model explains its data, by score tests against dynamics and terms that it cannot state."""
+
+import numpy as np
+
+from metaici.learners.process.fitting import ProcessFit
+from metaici.learners.process.paths import Path
+
+# The innovations' memory is judged over this many lags.
+LAGS = 20
+
+
+def misfit(fit: ProcessFit) -> float:
+    """Return what a richer model would take off the cost beyond its price, for each block. It is 0 if nothing.
+
+    The richer models have further linear dynamics, or products of the outputs, their rates and the input.
+    """
+    record, size = fit.record, fit.record.size
+    y = ((record.table.y[record.kept] - record.units["y_offset"]) / record.units["y_scale"]).T
+    own, u = y[record.output], record.inputs[record.main]
+    rate = own - np.append(np.full(2 * size, own[0]), own[: -2 * size])
+    terms = np.array([*y**2, own**3, own * u, rate * np.abs(rate), np.tanh(5 * rate / rate.std()), rate * own**2])
+    # Every path waits for a block, so that it brings nothing of the block that it predicts.
+    early = fit.paths[0].at(delay=record.least_delay, degree=1)
+    lags = [Path(0, "lag", record.least_delay, 1 / time) for time in np.geomspace(size, record.duration / 4, 6)]
+    groups = [
+        early.responses(record, False, terms),
+        np.concatenate([lag.responses(record, False, record.inputs[: record.table.u.shape[1]]) for lag in lags]),
+    ]
+    savings = [fit.savings(group[None])[0] - fit.price * len(group) for group in groups]
+    return max(0.0, *savings, record.count * np.sum(autocorrelations(fit) ** 2) - LAGS - 6 * fit.price) / record.count
+
+
+def autocorrelations(fit: ProcessFit) -> np.ndarray:
+    """Return the autocorrelations of the innovations, from lag 1 up to LAGS."""
+    errors = fit.errors
+    return np.array([errors[lag:] @ errors[:-lag] for lag in range(1, LAGS + 1)]) / (fit.record.count * fit.variance)
+
+
+def dependence(fit: ProcessFit) -> float:
+    """Return how many blocks count as one. Memory in the innovations is partly the model's own error."""
+    beyond_chance = autocorrelations(fit)[:5] ** 2 - 2 / fit.record.count
+    return float(1 + 2 * np.sqrt(beyond_chance.clip(0)).sum())

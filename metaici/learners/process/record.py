@@ -1,0 +1,135 @@
+"""The data of one output, in scaled units, with y averaged over blocks of rows.
+
+A likelihood of single rows listens mostly to the highest frequencies, where a real log holds rounding, crosstalk and
+little of the plant. Blocks of a fraction of the dead time keep all that a loop can act on, and cost far less. The
+plant's response is still computed row by row, and is averaged in the same way.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from metaici.estimation.windows import Table
+from metaici.operators.contract import Arrays
+
+# No error is taken to be smaller than this share of y's spread, or parts would be added to fit a simulator's rounding.
+LEAST_ERROR = 3e-4
+# A variance this many times the sensor's stands for "unknown". More would lose the filter's precision.
+MOST_VARIANCE = 1e9
+# The cache of filters and responses is emptied when it has this many entries.
+CACHED = 100
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """Stretches of a log end to end, each cut to a whole number of blocks.
+
+    size: the number of rows in a block.
+    y: (blocks,), less the first block of its stretch. It is 0 where no row of a block was measured.
+    weights: (blocks, size), with which the measured rows of each block are averaged.
+    inputs: (nu, rows).
+    ends: the row at which each stretch starts, and then the number of rows.
+    main: the input along whose path the loads act.
+    kept: which rows of the table the blocks hold.
+    """
+
+    table: Table
+    units: Arrays
+    output: int
+    size: int
+    y: np.ndarray
+    weights: np.ndarray
+    inputs: np.ndarray
+    ends: np.ndarray
+    main: int
+    kept: np.ndarray
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: Table, units: Arrays, output: int, size: int) -> "Record":
+        """Return one output's record in blocks of `size` rows, in the scales `units` of the operator."""
+        lengths = (table.steps + 1) // size * size
+        kept = table.age < np.repeat(lengths, table.steps + 1)
+        seen, ends = table.seen[kept, output].reshape(-1, size), np.append(0, np.cumsum(lengths[lengths > 0]))
+        weights = seen / np.maximum(seen.sum(axis=1, keepdims=True), 1)
+        y = table.y[kept, output] / units["y_scale"][output]
+        y = np.sum((y - np.repeat(y[ends[:-1]], np.diff(ends))).reshape(-1, size) * weights, axis=1)
+        inputs = np.ascontiguousarray(((table.u[kept] - units["v_offset"]) / units["v_scale"]).T)
+        return cls(table, units, output, size, y, weights, inputs, ends, output if output < table.driven else 0, kept)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gives, which must depend on this record and on the key alone."""
+        if (value := self.cache.get(key)) is None:
+            if len(self.cache) > CACHED:
+                self.cache.clear()
+            value = self.cache[key] = make()
+        return value
+
+    @property
+    def least_delay(self) -> float:
+        """The shortest dead time under which a block of u acts on later blocks only.
+
+        Under a shorter one, the fit could explain y by the controller's answer to that same y.
+        """
+        return self.size - 1.0
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """Whether each block has a measured row."""
+        return self.weights.any(axis=1)
+
+    @cached_property
+    def count(self) -> int:
+        """The number of blocks that have a measured row."""
+        return int(self.seen.sum())
+
+    @cached_property
+    def age(self) -> np.ndarray:
+        """How many blocks of its stretch lie before each block."""
+        return np.arange(len(self.y)) - np.repeat(self.ends[:-1], np.diff(self.ends) // self.size) // self.size
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        """Whether each block starts a stretch."""
+        return self.age == 0
+
+    @cached_property
+    def duration(self) -> float:
+        """The number of rows of a typical stretch."""
+        return float(np.average(np.diff(self.ends), weights=np.diff(self.ends)))
+
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of y."""
+        return float(np.std(self.y[self.seen])) or 1.0
+
+    @cached_property
+    def least_variance(self) -> float:
+        """The least that the variance of the sensor's noise in a block can be.
+
+        A sensor that rounds to steps of q errs by q^2 / 12, and that only averages out as often as its reading changes.
+        Without this bound, a reading that stands still would pass for an exact one.
+        """
+        moves = np.abs(np.diff(self.table.y[self.table.seen[:, self.output], self.output]))
+        moves /= self.units["y_scale"][self.output]
+        resolution = np.quantile(moves[moves > 1e-9], 0.05) if (moves > 1e-9).any() else 0.0
+        changes = max(1.0, self.size * np.mean(moves > 1e-9))
+        is_rounded = np.mean(moves <= 1e-9) > 0.1
+        return float(is_rounded * resolution**2 / 12 / changes + (LEAST_ERROR * self.spread) ** 2)
+
+    @cached_property
+    def wide_variance(self) -> float:
+        """The variance of y, as a multiple of that of its noise. It is the prior variance of whatever is unknown."""
+        bends = np.abs(np.diff(self.y[self.seen], 2))
+        noise = np.mean(np.minimum(bends, np.quantile(bends, 0.9)) ** 2) / 5 if len(bends) else 0.0
+        return float(min(self.spread**2 / max(noise, self.least_variance), MOST_VARIANCE))
+
+    def logged_row(self, block: int) -> tuple[int, int]:
+        """Return the stretch that holds this block, and the block's first row within it."""
+        stretch = int(np.searchsorted(self.ends, block * self.size, side="right")) - 1
+        return int(np.flatnonzero(self.table.steps + 1 >= self.size)[stretch]), int(self.age[block]) * self.size

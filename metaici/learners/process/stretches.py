@@ -1,0 +1,94 @@
+"""The choice of data: the stretches of a log in which the plant was running, and was told to move."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.ndimage
+
+from metaici._util.differences import variation
+from metaici.data.checks import stack
+from metaici.data.episode import Episode
+
+# A long log is ranked in cells, and this many of them are kept.
+CELLS = 16
+# A cell is worth its own moves, and these shares of those of the next cell and of the two before.
+NEIGHBOURS = (0.4, 1.0, 0.6, 0.3)
+# A cell with less than this share of the best one's worth shows only the loads.
+IDLE = 1e-3
+# y has left normal operation if it lies this many times the setpoints' range outside that range.
+FAR = 3.0
+FEWEST_ROWS = 20
+
+
+class Stretch(NamedTuple):
+    """The rows from `start` up to `stop` of one episode."""
+
+    episode: int
+    start: int
+    stop: int
+
+
+def shutdowns(task: list[Episode]) -> list[Stretch]:
+    """Return the spells in which y was far from all its setpoints, as in a shutdown or a trip.
+
+    The plant is then another one. Such a spell would also outweigh the rest of the log, since its moves are so large.
+    It is only left out of a log that has other moves to learn from: two changes of the setpoint, or more.
+    """
+    setpoint, y = stack(task, "setpoint"), np.vstack([episode.y_filled[: len(episode)] for episode in task])
+    is_judged = np.count_nonzero(np.diff(setpoint, axis=0), axis=0) >= 2
+    low, high = setpoint.min(axis=0), setpoint.max(axis=0)
+    width = np.maximum(high - low, 4 * np.median(np.abs(y - setpoint), axis=0))
+    found = []
+    for i, episode in enumerate(task):
+        y = episode.y_filled[: len(episode)]
+        distance = np.max(np.maximum(low - y, y - high)[:, is_judged] / width[is_judged], axis=1, initial=0.0)
+        spells, _ = scipy.ndimage.label(distance > 0.25)
+        for (rows,) in scipy.ndimage.find_objects(spells):
+            if distance[rows].max() > FAR:
+                # Its cause came before y left the range, and its effects last after y is back.
+                length = rows.stop - rows.start
+                found.append(Stretch(i, max(rows.start - length // 20, 0), min(rows.stop + length // 3, len(episode))))
+    return found if sum(stop - start for _, start, stop in found) < len(setpoint) / 2 else []
+
+
+def informative(task: list[Episode], rows: int, left_out: list[Stretch]) -> list[Stretch]:
+    """Return about this many rows of a task, outside `left_out`: those around the largest moves from outside the loop.
+
+    Most of a long log is at rest. Going by the moves of y would pick the disturbances.
+    """
+    usable = [np.ones(len(episode), bool) for episode in task]
+    for i, start, stop in left_out:
+        usable[i][start:stop] = False
+    if sum(mask.sum() for mask in usable) > 1.3 * rows:
+        length, scales = rows // CELLS, [variation(stack(task, name)) for name in ("setpoint", "u")]
+        worths = []
+        for episode, mask in zip(task, usable, strict=True):
+            moves = np.add.reduceat(_moves(episode, *scales) * mask, np.arange(0, len(mask), length))
+            worths.append(np.convolve(moves, NEIGHBOURS)[1 : len(moves) + 1])
+        sizes = np.concatenate([np.diff(np.arange(0, len(mask), length), append=len(mask)) for mask in usable])
+        worth, chosen = np.concatenate(worths), np.zeros(len(sizes), bool)
+        ranked = np.argsort(-worth, kind="stable")
+        chosen[ranked[np.cumsum(sizes[ranked]) <= rows]] = True
+        chosen &= worth >= IDLE * worth.max()
+        for mask, cells in zip(usable, np.split(chosen, np.cumsum([len(each) for each in worths])), strict=False):
+            mask &= np.repeat(cells, length)[: len(mask)]
+    runs = (
+        (i, run) for i, mask in enumerate(usable) for (run,) in scipy.ndimage.find_objects(scipy.ndimage.label(mask)[0])
+    )
+    return [
+        Stretch(i, run.start, run.stop) for i, run in runs if run.stop - run.start >= min(FEWEST_ROWS, len(task[i]))
+    ]
+
+
+def _moves(episode: Episode, setpoint_scale: np.ndarray, u_scale: np.ndarray) -> np.ndarray:
+    """Return the squared size of what was moved from outside in each row: the setpoint, r, and u while in manual."""
+    has_feedback = episode.closed if episode.controller is not None else np.full(len(episode), episode.referenced)
+    pushed = np.where(has_feedback[:, None], episode.r, episode.u)
+    signals = np.hstack([episode.setpoint / setpoint_scale, pushed / u_scale])
+    moves = np.sum(np.diff(signals, axis=0, prepend=signals[:1]) ** 2, axis=1)
+    return np.where(np.diff(has_feedback, prepend=has_feedback[:1]), 0.0, moves)
+
+
+def cut(task: list[Episode], stretches: list[Stretch]) -> list[Episode]:
+    """Return the stretches as episodes."""
+    return [task[i] if stop - start == len(task[i]) else task[i][start:stop] for i, start, stop in stretches]

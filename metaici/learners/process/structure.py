@@ -1,0 +1,159 @@
+"""Where the search for a process model starts, and the list of its moves."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from metaici.estimation.improve import Move, improve
+from metaici.learners.process import dynamics
+from metaici.learners.process.fitting import ProcessFit, best_of
+from metaici.learners.process.loads.colour import with_colour
+from metaici.learners.process.loads.drift import Drift, with_drift, with_other_memory
+from metaici.learners.process.loads.events import with_event
+from metaici.learners.process.loads.start import Start, with_other_start
+from metaici.learners.process.loads.steps import with_moved_steps, with_steps
+from metaici.learners.process.loads.waves import with_wave
+from metaici.learners.process.parts import LOAD
+from metaici.learners.process.record import Record
+from metaici.learners.process.valves import with_other_valve
+from metaici.operators.process.operator import Process
+from metaici.operators.process.shapes import SHAPES
+
+# Each of these yields fits with other disturbances, which have yet to be refined.
+PROPOSERS = (
+    with_other_start,
+    with_drift,
+    with_other_memory,
+    with_colour,
+    with_wave,
+    with_steps,
+    with_moved_steps,
+    with_event,
+)
+
+# A long log is cut down to about this many blocks.
+BLOCKS = 5000
+# The plant's response time spans at least this many blocks.
+BLOCKS_TO_RESPOND = 4
+# The loads may add this much to the log of an innovation's deviation. Loads that move more within a block make the
+# controller move too, and the blocks would then mix up cause and effect.
+MOST_INFLATION = 0.2
+
+
+def finalists(proposals: Iterable[ProcessFit], rival: ProcessFit, most: int = 3) -> list[ProcessFit]:
+    """Refine the most promising proposals for as long as they might beat the rival, and return them, best first."""
+    refined, best = [], rival.score
+    for proposal in sorted(proposals, key=lambda fit: fit.score)[:most]:
+        refined.append(proposal.refined(rival=best))
+        best = min(best, refined[-1].score)
+    return sorted(refined, key=lambda fit: fit.score)
+
+
+def more_disturbances(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the best fits with further or other disturbances."""
+    return finalists((trial for propose in PROPOSERS for trial in propose(fit)), fit)
+
+
+def fewer_disturbances(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the best fits that lack one disturbance."""
+    return finalists((fit.exchanged(part, None) for part in fit.disturbances if not isinstance(part, Start)), fit)
+
+
+def a_wave(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the fit with one more periodic load, if its errors suggest one."""
+    return finalists(with_wave(fit), fit)
+
+
+def other_paths(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the best fits in which one input has a fresh first-order path, or none unless it is the main input."""
+    fresh = [dynamics.with_path(fit, channel) for channel in range(len(fit.record.inputs))]
+    trials = [*fresh, *(fit.exchanged(path, None) for path in fit.paths[1:])]
+    return finalists(filter(dynamics.can_rest, trials), fit)
+
+
+def a_path_from_a_load(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the best fits with a path from one more of the signals that follow the plant's own inputs."""
+    unused = set(range(fit.record.table.u.shape[1], len(fit.record.inputs))) - {path.input for path in fit.paths}
+    return finalists((dynamics.with_path(fit, channel) for channel in sorted(unused)), fit)
+
+
+def other_curves(fit: ProcessFit) -> list[ProcessFit]:
+    """Return the best fit with another static curve."""
+    return [trial for trial in finalists(dynamics.with_other_curve(fit), fit, 1) if dynamics.is_monotonic(trial)]
+
+
+DISTURBANCE_MOVES: list[Move[ProcessFit]] = [more_disturbances, fewer_disturbances]
+
+
+def moves_of(operator: Process) -> list[Move[ProcessFit]]:
+    """List the moves that the operator's settings allow."""
+
+    def other_shapes(fit: ProcessFit) -> Iterator[ProcessFit]:
+        for path in fit.paths:
+            yield from finalists(dynamics.reshaped(fit, path, SHAPES), fit, 6 if path is fit.paths[0] else 2)
+
+    if operator.paths is not None:
+        return [*DISTURBANCE_MOVES, *[with_other_valve] * operator.actuator]
+    plant = [other_paths, other_shapes] if operator.shape is None else []
+    return [*DISTURBANCE_MOVES, *plant, *[other_curves, with_other_valve] * operator.actuator]
+
+
+def first_fit(record: Record, operator: Process) -> ProcessFit:
+    """Return the best paths under a drifting load, from a grid of first-order lags, dead times and sizes of drift."""
+    starts, inputs = [], range(len(record.inputs))
+    for time in np.geomspace(record.duration / 10, 2 * record.size, 4):
+        grid = dynamics.lag_grid(record, record.main, [time])
+        for speed in (1, 5):
+            drift = Drift(LOAD, 4 * np.log(min(speed * record.size / time, 1)))
+            fit = dynamics.best_path(fit := ProcessFit(record, (grid[0],), (Start(False), drift)), grid[0], grid)
+            for channel in (channel for channel in inputs if channel != record.main):
+                fit = dynamics.with_path(fit, channel)
+            starts.append(fit if len(inputs) == 1 else dynamics.best_path(fit, fit.paths[0], grid))
+    fit = best_of(start.refined(6) for start in sorted(starts, key=lambda fit: fit.score)[:3])
+    # A periodic load comes first, or a swinging plant would take its place for good.
+    fit = improve(fit, [a_wave])
+    if operator.shape is None and operator.paths is None:
+        return best_of([fit, *finalists(dynamics.reshaped(fit, fit.paths[0], SHAPES), fit, 6)])
+    return in_given_form(fit, operator)
+
+
+def in_given_form(fit: ProcessFit, operator: Process) -> ProcessFit:
+    """Return the fit with the shapes, and any paths and curves, that the operator prescribes."""
+    forms = {form.input: form for form in operator.paths or () if form.output == fit.record.output}
+    for channel in [path.input for path in fit.paths]:
+        old = next(path for path in fit.paths if path.input == channel)
+        if operator.paths is not None and channel not in forms:
+            fit = fit.exchanged(old, None)
+            continue
+        shape, degree = (forms[channel].shape, forms[channel].degree) if forms else (operator.shape, 1)
+        starts = dynamics.starts_in(str(shape), replace(old, degree=degree), fit.record)
+        fit = dynamics.best_path(fit, old, starts).refined()
+    return fit
+
+
+def suitable_size(fit: ProcessFit) -> int:
+    """Return the length of block that this plant needs: the present one, unless that is clearly too long."""
+    size = fit.record.size
+    wanted = min(fit.paths[0].response_time / BLOCKS_TO_RESPOND, *(path.delay / 1.5 + 0.5 for path in fit.paths))
+    if any(path.delay < fit.record.least_delay + 0.1 for path in fit.paths):  # The true dead time may be far shorter.
+        wanted = min(wanted, size / 2)
+    return max(1, int(wanted), size // 4) if wanted < size / 1.4 else size
+
+
+def best_fit(fit: ProcessFit, moves: list[Move[ProcessFit]]) -> ProcessFit:
+    """Return the fit on which these moves cannot improve, in blocks that are short enough for its plant and loads."""
+    while True:
+        fit = improve(fit, moves)
+        record = fit.record
+        wanted = round(record.size * MOST_INFLATION / max(np.log(fit.filter.inflation), MOST_INFLATION))
+        wanted = max(1, min(wanted, suitable_size(fit)), record.size // 3, len(record.table.y) // BLOCKS)
+        if wanted >= record.size / 1.4:
+            return fit.refined()
+        fit = in_blocks(fit, Record.of(record.table, record.units, record.output, wanted)).refined()
+
+
+def in_blocks(fit: ProcessFit, record: Record) -> ProcessFit:
+    """Return the same fit on a record of the same rows in other blocks."""
+    parts = tuple(part.in_blocks(record.size / fit.record.size) for part in fit.disturbances)
+    return replace(fit, record=record, disturbances=parts)
