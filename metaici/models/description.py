@@ -8,7 +8,7 @@ import numpy as np
 from metaici.models.base import LearnedPlant
 from metaici.models.transfer_functions import process_lines
 from metaici.operators.equations import Equations
-from metaici.operators.factors import channel, factors_of, is_unit, parse, scales, sine_size, unit_weights
+from metaici.operators.factors import channel, factors_of, is_unit, kind_of, parse, scales, sine_size, unit_weights
 from metaici.operators.process.operator import Process
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, coefficient
 from metaici.operators.state_space import StateSpace
@@ -112,6 +112,16 @@ class _SparseText:
     def factor(self, factor: str) -> Monomial:
         function, variables = parse(factor)
         name, (centre, size, _, _) = self.names[variables[0]], scales(variables[0], self.units)
+        if is_unit(factor) and kind_of(factor) == "exp":
+            (weight,), (scale, text) = (
+                (float(self.params[key]) for key in unit_weights(factor)),
+                self.factor(variables[0]),
+            )
+            return 1.0, f"exp({_number(weight * scale)} {text})"
+        if is_unit(factor) and kind_of(factor) == "hill":
+            power, bias = (float(self.params[key]) for key in unit_weights(factor))
+            half = self.units["y_offset"][channel(variables[0])] * np.exp(-np.divide(bias, power))
+            return 1.0, f"(1 / (1 + ({name} / {_number(half)})^{_number(power)}))"
         if is_unit(factor):
             *weights, bias = (float(self.params[key]) for key in unit_weights(factor))
             inner = [(w * scale, text) for w, (scale, text) in zip(weights, map(self.factor, variables), strict=True)]

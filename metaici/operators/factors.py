@@ -1,8 +1,14 @@
 """The factors of which the terms of a `Sparse` plant are products, and the notation for both.
 
 A variable is an output "y0", its rate "v0", a hidden state "h0", an input "u0", or that input some samples earlier,
-"u0@3". A factor is a variable, a function of one such as "sin(y0)", or a tanh unit such as "tanh2(y0,u0)", whose
-weights are fitted. A term is "1" or a product such as "sin(y0)*u1".
+"u0@3". A factor is a variable, a function of one such as "sin(y0)", or a unit. A term is "1" or a product such as
+"sin(y0)*u1".
+
+A unit is a curve with fitted weights w and b. Its number tells units of the same kind and variables apart.
+
+    tanh2(y0,u0) = tanh(w0 y0 + w1 u0 + b)    a saturation, a step or a bend
+    exp0(y0)     = exp(w y0)                  Arrhenius's law over a small range, or an equal-percentage valve
+    hill0(y0)    = 1 / (1 + exp(b) y0^w)      Hill's law; times y0, with w = 1, that of Monod or of Michaelis and Menten
 """
 
 import re
@@ -18,12 +24,15 @@ from metaici.operators.contract import Arrays
 FUNCTIONS = ("sin", "cos", "abs", "sqrt", "inverse")
 # Where the first tanh units of one variable start, as (weight, bias): a step, a saturation, and a bend to either side.
 UNIT_STARTS = ((15.0, 0.0), (1.0, 0.0), (1.5, -1.5), (1.5, 1.5))
+# The first weights of the other kinds of unit, which have one variable. An exponential needs no bias.
+CURVE_STARTS = {"exp": (1.0,), "hill": (2.0, 0.0)}
 # A signal is centred on its mean if that lies this many standard deviations from zero.
 FAR_FROM_ZERO = 10
 
 _VARIABLE = r"(?:u\d+@[1-9]\d*|[yvuh]\d+)"
 _FACTOR = re.compile(
-    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)})\(({_VARIABLE})\)|(tanh\d+)\(({_VARIABLE}(?:,{_VARIABLE})*)\)"
+    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)}|exp\d+)\(({_VARIABLE})\)|(hill\d+)\((y\d+)\)"
+    rf"|(tanh\d+)\(({_VARIABLE}(?:,{_VARIABLE})*)\)"
 )
 
 
@@ -31,7 +40,10 @@ _FACTOR = re.compile(
 def parse(factor: str) -> tuple[str, tuple[str, ...]]:
     """Return a factor's function, which is "" for a plain variable, and its variables."""
     if not (match := _FACTOR.fullmatch(factor)):
-        raise ValueError(f"A factor must be a variable such as 'y0', or one of {FUNCTIONS} of it; got {factor!r}.")
+        raise ValueError(
+            f"A factor must be a variable such as 'y0', one of {FUNCTIONS} of it, or a numbered unit such as "
+            f"'tanh0(v0)', 'exp0(u0)' or 'hill0(y0)'; got {factor!r}."
+        )
     *function, variables = filter(None, match.groups())
     return "".join(function), tuple(variables.split(","))
 
@@ -52,20 +64,27 @@ def product(*factors: str) -> str:
 
 
 def is_unit(factor: str) -> bool:
-    """Say whether a factor is a tanh unit."""
-    return factor.startswith("tanh")
+    """Say whether a factor is a unit, which has weights of its own."""
+    return factor.startswith(("tanh", *CURVE_STARTS))
+
+
+def kind_of(unit: str) -> str:
+    """Return a unit's function without its number: "tanh", "exp" or "hill"."""
+    return parse(unit)[0].rstrip("0123456789")
 
 
 @cache
 def unit_weights(unit: str) -> dict[str, float]:
-    """Return the names of a tanh unit's weights and bias, with their first values. Its number picks those."""
+    """Return the names of a unit's weights and bias, with their first values. A tanh unit's number picks those."""
     function, variables = parse(unit)
-    if (number := int(function[4:])) < len(UNIT_STARTS) and len(variables) == 1:
+    if kind_of(unit) in CURVE_STARTS:
+        values = np.array(CURVE_STARTS[kind_of(unit)])
+    elif (number := int(function[4:])) < len(UNIT_STARTS) and len(variables) == 1:
         values = np.array(UNIT_STARTS[number])
     else:
         values = np.random.default_rng(number).normal(size=len(variables) + 1)
         values[:-1] /= np.linalg.norm(values[:-1])
-    return {f"{unit}:{name}": value for name, value in zip((*variables, "1"), values.tolist(), strict=True)}
+    return {f"{unit}:{name}": value for name, value in zip((*variables, "1"), values.tolist(), strict=False)}
 
 
 def scales(variable: str, constants: Arrays) -> Array:
@@ -115,8 +134,7 @@ class Terms:
         if not function:
             return (value.clip(low, high) - centre) * (1 / size)
         if is_unit(factor):
-            *weights, bias = (self.params.get(name, first) for name, first in unit_weights(factor).items())
-            return xp.tanh(sum((weight * self[name] for weight, name in zip(weights, names, strict=True)), bias))
+            return self._unit(factor)
         if function == "abs":
             return abs(self.factor(names[0]))
         if function in ("sin", "cos"):
@@ -125,6 +143,17 @@ class Terms:
         if function == "sqrt":
             return xp.sqrt((value * (1 / typical)).clip(1e-9, high / typical))
         return typical / value.clip(least / 2, high)
+
+    def _unit(self, unit: str) -> Array:
+        weights = [self.params.get(name, first) for name, first in unit_weights(unit).items()]
+        names, xp = parse(unit)[1], namespace(self.variables[parse(unit)[1][0]])
+        if kind_of(unit) == "exp":
+            return xp.exp(weights[0] * self.factor(names[0]))
+        if kind_of(unit) == "hill":
+            # Written with tanh, neither the value nor its slopes can overflow.
+            share = self.variables[names[0]] * (1 / self.constants["y_offset"][channel(names[0])])
+            return 0.5 - 0.5 * xp.tanh(0.5 * (weights[0] * xp.log(share.clip(1e-6)) + weights[1]))
+        return xp.tanh(sum((weight * self[name] for weight, name in zip(weights, names, strict=False)), weights[-1]))
 
 
 def sine_size(size: Array) -> Array:

@@ -39,8 +39,8 @@ class Sparse(Operator):
 
     equations: the terms of each output's equation and then of each hidden state's, such as [["y0*y1", "sin(y0)*u0"]].
         A factor is an output "y0", its rate "v0", an input "u0" or a hidden state "h0"; "sin", "cos", "abs", "sqrt"
-        or "inverse" of one; an input with a further dead time, such as "u0@3"; or a tanh unit with fitted weights,
-        such as "tanh0(v0)". The constant term is "1".
+        or "inverse" of one; an input with a further dead time, such as "u0@3"; or a numbered curve with fitted
+        weights: "tanh0(v0)", "exp0(u0)", or "hill0(y0)" for 1 / (1 + (y0 / K)^n). The constant term is "1".
     rates: whether each output's equation gives its second derivative, as for the positions of a mechanism.
     kinetic: terms of the kinetic energy, such as "cos(y1)*v0*v1", from which M and the Coriolis forces follow.
     hidden: for each hidden state, the number of the equation to which it adds.
@@ -83,7 +83,7 @@ class Sparse(Operator):
 
     @cached_property
     def units(self) -> list[str]:
-        """The tanh units among the factors."""
+        """The factors that have weights of their own."""
         return sorted({factor for _, term in self.all_terms for factor in factors_of(term) if is_unit(factor)})
 
     @property
@@ -94,7 +94,7 @@ class Sparse(Operator):
 
     @property
     def features(self) -> int:
-        """The number of tanh units."""
+        """The number of factors that have weights of their own."""
         return len(self.units)
 
     @property
@@ -166,7 +166,7 @@ class Sparse(Operator):
             raise ValueError(f"The variables are {sorted(known)}, but some terms have {sorted(unknown)}.")
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
-        """Loose on the coefficients. Lags and tanh units stay near their start, where the data can still move them."""
+        """Loose on the coefficients. Lags and units stay near their start, where the data can still move them."""
         wide = max(50.0, 5 / float(constants["h"]))
         first = self.first_params(len(constants["v_scale"]))
         return {n: (0.0, wide) if "=" in n else (value, max(2.0, abs(value))) for n, value in first.items()}

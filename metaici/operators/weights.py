@@ -47,6 +47,7 @@ class Learned(TypedDict, total=False):
     # Of a prior of `EmpiricalBayes`, whose covariance is root root'. Its models and priors also hold `Noise.arrays`.
     explained: np.ndarray  # whether the form leaves nothing but sensor noise, so that no other need be tried
     searched_dead_times: np.ndarray  # whether a new plant's dead times may differ from the sources'
+    searched_terms: np.ndarray  # whether a new plant may have further terms. Older files lack it.
     # Of a model or a prior of `BoxJenkins`.
     filter_noise: np.ndarray  # a `FilterNoise` for each output
     findings: np.ndarray  # see `findings.as_array`

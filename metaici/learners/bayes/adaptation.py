@@ -1,16 +1,21 @@
 """Fitting one plant under a Gaussian prior, which gives way as far as the plant's data ask."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.bayes.dead_times import other_dead_times
-from metaici.learners.bayes.disturbances import DISTURBANCE_MOVES
+from metaici.learners.bayes.disturbances import DISTURBANCE_MOVES, fewer_disturbances
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
+from metaici.learners.bayes.sparse.moves import offered_terms, restructured
+from metaici.learners.bayes.sparse.regression import TermSelection
+from metaici.operators.sparse import Sparse
 from metaici.operators.weights import Learned, Weights
 
 # The multiples of each parameter's slack by which a prior may be widened.
@@ -31,10 +36,31 @@ def adapt(prior: Weights, table: Table) -> tuple[LikelihoodFit, bool]:
     fit = min((approach(prior.with_dead_times(samples), table, noise, gaussian) for samples in known), key=_cost)
     fit, outside = _widened(fit, gaussian, slack)
     if is_surprised(fit) or len(known) > 1:
-        moves = [other_dead_times] * bool(prior.learned["searched_dead_times"])
-        fit = improve(fit.converge(), [*moves, *DISTURBANCE_MOVES])
-        fit, outside = _widened(fit, gaussian, slack)
+        timing, start = [other_dead_times] * bool(prior.learned["searched_dead_times"]), fit.converge()
+        fit, outside = _widened(improve(start, [*timing, *DISTURBANCE_MOVES]), gaussian, slack)
+        # Where the family's terms left nothing but noise, a new disturbance may be standing in for a new term.
+        if prior.learned.get("searched_terms", False) and prior.learned["explained"] and not _is_like(fit, noise):
+            larger = improve(start.with_dead_times(fit.dead_times), [further_terms, fewer_disturbances])
+            if larger.prior is not start.prior and larger.is_explained and larger.score < fit.score:
+                return larger, True
     return fit, outside
+
+
+def further_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
+    """Yield the fit of one `Sparse` plant with the terms that regression would add, each under a wide prior."""
+    old, selection = cast(Sparse, fit.form.operator), TermSelection(fit)
+    operator = old.with_terms(old.all_terms + selection.choose(offered_terms(fit))[0])
+    if operator != old:
+        trial = restructured(fit, operator)
+        known = trial.form.flatten({name: name in fit.form.params for name in trial.form.params})
+        mean, root = trial.prior.mean.copy(), trial.prior.root.copy()
+        mean[known], root[np.ix_(known, known)] = fit.prior
+        yield replace(trial, prior=Gaussian(mean, root)).from_afar().converge()
+
+
+def _is_like(fit: LikelihoodFit, noise: Noise) -> bool:
+    """Say whether a fit explains its data with no other parts in its noise model than the family's."""
+    return set(fit.noise.parts) <= set(noise.parts) and fit.is_white
 
 
 def approach(weights: Weights, table: Table, noise: Noise, prior: Gaussian) -> LikelihoodFit:

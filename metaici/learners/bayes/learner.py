@@ -19,6 +19,7 @@ from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.population import Gaussian, most_likely_population, predictive_prior, slack, stacked
 from metaici.learners.bayes.structure import best_structure
 from metaici.learners.contract import Job, source_summary
+from metaici.operators.contract import Operator
 from metaici.operators.sparse import Sparse, within
 from metaici.operators.weights import Learned, Weights
 from metaici.systems.profile import data_range
@@ -61,7 +62,7 @@ class EmpiricalBayes:
         samples = job.ranks.gather([_sample(task, SEARCH_ROWS // len(picks)) for task in own])
         with _numerics():
             fit = _converged(best_structure(first, [Table.of(sample) for sample in samples], job))
-            return _prior(fit, [Table.of(task) for task in tasks], first.operator.searches_dead_times, job)
+            return _prior(fit, [Table.of(task) for task in tasks], first.operator, job)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """See `Learner.adapt`."""
@@ -115,14 +116,17 @@ def _converged(fit: LikelihoodFit) -> LikelihoodFit:
     return fit
 
 
-def _prior(draft: LikelihoodFit, tables: list[Table], searches_dead_times: bool, job: Job) -> Weights:
-    """Fit every source to all its data under the draft's structure, together with the population that they form."""
+def _prior(draft: LikelihoodFit, tables: list[Table], given: Operator, job: Job) -> Weights:
+    """Fit every source to all its data under the draft's structure, together with the population that they form.
+
+    given: the operator as the user gave it, which says what was left open.
+    """
     ranks, belief = job.ranks, Gaussian.belief_of(draft.form)
     costs = stacked([plant.quadratic for plant in draft.plants])
     population = most_likely_population(costs, belief)
     start, wide = draft.form.at(population.mean), population.widened(4.0, slack(population, belief))
     members = spread(lambda table: adaptation.approach(start, table, draft.noise, wide), tables)
-    if searches_dead_times:  # A source that the shared dead times do not suit may have its own.
+    if given.searches_dead_times:  # A source that the shared dead times do not suit may have its own.
         members = [improve(fit, [other_dead_times]) if _misfits(fit, draft) else fit for fit in members]
     for round_ in range(ROUNDS):
         job.progress.report(0.8 + 0.2 * round_ / ROUNDS, "all data")
@@ -138,7 +142,8 @@ def _prior(draft: LikelihoodFit, tables: list[Table], searches_dead_times: bool,
         release=slack(population, belief),
         noise=adaptation.innovation_variances(draft),
         dead_times=dead_times,
-        searched_dead_times=np.array(searches_dead_times),
+        searched_dead_times=np.array(given.searches_dead_times),
+        searched_terms=np.array(isinstance(given, Sparse) and given.equations is None),
         basis=basis,
         scale=np.array(1.0),
         sources=(costs.theta - prior.mean) @ np.linalg.pinv(basis).T,

@@ -16,6 +16,7 @@ from metaici.learners.bayes.innovations import Innovations, Linearisation, Recor
 from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import moves
+from metaici.learners.bayes.sparse.curves import a_curve
 from metaici.learners.bayes.sparse.starts import PLAIN_FORMS, first_fit, hidden_states
 from metaici.learners.checkpoint import State
 from metaici.learners.contract import Job
@@ -69,7 +70,7 @@ def _sparse_moves(
 ) -> list[Move[LikelihoodFit]]:
     """List the moves of the search for terms. Each physical effect comes before the moves that could imitate it."""
     fewer_disturbances, *more_disturbances = DISTURBANCE_MOVES
-    usual: list[Move[LikelihoodFit]] = [fewer_disturbances, moves.more_substeps, moves.other_terms, *timing]
+    usual: list[Move[LikelihoodFit]] = [fewer_disturbances, moves.more_substeps, a_curve, moves.other_terms, *timing]
     if not has_memory:
         return [*usual, *more_disturbances, moves.tanh_terms]
 
@@ -78,7 +79,7 @@ def _sparse_moves(
         return () if fit.is_precise or "a_larger_plant" in history.failures else hidden_states(first, fit)
 
     physical: list[Move[LikelihoodFit]] = [moves.other_lag, moves.a_mass_matrix, a_larger_plant]
-    return [*usual, *physical, *more_disturbances, moves.later_inputs, moves.tanh_terms]
+    return [*usual, *physical, *more_disturbances, moves.masked_terms, moves.later_inputs, moves.tanh_terms]
 
 
 def _state(fit: LikelihoodFit, history: History) -> State:

@@ -82,6 +82,22 @@ def neighbours(operator: Sparse, constants: Arrays, factors: list[str], chosen: 
     return list(dict.fromkeys(sorted(found)))
 
 
+def plainer_terms(term: Term) -> list[Term]:
+    """List the plain products that a term with functions may be standing in for.
+
+    Over a small range a sine or a root is nearly its variable, and a cosine or an inverse is nearly a constant. So each
+    sine and root becomes its variable, the other two are left out, and then any one more factor may be left out.
+    """
+    (number, name), kept = term, []
+    for factor in factors_of(name):
+        function, (variable, *_) = parse(factor)
+        kept += [variable] if function in ("sin", "sqrt") else [] if function in ("cos", "inverse") else [factor]
+    if number == KINETIC or kept == factors_of(name):
+        return []
+    products = {product(*kept[:i], *kept[i + 1 :]) for i in range(len(kept) + 1)}
+    return [(number, each) for each in sorted(products) if _is_modest(each)]
+
+
 def _parents(chosen: list[Term], equation: int) -> set[tuple[str, ...]]:
     """Return the factors of each chosen term of an equation, and those with any one left out."""
     listed = [factors_of(term) for number, term in chosen if number == equation]

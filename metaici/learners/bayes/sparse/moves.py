@@ -15,7 +15,7 @@ from metaici.learners.bayes.innovations import Innovations, Linearisation
 from metaici.learners.bayes.noise_fitting import first_noise
 from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import candidates
-from metaici.learners.bayes.sparse.regression import choose_terms, earlier_inputs
+from metaici.learners.bayes.sparse.regression import TermSelection, earlier_inputs
 from metaici.operators.contract import Arrays
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, Term, coefficient
 from metaici.operators.weights import Weights
@@ -25,6 +25,8 @@ MOST_PARAMETERS, MOST_SUBSTEPS = 150, 8
 ACCURATE_STEP = 0.15
 # It is unstable on a mode that does so by more than 2.8.
 STABLE_STEP = 2.0
+# The factor on the prices of terms that a disturbance may be masking.
+DISCOUNT = 0.2
 
 
 def restructured(fit: LikelihoodFit, operator: Sparse, values: list[Arrays] | None = None) -> LikelihoodFit:
@@ -52,11 +54,25 @@ def restructured(fit: LikelihoodFit, operator: Sparse, values: list[Arrays] | No
 
 def other_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit with the terms that regression prefers, among products of the factors that it has or may have."""
+    return pruned(fit) if fit.is_precise else _regressed(fit, offered_terms(fit))
+
+
+def offered_terms(fit: LikelihoodFit) -> Callable[[list[Term]], list[Term]]:
+    """Return the function that lists the neighbours of some terms, with no unit that the fit lacks."""
     operator, constants = _operator(fit), fit.form.constants
-    if fit.is_precise:
-        return _regressed(fit, lambda _: [])
     factors = [*candidates.fixed_factors(operator, constants), *operator.units]
-    return _regressed(fit, partial(candidates.neighbours, operator, constants, factors))
+    return partial(candidates.neighbours, operator, constants, factors)
+
+
+def masked_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
+    """Yield the fit with terms whose effect its disturbances have taken over.
+
+    The regression holds the noise model fixed, so it understates what a term gains once the disturbances shrink. Here
+    it runs at a discount, and the terms pay their full price after the noise model has been fitted again.
+    """
+    trial = fit if fit.is_explained else next(_regressed(fit, offered_terms(fit), DISCOUNT), fit)
+    if trial.cost < fit.cost - fit.price:
+        yield next(pruned(trial), trial)
 
 
 def later_inputs(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
@@ -76,20 +92,30 @@ def tanh_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
         )
 
 
-def _regressed(fit: LikelihoodFit, offer: Callable[[list[Term]], list[Term]]) -> Iterator[LikelihoodFit]:
-    """Yield the fit that starts from the regression's coefficients, and then one that starts from its own.
+def _regressed(
+    fit: LikelihoodFit, offer: Callable[[list[Term]], list[Term]], discount: float = 1.0
+) -> Iterator[LikelihoodFit]:
+    """Yield fits with the terms that regression prefers, among the fit's own and those that are offered."""
+    if fit.cost < np.inf:
+        with np.errstate(all="ignore"):
+            terms, values = TermSelection(fit, discount).choose(offer)
+        yield from with_terms(fit, terms, [dict(zip(map(coefficient, terms), row, strict=True)) for row in values])
 
-    The regression is only linear, so its coefficients may be far off. In the second fit the new terms start at zero.
+
+def pruned(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
+    """Yield the fit without the terms that are not worth their price, if it has any."""
+    return _regressed(fit, lambda _: [])
+
+
+def with_terms(fit: LikelihoodFit, terms: list[Term], named: list[Arrays]) -> Iterator[LikelihoodFit]:
+    """Yield the fit with these terms from each plant's `named` values, and then one that starts from its own.
+
+    A regression is only linear, so its coefficients may be far off. In the second fit the new terms start at zero.
     """
-    if fit.cost == np.inf:
-        return
-    with np.errstate(all="ignore"):
-        terms, values = choose_terms(fit, offer)
     old = _operator(fit)
     operator, union = old.with_terms(terms), old.with_terms(terms + old.all_terms)
     if operator == old or not 0 < len(operator.first_params(len(fit.dead_times))) <= MOST_PARAMETERS:
         return
-    named = [dict(zip(map(coefficient, terms), row, strict=True)) for row in values]
     speed = max(_speed(plant.plant, operator, own) for plant, own in zip(fit.plants, named, strict=True))
     while speed > STABLE_STEP * operator.substeps and operator.substeps < MOST_SUBSTEPS:
         operator = replace(operator, substeps=2 * operator.substeps)
@@ -97,9 +123,10 @@ def _regressed(fit: LikelihoodFit, offer: Callable[[list[Term]], list[Term]]) ->
     # A filter without process noise does not forgive the regression's error.
     yield (trial := (trial if trial.cost < fit.cost + 20 * fit.price else trial.from_afar()).converge(4))
     if union != old and trial.cost > fit.cost:
-        yield (trial := restructured(fit, replace(union, substeps=operator.substeps)).converge(4))
+        of_units = [{name: value for name, value in own.items() if "=" not in name} for own in named]
+        yield (trial := restructured(fit, replace(union, substeps=operator.substeps), of_units).converge(4))
         if trial.cost < fit.cost:  # It still pays for the terms that the new ones were to replace.
-            yield from _regressed(trial, lambda _: [])
+            yield from pruned(trial)
 
 
 def _speed(reference: Linearisation, operator: Sparse, values: Arrays) -> float:

@@ -15,7 +15,8 @@ from metaici._util.differences import jacobian
 from metaici._util.threads import spread
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.innovations import Innovations, Linearisation
-from metaici.learners.bayes.sparse.candidates import LONGEST_WAIT
+from metaici.learners.bayes.population import Gaussian
+from metaici.learners.bayes.sparse.candidates import LONGEST_WAIT, plainer_terms
 from metaici.operators import mass_matrix
 from metaici.operators.factors import Terms, factors_of, is_unit, unit_weights
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, Term, coefficient
@@ -55,6 +56,10 @@ class PlantRegression:
         present = self.plant.terms(self.nodes, self._held(reference.inputs)).variables
         earlier = {name: self._held(value[:, None]) for name, value in earlier_inputs(reference).items()}
         self.terms = Terms({**present, **earlier}, weights.params, weights.constants)
+
+    def set_weights(self, weights: dict[str, float]) -> None:
+        """Use these weights for a unit that the plant does not have yet."""
+        self.terms = Terms(self.terms.variables, {**self.terms.params, **weights}, self.terms.constants)
 
     def _held(self, signal: np.ndarray) -> np.ndarray:
         """Return a (T, channels) signal at each node, where it has the same value."""
@@ -181,49 +186,72 @@ class Shortlist(NamedTuple):
         products = np.sum(left**2, axis=1), np.einsum("pij,pi->pj", left, left[..., -1])
         return Solution(inverse @ triangles[:, :size, size:], np.sum(inverse**2, axis=-1), *products)
 
-    def without_nuisances(self) -> "Shortlist":
-        """Return the regression in which only the terms' coefficients may move."""
-        return Shortlist(self.terms, 0, self.triangles[..., self.nuisances :])
+    def coefficients(self, chosen: list[Term]) -> np.ndarray:
+        """Return the (plants, chosen) coefficients of these terms, with all the other parameters as they are."""
+        return Shortlist(self.terms, 0, self.triangles[..., self.nuisances :]).solve(chosen).coefficients[..., -1]
 
 
-def choose_terms(fit: LikelihoodFit, offer: Callable[[list[Term]], list[Term]]) -> tuple[list[Term], np.ndarray]:
-    """Return the best terms near the fit's own, and their (plants, terms) coefficients.
+class TermSelection:
+    """The choice of terms by regression around one fit, with the price that each term must be worth.
 
-    offer: from the terms chosen so far to those that may be added.
+    discount: the factor on every price.
     """
-    form, plants = fit.form, [PlantRegression(plant) for plant in fit.plants]
-    operator, precision = cast(Sparse, form.operator), float(np.diag(fit.prior.root).max(initial=1.0)) ** -2
 
-    misfit_price = MISFIT_SHARE * min(fit.unexplained, fit.rows)
+    def __init__(self, fit: LikelihoodFit, discount: float = 1.0) -> None:
+        self.operator, self.plants = cast(Sparse, fit.form.operator), [PlantRegression(each) for each in fit.plants]
+        self.precision = float(np.diag(Gaussian.belief_of(fit.form).root).max(initial=1.0)) ** -2
+        self._parameter_price = discount * fit.price * fit.overfit
+        self._misfit_price = discount * MISFIT_SHARE * min(fit.unexplained, fit.rows)
 
-    def price(term: Term) -> float:
+    def price(self, term: Term) -> float:
+        """Return what a term must take off the sum of squares. It pays for any new weights, and for its complexity."""
         listed = factors_of(term[1])
-        new_weights = sum(len(unit_weights(f)) for f in listed if is_unit(f) and f not in operator.units)
+        new_weights = sum(len(unit_weights(f)) for f in listed if is_unit(f) and f not in self.operator.units)
         complexity = max(len(listed) - 1, 0) + term[1].count("(")
-        return fit.price * fit.overfit * (1 + new_weights + SURCHARGE * complexity) + misfit_price * complexity
+        return self._parameter_price * (1 + new_weights + SURCHARGE * complexity) + self._misfit_price * complexity
 
-    def regression(terms: list[Term]) -> Shortlist:
-        triangles = spread(lambda plant: np.linalg.qr(plant.with_prior(terms, precision), "r"), plants)
-        return Shortlist(terms, plants[0].nuisances.shape[1], np.array(triangles))
+    def regression(self, terms: list[Term]) -> Shortlist:
+        """Return each plant's regression on these terms."""
+        triangles = spread(lambda plant: np.linalg.qr(plant.with_prior(terms, self.precision), "r"), self.plants)
+        return Shortlist(terms, self.plants[0].nuisances.shape[1], np.array(triangles))
 
-    chosen = operator.all_terms
-    for _ in range(PASSES):
-        chosen, candidates = sorted(chosen), [term for term in offer(chosen) if term not in chosen]
-        screened = Solution(
-            *map(np.array, zip(*spread(partial(_screen, chosen, candidates, precision), plants), strict=True))
-        )
-        savings = screened.savings([*map(price, chosen)], [*map(price, candidates)])[:, :-1]
+    def best_of(self, table: Shortlist, start: list[Term]) -> tuple[float, list[Term]]:
+        """Return the least priced sum of squares that was found among the table's terms, and the terms that have it."""
+        prices = {term: self.price(term) for term in table.terms}
+        # Terms that only pay together, as the two rotors' shares of a thrust do, are found by starting from all.
+        starts = [start, _eliminated(table, prices)]
+        # Functions that imitate plain products hold each other in place, so they are also replaced all at once.
+        if (plain := {t for term in start for t in plainer_terms(term) or [term] if t in prices}) != set(start):
+            starts.append(sorted(plain))
+        return min((_stepwise(table, terms, prices) for terms in starts), key=lambda option: option[0])
+
+    def choose(self, offer: Callable[[list[Term]], list[Term]]) -> tuple[list[Term], np.ndarray]:
+        """Return the best terms near the fit's own, and their (plants, terms) coefficients.
+
+        offer: from the terms chosen so far to those that may be added.
+        """
+        chosen = self.operator.all_terms
+        for _ in range(PASSES):
+            before = sorted(chosen)
+            plainer = {t for term in before for t in plainer_terms(term) if not self._is_fed(t)}
+            table = self.regression(sorted({*before, *plainer, *self._shortlist(before, offer(before))}))
+            if set(chosen := self.best_of(table, before)[1]) <= set(before):
+                break
+        return chosen, table.coefficients(chosen)
+
+    def _is_fed(self, term: Term) -> bool:
+        """Say whether a term is a hidden state that adds to its equation anyway."""
+        return term in {(number, f"h{j}") for j, number in enumerate(self.operator.hidden)}
+
+    def _shortlist(self, chosen: list[Term], offered: list[Term]) -> list[Term]:
+        """Return the few offered terms of each equation that would save most, if each came alone."""
+        candidates = [term for term in offered if term not in chosen]
+        each_plant = spread(partial(_screen, chosen, candidates, self.precision), self.plants)
+        screened = Solution(*map(np.array, zip(*each_plant, strict=True)))
+        savings = screened.savings([*map(self.price, chosen)], [*map(self.price, candidates)])[:, :-1]
         # A term that only stands in for a chosen one gains nothing by being added, so exchanges count too.
         ranked = [candidates[i] for i in np.argsort(-savings.max(axis=0), kind="stable")]
-        shortlist = [t for number in {t[0] for t in ranked} for t in [t for t in ranked if t[0] == number][:SHORTLIST]]
-        table = regression(sorted(chosen + shortlist))
-        prices = {term: price(term) for term in table.terms}
-        # Terms that only pay together, as the two rotors' shares of a thrust do, are found by starting from all.
-        options = (_stepwise(table, start, prices) for start in (chosen, _eliminated(table, prices)))
-        before, chosen = chosen, min(options, key=lambda option: option[0])[1]
-        if set(chosen) <= set(before):
-            break
-    return chosen, table.without_nuisances().solve(chosen).coefficients[..., -1]
+        return [t for number in {t[0] for t in ranked} for t in [t for t in ranked if t[0] == number][:SHORTLIST]]
 
 
 def _screen(chosen: list[Term], candidates: list[Term], precision: float, plant: PlantRegression) -> Solution:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple, cast
 
@@ -11,6 +12,7 @@ from metaici.estimation.windows import Table
 from metaici.learners.bayes.dead_times import dead_time_grid, longest_dead_time
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.sparse.candidates import linear_terms
+from metaici.learners.bayes.sparse.curves import a_curve
 from metaici.learners.bayes.sparse.moves import other_terms
 from metaici.operators.sparse import Sparse
 from metaici.operators.weights import Weights
@@ -19,6 +21,8 @@ from metaici.operators.weights import Weights
 MOST_STATES = 6
 # This many of the linear plants with hidden states get terms.
 FINALISTS = 2
+# A plant whose states are its outputs gets at most this many choices of terms before it is compared with larger ones.
+MOST_ROUNDS = 8
 
 
 class Form(NamedTuple):
@@ -83,7 +87,16 @@ def _suits(form: Form, first: Weights, tables: list[Table]) -> bool:
 
 
 def _with_first_terms(linear: LikelihoodFit) -> LikelihoodFit:
-    return min(linear, next(other_terms(linear), linear), key=lambda fit: fit.score)
+    """Return the fit after one choice of terms, or after more while each gains as much as doubling the states must."""
+    fit = linear
+    for _ in range(MOST_ROUNDS):
+        before, fit = fit, min(fit, next(chain(a_curve(fit), other_terms(fit)), fit), key=lambda each: each.score)
+        if (
+            cast(Sparse, fit.form.operator).order != len(fit.noise.scales["sensor"])
+            or fit.score > before.score - fit.rows
+        ):
+            break
+    return fit
 
 
 def _promise(fit: LikelihoodFit) -> float:
