@@ -112,12 +112,6 @@ class _SparseText:
     def factor(self, factor: str) -> Monomial:
         function, variables = parse(factor)
         name, (centre, size, _, _) = self.names[variables[0]], scales(variables[0], self.units)
-        if is_unit(factor) and kind_of(factor) == "exp":
-            (weight,), (scale, text) = (
-                (float(self.params[key]) for key in unit_weights(factor)),
-                self.factor(variables[0]),
-            )
-            return 1.0, f"exp({_number(weight * scale)} {text})"
         if is_unit(factor) and kind_of(factor) == "hill":
             power, bias = (float(self.params[key]) for key in unit_weights(factor))
             half = self.units["y_offset"][channel(variables[0])] * np.exp(-np.divide(bias, power))

@@ -7,7 +7,6 @@ A variable is an output "y0", its rate "v0", a hidden state "h0", an input "u0",
 A unit is a curve with fitted weights w and b. Its number tells units of the same kind and variables apart.
 
     tanh2(y0,u0) = tanh(w0 y0 + w1 u0 + b)    a saturation, a step or a bend
-    exp0(y0)     = exp(w y0)                  Arrhenius's law over a small range, or an equal-percentage valve
     hill0(y0)    = 1 / (1 + exp(b) y0^w)      Hill's law; times y0, with w = 1, that of Monod or of Michaelis and Menten
 """
 
@@ -24,14 +23,14 @@ from metaici.operators.contract import Arrays
 FUNCTIONS = ("sin", "cos", "abs", "sqrt", "inverse")
 # Where the first tanh units of one variable start, as (weight, bias): a step, a saturation, and a bend to either side.
 UNIT_STARTS = ((15.0, 0.0), (1.0, 0.0), (1.5, -1.5), (1.5, 1.5))
-# The first weights of the other kinds of unit, which have one variable. An exponential needs no bias.
-CURVE_STARTS = {"exp": (1.0,), "hill": (2.0, 0.0)}
+# Where a Hill unit starts: a power of 2, and half its height at the output's mean.
+HILL_START = (2.0, 0.0)
 # A signal is centred on its mean if that lies this many standard deviations from zero.
 FAR_FROM_ZERO = 10
 
 _VARIABLE = r"(?:u\d+@[1-9]\d*|[yvuh]\d+)"
 _FACTOR = re.compile(
-    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)}|exp\d+)\(({_VARIABLE})\)|(hill\d+)\((y\d+)\)"
+    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)})\(({_VARIABLE})\)|(hill\d+)\((y\d+)\)"
     rf"|(tanh\d+)\(({_VARIABLE}(?:,{_VARIABLE})*)\)"
 )
 
@@ -42,7 +41,7 @@ def parse(factor: str) -> tuple[str, tuple[str, ...]]:
     if not (match := _FACTOR.fullmatch(factor)):
         raise ValueError(
             f"A factor must be a variable such as 'y0', one of {FUNCTIONS} of it, or a numbered unit such as "
-            f"'tanh0(v0)', 'exp0(u0)' or 'hill0(y0)'; got {factor!r}."
+            f"'tanh0(v0)' or 'hill0(y0)'; got {factor!r}."
         )
     *function, variables = filter(None, match.groups())
     return "".join(function), tuple(variables.split(","))
@@ -65,11 +64,11 @@ def product(*factors: str) -> str:
 
 def is_unit(factor: str) -> bool:
     """Say whether a factor is a unit, which has weights of its own."""
-    return factor.startswith(("tanh", *CURVE_STARTS))
+    return factor.startswith(("tanh", "hill"))
 
 
 def kind_of(unit: str) -> str:
-    """Return a unit's function without its number: "tanh", "exp" or "hill"."""
+    """Return a unit's function without its number: "tanh" or "hill"."""
     return parse(unit)[0].rstrip("0123456789")
 
 
@@ -77,14 +76,14 @@ def kind_of(unit: str) -> str:
 def unit_weights(unit: str) -> dict[str, float]:
     """Return the names of a unit's weights and bias, with their first values. A tanh unit's number picks those."""
     function, variables = parse(unit)
-    if kind_of(unit) in CURVE_STARTS:
-        values = np.array(CURVE_STARTS[kind_of(unit)])
+    if kind_of(unit) == "hill":
+        values = np.array(HILL_START)
     elif (number := int(function[4:])) < len(UNIT_STARTS) and len(variables) == 1:
         values = np.array(UNIT_STARTS[number])
     else:
         values = np.random.default_rng(number).normal(size=len(variables) + 1)
         values[:-1] /= np.linalg.norm(values[:-1])
-    return {f"{unit}:{name}": value for name, value in zip((*variables, "1"), values.tolist(), strict=False)}
+    return {f"{unit}:{name}": value for name, value in zip((*variables, "1"), values.tolist(), strict=True)}
 
 
 def scales(variable: str, constants: Arrays) -> Array:
@@ -145,15 +144,13 @@ class Terms:
         return typical / value.clip(least / 2, high)
 
     def _unit(self, unit: str) -> Array:
-        weights = [self.params.get(name, first) for name, first in unit_weights(unit).items()]
+        *weights, bias = (self.params.get(name, first) for name, first in unit_weights(unit).items())
         names, xp = parse(unit)[1], namespace(self.variables[parse(unit)[1][0]])
-        if kind_of(unit) == "exp":
-            return xp.exp(weights[0] * self.factor(names[0]))
         if kind_of(unit) == "hill":
             # Written with tanh, neither the value nor its slopes can overflow.
             share = self.variables[names[0]] * (1 / self.constants["y_offset"][channel(names[0])])
-            return 0.5 - 0.5 * xp.tanh(0.5 * (weights[0] * xp.log(share.clip(1e-6)) + weights[1]))
-        return xp.tanh(sum((weight * self[name] for weight, name in zip(weights, names, strict=False)), weights[-1]))
+            return 0.5 - 0.5 * xp.tanh(0.5 * (weights[0] * xp.log(share.clip(1e-6)) + bias))
+        return xp.tanh(sum((weight * self[name] for weight, name in zip(weights, names, strict=True)), bias))
 
 
 def sine_size(size: Array) -> Array:

@@ -33,41 +33,40 @@ def adapt(prior: Weights, table: Table) -> tuple[LikelihoodFit, bool]:
     gaussian, slack = Gaussian(prior.theta, prior.learned["root"]), prior.learned["release"]
     noise = Noise.from_arrays(prior.learned)
     known = np.unique(prior.learned["dead_times"], axis=0)
-    fit = min((approach(prior.with_dead_times(samples), table, noise, gaussian) for samples in known), key=_cost)
+    fit = min(
+        (LikelihoodFit.approach(prior.with_dead_times(samples), table, noise, gaussian) for samples in known), key=_cost
+    )
     fit, outside = _widened(fit, gaussian, slack)
     if is_surprised(fit) or len(known) > 1:
         timing, start = [other_dead_times] * bool(prior.learned["searched_dead_times"]), fit.converge()
         fit, outside = _widened(improve(start, [*timing, *DISTURBANCE_MOVES]), gaussian, slack)
         # Where the family's terms left nothing but noise, a new disturbance may be standing in for a new term.
         if prior.learned.get("searched_terms", False) and prior.learned["explained"] and not _is_like(fit, noise):
-            larger = improve(start.with_dead_times(fit.dead_times), [further_terms, fewer_disturbances])
-            if larger.prior is not start.prior and larger.is_explained and larger.score < fit.score:
+            larger = _with_further_terms(start.with_dead_times(fit.dead_times))
+            if len(larger.prior.mean) > len(gaussian.mean) and larger.is_explained and larger.score < fit.score:
                 return larger, True
     return fit, outside
 
 
-def further_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
-    """Yield the fit of one `Sparse` plant with the terms that regression would add, each under a wide prior."""
-    old, selection = cast(Sparse, fit.form.operator), TermSelection(fit)
-    operator = old.with_terms(old.all_terms + selection.choose(offered_terms(fit))[0])
-    if operator != old:
-        trial = restructured(fit, operator)
-        known = trial.form.flatten({name: name in fit.form.params for name in trial.form.params})
-        mean, root = trial.prior.mean.copy(), trial.prior.root.copy()
-        mean[known], root[np.ix_(known, known)] = fit.prior
-        yield replace(trial, prior=Gaussian(mean, root)).from_afar().converge()
+def _with_further_terms(member: LikelihoodFit) -> LikelihoodFit:
+    """Return the fit of one `Sparse` plant with any terms that its family lacks, each under a wide prior."""
+    family = cast(Sparse, member.form.operator).all_terms
+
+    def further_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
+        old = cast(Sparse, fit.form.operator)
+        if (operator := old.with_terms(family + TermSelection(fit).choose(offered_terms(fit))[0])) != old:
+            trial = restructured(fit, operator)
+            known = trial.form.flatten({name: name in member.form.params for name in trial.form.params})
+            mean, root = trial.prior.mean.copy(), trial.prior.root.copy()
+            mean[known], root[np.ix_(known, known)] = member.prior
+            yield replace(trial, prior=Gaussian(mean, root)).from_afar().converge()
+
+    return improve(member, [further_terms, fewer_disturbances])
 
 
 def _is_like(fit: LikelihoodFit, noise: Noise) -> bool:
     """Say whether a fit explains its data with no other parts in its noise model than the family's."""
     return set(fit.noise.parts) <= set(noise.parts) and fit.is_white
-
-
-def approach(weights: Weights, table: Table, noise: Noise, prior: Gaussian) -> LikelihoodFit:
-    """Fit one plant from these weights, which may be far off, under this noise model and prior."""
-    rough = noise.with_much_process_noise(float(weights.constants["h"]))
-    fit = replace(LikelihoodFit.start(weights, [table], rough), prior=prior).with_best_parameters(2)
-    return fit.with_noise(noise).with_best_parameters(10)
 
 
 def is_surprised(fit: LikelihoodFit) -> bool:

@@ -49,6 +49,13 @@ class LikelihoodFit:
         passes = spread(lambda plant: Innovations(plant, noise).relinearised().relinearised(True), plants)
         return cls(passes, Gaussian.belief_of(weights))
 
+    @classmethod
+    def approach(cls, weights: Weights, table: Table, noise: Noise, prior: Gaussian) -> "LikelihoodFit":
+        """Fit one plant from these weights, which may be far off, under this noise model and prior."""
+        rough = noise.with_much_process_noise(float(weights.constants["h"]))
+        fit = replace(cls.start(weights, [table], rough), prior=prior).with_best_parameters(2)
+        return fit.with_noise(noise).with_best_parameters(10)
+
     @property
     def noise(self) -> Noise:
         """The noise model that the plants share."""
@@ -186,6 +193,19 @@ class LikelihoodFit:
         """Move parameters that may be far off. Much process noise keeps the filter near the data in the first steps."""
         rough = self.with_noise(self.noise.with_much_process_noise(float(self.form.constants["h"])))
         return rough.with_best_parameters(2).with_noise(self.noise)
+
+    def with_restarts(self) -> "LikelihoodFit":
+        """Fit the worse half of the plants again from the best one's parameters, and keep what is better.
+
+        With hidden states a plant can stop at a local minimum, and its misfit then passes for everyone's noise.
+        """
+        costs = np.array([plant.cost / len(plant.errors) for plant in self.plants])
+        best, plants = self.plants[costs.argmin()].plant.weights.with_dead_times(self.dead_times), list(self.plants)
+        for i in np.flatnonzero(costs > np.median(costs)):
+            (again,) = self.approach(best, plants[i].table, self.noise, self.prior).plants
+            plants[i] = min(plants[i], again, key=lambda plant: _posterior_cost(plant, self.prior))
+        restarted = replace(self, plants=plants)
+        return restarted.converge() if restarted.cost < self.cost - self.price / 4 else self
 
     def converge(self, rounds: int = 8) -> "LikelihoodFit":
         """Fit the parameters and the noise model in turn, until a round gains too little to affect any choice."""

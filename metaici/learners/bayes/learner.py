@@ -50,7 +50,7 @@ class EmpiricalBayes:
         with _numerics():
             fit = best_structure(first, [Table.of(sample := _sample(task, SEARCH_ROWS))], job)
             if sample is not task:
-                fit = adaptation.approach(fit.form, Table.of(task), fit.noise, fit.prior)
+                fit = LikelihoodFit.approach(fit.form, Table.of(task), fit.noise, fit.prior)
             return _finished(adaptation.with_posterior(_converged(fit)), fit, [fit], job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
@@ -125,7 +125,7 @@ def _prior(draft: LikelihoodFit, tables: list[Table], given: Operator, job: Job)
     costs = stacked([plant.quadratic for plant in draft.plants])
     population = most_likely_population(costs, belief)
     start, wide = draft.form.at(population.mean), population.widened(4.0, slack(population, belief))
-    members = spread(lambda table: adaptation.approach(start, table, draft.noise, wide), tables)
+    members = spread(lambda table: LikelihoodFit.approach(start, table, draft.noise, wide), tables)
     if given.searches_dead_times:  # A source that the shared dead times do not suit may have its own.
         members = [improve(fit, [other_dead_times]) if _misfits(fit, draft) else fit for fit in members]
     for round_ in range(ROUNDS):

@@ -78,7 +78,7 @@ def _sparse_moves(
         """This move starts afresh, so it would fail again on a better fit."""
         return () if fit.is_precise or "a_larger_plant" in history.failures else hidden_states(first, fit)
 
-    physical: list[Move[LikelihoodFit]] = [moves.other_lag, moves.a_mass_matrix, a_larger_plant]
+    physical: list[Move[LikelihoodFit]] = [moves.other_starts, moves.other_lag, moves.a_mass_matrix, a_larger_plant]
     return [*usual, *physical, *more_disturbances, moves.masked_terms, moves.later_inputs, moves.tanh_terms]
 
 

@@ -98,6 +98,38 @@ def test_a_plant_outside_the_family_is_fitted_and_called_so(species):
     assert_allclose(model.simulate(faster[1].u, y0=test.y[0]), faster[1].y, atol=0.1)
 
 
+def test_a_new_term_is_added_and_not_taken_for_a_load(species):
+    def slope(_, state):
+        return state * [1 - 0.85 * state[1] - 0.12 * state[0], 0.6 * state[0] - 0.8]
+
+    clean = solve_ivp(slope, (0, 20), [2.2, 0.7], t_eval=0.25 * np.arange(81), rtol=1e-9).y.T
+    shot = metaici.Episode(clean + np.random.default_rng(0).normal(0, 0.003, clean.shape), np.zeros((80, 0)), dt=0.25)
+    with pytest.warns(metaici.FitWarning, match="outside the family"):
+        model = species.adapt(shot)
+    assert model.operator.equations == (("y0", "y0*y0", "y0*y1"), ("y1", "y0*y1"))
+    assert_allclose(model.simulate(shot.u, y0=clean[0]), clean, atol=0.02)
+
+
+def test_a_rate_law_is_found_as_one_curve_and_printed_in_the_units_of_the_data():
+    def gene(threshold, seed):
+        """A protein that represses its own making."""
+
+        def slope(_, y, push):
+            return 2 / (1 + (y / threshold) ** 4) - 4 * y + push
+
+        rng, y = np.random.default_rng(seed), [np.array([0.3])]
+        u = np.repeat(6 * rng.uniform(0, 1, (30, 1)) ** 2, 5, axis=0)
+        for push in u:
+            y.append(solve_ivp(slope, (0, 0.05), y[-1], args=(push,), rtol=1e-8).y[:, -1])
+        return metaici.Episode(y + rng.normal(0, 3e-4, (len(y), 1)), u, dt=0.05)
+
+    prior = metaici.meta_fit([[gene(0.6 + 0.1 * i, i)] for i in range(4)], operator=metaici.Sparse())
+    text = prior.adapt(gene(0.75, 9)).equations()
+    print(text)
+    half, power = map(float, re.search(r"\(1 \+ \(y\[0\] / ([\d.]+)\)\^(-?[\d.]+)\)", text).groups())
+    assert (half, abs(power)) == pytest.approx((0.75, 4), rel=0.05)
+
+
 def test_a_quadrotor_has_its_thrust_turned_by_its_tilt_behind_a_lag(quadrotor):
     sideways, upwards, turning = map(set, quadrotor.operator.equations)
     assert (quadrotor.operator.rates, quadrotor.operator.lag) == (True, True)

@@ -5,7 +5,7 @@ and their sum runs away outside. A rate law or a saturation needs one term and o
 """
 
 from collections.abc import Iterator
-from itertools import count, product
+from itertools import count, islice, product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,11 +20,12 @@ from metaici.operators.sparse import KINETIC, Sparse, Term, coefficient
 # The weights that are tried for each kind of unit, in each plant. A curve's middle is at -bias / weight.
 GRIDS = {
     "hill": [(power, -power * middle) for power, middle in product((1.0, 3.0), (-1.2, -0.8, -0.4, 0.0, 0.5))],
-    "exp": [(sign * weight,) for sign, weight in product((1, -1), (0.3, 0.7, 1.5))],
     "tanh": [(weight, -weight * middle) for weight, middle in product((0.7, 1.5, 4.0), (-1.0, 0.0, 1.0))],
 }
 # Curves are tried for at most this many variables.
 MOST_VARIABLES = 2
+# A grid is too coarse to tell similar curves apart, so this many are fitted.
+FINALISTS = 2
 
 
 class Proposal(NamedTuple):
@@ -43,9 +44,10 @@ def a_curve(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     with np.errstate(all="ignore"):
         selection = TermSelection(fit)
         units = [unit for name in variables for unit in _new_units(operator, name, fit.form.constants)]
-        best = min((_proposal(selection, unit) for unit in units), key=lambda proposal: proposal.cost)
-    has_curve = set(operator.with_terms(best.terms).units) - set(operator.units)
-    if has_curve and (trial := next(moves.with_terms(fit, best.terms, best.values), None)):
+        proposals = sorted((_proposal(selection, unit) for unit in units), key=lambda proposal: proposal.cost)
+    curved = [each for each in proposals if set(operator.with_terms(each.terms).units) - set(operator.units)]
+    if trials := [trial for _, *found in curved[:FINALISTS] for trial in islice(moves.with_terms(fit, *found), 1)]:
+        trial = min(trials, key=lambda each: each.score)
         yield trial
         # Other terms were chosen beside the bends, and may be all that spoils its score.
         yield from moves.other_terms(trial)

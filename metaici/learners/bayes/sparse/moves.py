@@ -157,6 +157,12 @@ def other_lag(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
         yield from other_terms(trial)
 
 
+def other_starts(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
+    """Yield the fit in which the plants that it suits least have started again, if it has hidden states."""
+    if _operator(fit).hidden and not fit.is_explained:
+        yield fit.with_restarts()
+
+
 def more_substeps(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit with twice the Runge-Kutta steps in a sample, if its modes are fast enough for that to matter."""
     operator = _operator(fit)

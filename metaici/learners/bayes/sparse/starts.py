@@ -73,11 +73,13 @@ def hidden_states(first: Weights, fit: LikelihoodFit) -> Iterator[LikelihoodFit]
     forms = [form for form in HIDDEN_FORMS if _suits(form, first, tables)]
     if forms and not (fit.is_explained or cast(Sparse, fit.form.operator).hidden):
         dead_times = {tuple(fit.dead_times), tuple(first.operator.dead_times(len(fit.dead_times)))}
+        if first.operator.searches_dead_times:  # Too few states can make one dead time seem to be several.
+            dead_times.add((fit.dead_times.max(initial=0),) * len(fit.dead_times))
         linear = [
             _linear_fit(first, tables, form, np.array(each, int)) for form in forms for each in sorted(dead_times)
         ]
         finalists = sorted(linear, key=lambda each: each.score)[:FINALISTS]
-        yield min(map(_with_first_terms, finalists), key=lambda each: each.score)
+        yield min((_with_first_terms(each.with_restarts()) for each in finalists), key=lambda each: each.score)
 
 
 def _suits(form: Form, first: Weights, tables: list[Table]) -> bool:
