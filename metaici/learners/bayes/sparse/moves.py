@@ -15,7 +15,7 @@ from metaici.learners.bayes.innovations import Innovations, Linearisation
 from metaici.learners.bayes.noise_fitting import first_noise
 from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import candidates
-from metaici.learners.bayes.sparse.regression import TermSelection, earlier_inputs
+from metaici.learners.bayes.sparse.regression import TermSelection, earlier_inputs, term_price
 from metaici.operators.contract import Arrays
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, Term, coefficient
 from metaici.operators.weights import Weights
@@ -72,7 +72,10 @@ def masked_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """
     trial = fit if fit.is_explained else next(_regressed(fit, offered_terms(fit), DISCOUNT), fit)
     if trial.cost < fit.cost - fit.price:
-        yield next(pruned(trial), trial)
+        trial = next(pruned(trial), trial)
+        added = set(_operator(trial).all_terms) - set(_operator(fit).all_terms)
+        if trial.cost < fit.cost - sum(map(partial(term_price, fit), added)):
+            yield trial
 
 
 def later_inputs(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:

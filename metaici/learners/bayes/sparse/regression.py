@@ -5,7 +5,7 @@ innovations are regressed on each term's response. The plants share the terms, a
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -191,6 +191,15 @@ class Shortlist(NamedTuple):
         return Shortlist(self.terms, 0, self.triangles[..., self.nuisances :]).solve(chosen).coefficients[..., -1]
 
 
+def term_price(fit: LikelihoodFit, term: Term) -> float:
+    """Return what a term must take off the fit's cost. It pays for any new weights, and for its complexity."""
+    listed, units = factors_of(term[1]), cast(Sparse, fit.plants[0].plant.weights.operator).units
+    new_weights = sum(len(unit_weights(f)) for f in listed if is_unit(f) and f not in units)
+    complexity = max(len(listed) - 1, 0) + term[1].count("(")
+    for_misfit = MISFIT_SHARE * min(fit.unexplained, fit.rows) * complexity
+    return fit.price * fit.overfit * (1 + new_weights + SURCHARGE * complexity) + for_misfit
+
+
 class TermSelection:
     """The choice of terms by regression around one fit, with the price that each term must be worth.
 
@@ -200,15 +209,7 @@ class TermSelection:
     def __init__(self, fit: LikelihoodFit, discount: float = 1.0) -> None:
         self.operator, self.plants = cast(Sparse, fit.form.operator), [PlantRegression(each) for each in fit.plants]
         self.precision = float(np.diag(Gaussian.belief_of(fit.form).root).max(initial=1.0)) ** -2
-        self._parameter_price = discount * fit.price * fit.overfit
-        self._misfit_price = discount * MISFIT_SHARE * min(fit.unexplained, fit.rows)
-
-    def price(self, term: Term) -> float:
-        """Return what a term must take off the sum of squares. It pays for any new weights, and for its complexity."""
-        listed = factors_of(term[1])
-        new_weights = sum(len(unit_weights(f)) for f in listed if is_unit(f) and f not in self.operator.units)
-        complexity = max(len(listed) - 1, 0) + term[1].count("(")
-        return self._parameter_price * (1 + new_weights + SURCHARGE * complexity) + self._misfit_price * complexity
+        self.price = cache(lambda term: discount * term_price(fit, term))
 
     def regression(self, terms: list[Term]) -> Shortlist:
         """Return each plant's regression on these terms."""
