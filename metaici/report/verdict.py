@@ -111,6 +111,7 @@ class Evidence:
         gains = gains_of(own).values() if hasattr(own, "flat_settings") else ()
         if (
             self.model.has_posterior
+            and self.model.nu
             and self.model.operator.kind == "plant"
             and sum(map(np.count_nonzero, gains)) <= MOST_GAINS
         ):
