@@ -96,7 +96,7 @@ class Equations(Operator):
         return dict.fromkeys(params, (0.0, 2.0))
 
     def build(self, params: Arrays, constants: Arrays) -> System:
-        """Works on NumPy arrays too."""
+        """Return the plant with its dead time. It runs on NumPy arrays as well as on tensors."""
         plant, nu = _Plant(self, self.values(params), constants), len(constants["v_scale"])
         samples = tuple(self.dead_times(nu).tolist())
         return Delayed(plant, samples, nu, plant.rest_input) if any(samples) else plant

@@ -69,7 +69,7 @@ class Network(Operator):
             ) from error
 
     def chosen(self, tasks: list[list[Episode]]) -> "Network":
-        """With every open setting chosen for these data."""
+        """Return this operator with every setting that was left at None chosen for these data."""
         episodes = [episode for task in tasks for episode in task]
         circles = find_circles(episodes) if self.circles is None else self.circles
         angles = find_turns(episodes) | find_wraps(episodes) if self.angles is None else dict(self.angles)
@@ -85,7 +85,7 @@ class Network(Operator):
         return replace(self, width=width, context=context, circles=circles, angles=angles)
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """Random layers and H = 0: a plant that stands still."""
+        """Return the first weights and the constants. The layers are random and H = 0, so the plant stands still."""
         own, episodes = self.chosen(tasks), [episode for task in tasks for episode in task]
         y, u, rng = stack(episodes, "y_filled"), stack(episodes, "u"), np.random.default_rng(seed)
         ny, width, size = y.shape[1], own.width or 0, own.context or 0
@@ -117,25 +117,25 @@ class Network(Operator):
         return params | {"head": np.zeros((ny, inputs + width))}, constants
 
     def build(self, params: Arrays, constants: Arrays) -> "NetworkPlant":
-        """Works on NumPy arrays too."""
+        """Return the plant, which runs on NumPy arrays as well as on tensors."""
         return NetworkPlant(params, constants)
 
     def compile(self, params: Arrays, constants: Arrays) -> "NetworkPlant":
         return self.build(params, constants)
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """Nothing in a network's form keeps it stable."""
+        """Return the claim that no bound is proved, since nothing in a network's form keeps it stable."""
         statement = "Nothing in the network's form keeps it stable, so in open loop y may drift without bound."
         return [Claim("bounded", "not proved", statement)]
 
 
 def reach(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """(2, channels): where the layers turn flat, for data between `low` and `high`."""
+    """Return the (2, channels) limits at which the layers' inputs are clipped, for data between `low` and `high`."""
     return np.stack([low - MARGIN * (high - low), high + MARGIN * (high - low)])
 
 
 def trusted_range(constants: Arrays) -> np.ndarray:
-    """(2, ny): about where all of a network's data lay, its sources' too. Angles and fixed outputs have no limit."""
+    """Return the (2, ny) range of a network's data and its sources'. Angles and constant outputs have no limits."""
     edges = constants["reach"][:, : len(constants["period"])]
     inward = np.outer([1, -1], np.ptp(edges, axis=0)) * (MARGIN - TRUSTED) / (1 + 2 * MARGIN)
     free = (constants["period"] > 0) | constants["same_circle"].any(axis=0) | (constants["step_scale"] == 0)
@@ -143,7 +143,7 @@ def trusted_range(constants: Arrays) -> np.ndarray:
 
 
 def continuous(y: np.ndarray, wrap: np.ndarray) -> np.ndarray:
-    """(time, ny) y without its jumps. `wrap` is the period of each output that has any, and else 0."""
+    """Return the (time, ny) outputs unwrapped. `wrap` is the period of each output that wraps, and else 0."""
     return unwrap(y, np.where(wrap > 0, wrap, np.inf), np.zeros(len(y) - 1, bool)) if wrap.any() else y
 
 
@@ -174,7 +174,7 @@ class NetworkPlant:
         return self.on_circles(x + self.constants["step_scale"] * change)
 
     def features(self, x: Array, v: Array) -> Array:
-        """(a, h_depth), on which the step depends linearly, for x on its circles."""
+        """Return the features (a, h_depth), on which the step depends linearly. x must lie on its circles."""
         c, xp, layers = self.constants, namespace(x), len(self.params) - 2
         within = join(x, v).clip(c["reach"][0], c["reach"][1])
         a = (within - c["offset"]) * self._gain
@@ -195,12 +195,12 @@ class NetworkPlant:
         return join(a, _silu(both[..., :half]) * both[..., half:])
 
     def on_circles(self, x: Array) -> Array:
-        """The nearest point on every circle."""
+        """Return x with each group of outputs in `circles` scaled to a norm of 1."""
         return x / ((x * x) @ self.constants["same_circle"] + self._off_circle) ** 0.5 if self._has_circles else x
 
     @cached_property
     def _gain(self) -> Array:
-        """1 / scale, and 0 for an angle."""
+        """The factor on each channel of (y, u): 1 / its scale, or 0 for an angle."""
         period, scale = self.constants["period"], self.constants["scale"]
         return join(period == 0, scale[len(period) :] > 0) / scale
 

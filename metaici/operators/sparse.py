@@ -125,7 +125,7 @@ class Sparse(Operator):
         return max((int(name.partition("@")[2]) for name in self.variables if name.startswith(f"u{i}@")), default=0)
 
     def disturbed_states(self, ny: int) -> np.ndarray:
-        """An error in a model acts on the highest derivative, so the states below it start with little noise."""
+        """Return each state's first share of process noise. A model's error acts on the highest derivatives alone."""
         chain = np.where(np.isin(np.arange(ny + len(self.hidden)), self.hidden), 1e-3, 1.0)
         return np.append(np.full(ny * self.rates, 1e-3), chain)
 
@@ -166,7 +166,7 @@ class Sparse(Operator):
             raise ValueError(f"The variables are {sorted(known)}, but some terms have {sorted(unknown)}.")
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
-        """Loose on the coefficients. Lags and units stay near their start, where the data can still move them."""
+        """Return each parameter's prior mean and deviation: wide for a coefficient, near its start for any other."""
         wide = max(50.0, 5 / float(constants["h"]))
         first = self.first_params(len(constants["v_scale"]))
         return {n: (0.0, wide) if "=" in n else (value, max(2.0, abs(value))) for n, value in first.items()}
@@ -182,7 +182,7 @@ class Sparse(Operator):
         return system.init(y0)
 
     def build(self, params: Arrays, constants: Arrays) -> System:
-        """Works on NumPy arrays too."""
+        """Return the plant with its dead time. It runs on NumPy arrays as well as on tensors."""
         plant = SparsePlant(self, params, constants)
         return Delayed(plant, self.delay, plant.nu, plant.rest_input) if self.delay else plant
 

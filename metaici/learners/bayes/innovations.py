@@ -32,7 +32,7 @@ SETTLED, MOST_PASSES = 0.5, 7
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class DelayedData:
     """One plant's episodes, with each input as it reaches the plant after its dead time."""
 
     table: Table
@@ -59,7 +59,7 @@ class Linearisation:
     """A plant linearised along a reference: (T, n) states and (T, nu) loads. `starts` guesses each first state."""
 
     weights: Weights
-    record: Record
+    record: DelayedData
     states: np.ndarray
     loads: np.ndarray
     starts: np.ndarray
@@ -67,14 +67,14 @@ class Linearisation:
     @classmethod
     def first(cls, weights: Weights, table: Table) -> "Linearisation":
         """Linearise along the logged outputs, with the operator's first guess of the hidden states."""
-        record = Record(table, weights.operator.dead_times(table.u.shape[1]))
+        record = DelayedData(table, weights.operator.dead_times(table.u.shape[1]))
         with np.errstate(all="ignore"):
             states = np.nan_to_num(weights.operator.first_states(weights.core, table.y), posinf=0.0, neginf=0.0)
         return cls(weights, record, states, 0 * table.u, dense(states[table.first]))
 
     def with_dead_times(self, samples: np.ndarray) -> "Linearisation":
         """Return the same plant and reference under other dead times."""
-        return replace(self, record=Record(self.record.table, samples))
+        return replace(self, record=DelayedData(self.record.table, samples))
 
     def jacobian(self, rows: slice = slice(None), of_weights: bool = False) -> np.ndarray:
         """Return d step / d (x, u) along the reference, followed by d step / d theta if that is asked for."""

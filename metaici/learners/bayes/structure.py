@@ -12,7 +12,7 @@ from metaici.estimation.windows import Table
 from metaici.learners.bayes.dead_times import likeliest_dead_times, other_dead_times
 from metaici.learners.bayes.disturbances import DISTURBANCE_MOVES
 from metaici.learners.bayes.fitting import LikelihoodFit
-from metaici.learners.bayes.innovations import Innovations, Linearisation, Record
+from metaici.learners.bayes.innovations import DelayedData, Innovations, Linearisation
 from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import moves
@@ -75,7 +75,7 @@ def _sparse_moves(
         return [*usual, *more_disturbances, moves.tanh_terms]
 
     def a_larger_plant(fit: LikelihoodFit) -> Iterable[LikelihoodFit]:
-        """This move starts afresh, so it would fail again on a better fit."""
+        """Yield a plant with hidden states, once. This move starts afresh, so it would fail again on a better fit."""
         return () if fit.is_precise or "a_larger_plant" in history.failures else hidden_states(first, fit)
 
     physical: list[Move[LikelihoodFit]] = [moves.other_starts, moves.other_lag, moves.a_mass_matrix, a_larger_plant]
@@ -99,6 +99,8 @@ def _restored(state: State, first: Weights, tables: list[Table]) -> LikelihoodFi
         first = replace(first, operator=operator, params=operator.first_params(len(arrays["dead_times"])))
     for i, table in enumerate(tables):
         own = archive.group(arrays, str(i))
-        plants.append(Linearisation(first.at(own.pop("theta")), Record(table, np.array(arrays["dead_times"])), **own))
+        plants.append(
+            Linearisation(first.at(own.pop("theta")), DelayedData(table, np.array(arrays["dead_times"])), **own)
+        )
     noise = Noise.from_arrays(archive.group(arrays, "noise"))
     return LikelihoodFit([Innovations(plant, noise) for plant in plants], Gaussian.belief_of(first))

@@ -7,7 +7,7 @@ import numpy as np
 
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
-from metaici.learners.network.forecasts import KNEE, Rows, corrected, forecast, least_variance, mean_square
+from metaici.learners.network.forecasts import KNEE, EpisodeRows, corrected, forecast, least_variance, mean_square
 from metaici.operators.network import NetworkPlant, reach
 from metaici.operators.weights import Weights
 
@@ -25,14 +25,14 @@ TOLERATED = 1.25
 
 
 def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) -> Weights:
-    """The posterior after these episodes, from a prior or an earlier posterior whose precision is scaled first."""
+    """Return the posterior after these episodes. The earlier precision is first multiplied by `forgetting`."""
     learned: Any = dict(weights.learned)
     for name in ("context_precision", "head_precision"):
         learned[name] = forgetting * learned[name]
-    params, rows = dict(weights.params), Rows.of(task, weights.constants)
+    params, rows = dict(weights.params), EpisodeRows.of(task, weights.constants)
     if params["context"].size:
         part = excerpt(task, CONTEXT_STEPS)
-        own = rows if part is task else Rows.of(part, weights.constants)
+        own = rows if part is task else EpisodeRows.of(part, weights.constants)
         params["context"], learned["context_precision"] = _context(replace(weights, learned=learned), own)
     signals = np.hstack([rows.y, rows.u])
     known, seen = weights.constants["reach"], reach(signals.min(axis=0), signals.max(axis=0))
@@ -42,7 +42,10 @@ def condition(weights: Weights, task: list[Episode], forgetting: float = 1.0) ->
 
 
 def head_root(weights: Weights) -> np.ndarray:
-    """R, with R R' = (P / n)^-1 / len(P) for the precision P of H from n steps: |f R|^2 averages up to 1 over those."""
+    """Return the matrix R that measures how far features f lie from the data, as |f R|^2.
+
+    R R' = (P / n)^-1 / len(P), where P is the precision of H from n steps. The mean of |f R|^2 over them is at most 1.
+    """
     precision, one = weights.learned["head_precision"], weights.params["layer0"].shape[1] - 1
     steps = precision[one, one]  # That feature is always 1.
     return np.linalg.inv(np.linalg.cholesky(precision * len(precision) / steps)).T
@@ -56,8 +59,9 @@ def head_spreads(weights: Weights) -> np.ndarray:
 
 
 def draws(weights: Weights, n: int, rng: np.random.Generator) -> list[Weights]:
-    """z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, q_i R R'), with the R of `head_root`.
+    """Return n random networks from the posterior of the context z and the last matrix H.
 
+    z ~ N(its estimate, 1 / precision), and row i of H ~ N(its estimate, q_i R R'), with the R of `head_root`.
     q_i is the variance of the error of a step, less the sensor's part. That error is the network's own, and recurs
     wherever the state does. So more rows of data do not average it out, and a draw is off by about as much.
     """
@@ -68,8 +72,8 @@ def draws(weights: Weights, n: int, rng: np.random.Generator) -> list[Weights]:
     return [replace(weights, params=params | {"context": z, "head": h}) for z, h in zip(contexts, heads, strict=True)]
 
 
-def filtered(weights: Weights, rows: Rows, contexts: np.ndarray | None = None) -> np.ndarray:
-    """The (rows, ny) states that the learned filter gives; for (C, 1, size) contexts, (C, rows, ny)."""
+def filtered(weights: Weights, rows: EpisodeRows, contexts: np.ndarray | None = None) -> np.ndarray:
+    """Return the (rows, ny) states that the learned filter estimates, or (C, rows, ny) for (C, 1, size) contexts."""
     learned = weights.learned
     plant, (total, ny) = _plant(weights, contexts), rows.y.shape
     first = np.arange(0, total, STRETCH)
@@ -85,8 +89,8 @@ def filtered(weights: Weights, rows: Rows, contexts: np.ndarray | None = None) -
     return states.reshape(*states.shape[:-3], -1, ny)[..., :total, :]
 
 
-def errors_of(weights: Weights, rows: Rows, contexts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The errors of `forecast`, and where they count, from up to `FORECASTS` rows across the data."""
+def errors_of(weights: Weights, rows: EpisodeRows, contexts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the errors of up to `FORECASTS` forecasts across the data, and a mask that is 1 where y was measured."""
     learned = weights.learned
     at = np.flatnonzero(rows.left)
     at = at[:: -(-len(at) // FORECASTS)]
@@ -102,8 +106,8 @@ def _spread(u: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.broadcast_to(u, (*x.shape[:-1], u.shape[-1]))
 
 
-def _context(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """z and its precision, by Gauss-Newton on the loss of training, with the step halved where it does not help."""
+def _context(weights: Weights, rows: EpisodeRows) -> tuple[np.ndarray, np.ndarray]:
+    """Return the context z and its precision, by Gauss-Newton steps on the training loss. A failed step is halved."""
     learned = weights.learned
     mean, prior, variance = weights.params["context"], learned["context_precision"], learned["variance"]
     shifts = np.vstack([0 * mean, 1e-5 * np.eye(len(mean))])
@@ -127,8 +131,8 @@ def _context(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return best, precision
 
 
-def _head(weights: Weights, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """H and its precision, by Bayesian regression on single steps. Stretches left out in turn set the prior's width."""
+def _head(weights: Weights, rows: EpisodeRows) -> tuple[np.ndarray, np.ndarray]:
+    """Return H and its precision, by Bayesian regression on single steps. Cross-validation sets the prior's width."""
     learned = weights.learned
     plant, at, step = _plant(weights, None), np.flatnonzero(rows.left), weights.constants["step_scale"]
     x = plant.on_circles(filtered(weights, rows)[at])

@@ -19,7 +19,7 @@ KNEE = 0.5
 LOUDEST = 0.3
 
 
-class Rows(NamedTuple):
+class EpisodeRows(NamedTuple):
     """Episodes end to end, one row for each y."""
 
     y: Array  # with its gaps bridged, and without its wraps
@@ -29,8 +29,8 @@ class Rows(NamedTuple):
     left: Array  # how many steps of its episode follow
 
     @classmethod
-    def of(cls, episodes: list[Episode], constants: Arrays) -> "Rows":
-        """For a `Network` with these constants."""
+    def of(cls, episodes: list[Episode], constants: Arrays) -> "EpisodeRows":
+        """Lay these episodes end to end, for a `Network` with these constants."""
         table, scale = Table.of(episodes), constants["scale"][: episodes[0].ny]
         states = max(episode.replayed.xc.shape[1] for episode in episodes)
         y = np.concatenate([continuous(episode.y_filled, constants["wrap"]) for episode in episodes])
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
 
 def _slopes(episode: Episode, scale: np.ndarray, states: int) -> np.ndarray:
-    """The controller, linearised along the log. So one batch holds runs under many controllers, of any kind."""
+    """Return the controller's Jacobian at each row, so that one batch can hold runs under any controllers."""
     steps, ny, nu, nc = episode.steps, episode.ny, episode.nu, episode.replayed.xc.shape[1]
     slopes = np.zeros((steps + 1, nu + states, ny + states), np.float32)
     if episode.controller is None or steps == 1:
@@ -57,18 +57,21 @@ def _slopes(episode: Episode, scale: np.ndarray, states: int) -> np.ndarray:
     return slopes
 
 
-def corrected(rows: Rows, at: Array, predicted: Array, doubt: Array, constants: Arrays) -> Array:
-    """x = y - doubt (y - predicted), with `doubt` in scaled units: a filter whose gain is I - doubt."""
+def corrected(rows: EpisodeRows, at: Array, predicted: Array, doubt: Array, constants: Arrays) -> Array:
+    """Return the filter's estimate of the state at these rows, from the measured y and the predicted one.
+
+    x = y - doubt (y - predicted). The (ny, ny) matrix `doubt` is I less the filter's gain, in scaled units.
+    """
     innovation, scale = rows.seen[at] * (rows.y[at] - predicted), constants["scale"][: len(doubt)]
     noise = ((innovation / scale) @ doubt.T).clip(-LOUDEST, LOUDEST) * (constants["step_scale"] > 0)
     return predicted + innovation - noise * scale
 
 
-def forecast(plant: System, rows: Rows, at: Array, x: Array, horizon: int) -> tuple[Array, Array, Array]:
-    """Runs from the (..., N, ny) states x at these rows: the next states; and the errors, and 1 where those count.
+def forecast(plant: System, rows: EpisodeRows, at: Array, x: Array, horizon: int) -> tuple[Array, Array, Array]:
+    """Forecast from the (..., N, ny) states x at these rows. Return the states one step on, the errors, and a mask.
 
-    The last two are (..., N, horizon, ny). The first u is the logged one. From then on it is moved by the controller's
-    answer to the error, since replaying a logged u would bias the fit.
+    The errors and the mask are (..., N, horizon, ny), and the mask is 1 where y was measured. The first u is the logged
+    one. Later ones include the controller's response to the error, since replaying a logged u would bias the fit.
     """
     xp, nu, states, errors, counts = namespace(x), rows.u.shape[1], [], [], []
     u, left = rows.u[at], rows.left[at]
@@ -84,11 +87,11 @@ def forecast(plant: System, rows: Rows, at: Array, x: Array, horizon: int) -> tu
 
 
 def mean_square(errors: Array, variance: Array) -> Array:
-    """Over the outputs, in units of `KNEE` times their variance. The loss is log(1 + this)."""
+    """Return the mean over the outputs of error^2 / (KNEE variance). Cauchy's loss is the log of 1 plus that."""
     return (errors**2 / variance).mean(-1) / KNEE
 
 
 def least_variance(constants: Arrays) -> Array:
-    """(ny,): no output is weighted as if it were known better than this."""
+    """Return the (ny,) floor on the errors' variances, which keeps an exact output from taking all the weight."""
     step = constants["step_scale"]
     return (1e-3 * step) ** 2 + (1e-5 * constants["scale"][: len(step)]) ** 2

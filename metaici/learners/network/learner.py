@@ -10,7 +10,7 @@ from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
 from metaici.learners.network.adaptation import condition, errors_of
-from metaici.learners.network.forecasts import Rows, mean_square
+from metaici.learners.network.forecasts import EpisodeRows, mean_square
 from metaici.operators.weights import Weights
 
 # A plant is outside the family if its typical error is this many times the rms error of the sources.
@@ -60,7 +60,7 @@ class Minibatch:
             weights = condition(prior, task)
             # The last matrix can follow any plant over a short record, so the context alone is judged.
             member = replace(weights, params=weights.params | {"head": prior.params["head"]})
-            errors, counts = errors_of(member, Rows.of(task, prior.constants))
+            errors, counts = errors_of(member, EpisodeRows.of(task, prior.constants))
         typical = np.median(mean_square(errors, 2 * learned["variance"])[counts.any(axis=-1)]) ** 0.5
         if typical > OUTSIDE:
             job.warnings.append(

@@ -8,7 +8,7 @@ from metaici.data.excerpts import excerpt
 from metaici.estimation.profiling import KEPT_STATES, data_fields
 from metaici.estimation.windows import Table
 from metaici.learners.network.adaptation import CONTEXT_STEPS, errors_of, filtered
-from metaici.learners.network.forecasts import Rows
+from metaici.learners.network.forecasts import EpisodeRows
 from metaici.operators.network import NetworkPlant
 from metaici.operators.weights import Weights
 from metaici.systems.profile import Profile, data_range
@@ -17,9 +17,9 @@ WARMUP = 10
 
 
 def network_profile(weights: Weights, task: list[Episode]) -> tuple[Profile, np.ndarray]:
-    """The profile, and each output's rms error at the end of a forecast as a share of its spread."""
+    """Return the profile, and each output's rms error at the end of a forecast as a share of its spread."""
     table, plant = Table.of(task), NetworkPlant(weights.params, weights.constants)
-    rows = Rows.of(excerpt(task, CONTEXT_STEPS), weights.constants)
+    rows = EpisodeRows.of(excerpt(task, CONTEXT_STEPS), weights.constants)
     states, (errors, counts) = plant.on_circles(filtered(weights, rows)), errors_of(weights, rows)
     kept, scale = np.linspace(0, len(states) - 1, KEPT_STATES).astype(int), weights.constants["scale"][: task[0].ny]
     # Whatever uses a range divides by its width.

@@ -10,9 +10,10 @@ LONGEST = 512
 
 
 def soap(state: dict[str, torch.Tensor], gradient: torch.Tensor, done: int) -> torch.Tensor:
-    """A (A' m B / sqrt(v)) B': the direction of update `done`, counted from 0. `state` starts empty, and is changed.
+    """Return the direction A (A' m B / sqrt(v)) B' of update `done`, counted from 0, and bring `state` up to date.
 
-    A and B are the eigenvectors of the running means of g g' and g' g; m is that of g, and v that of (A' g B)^2.
+    `state` starts empty. A and B are the eigenvectors of the running means of g g' and g' g;
+    m is that of g, and v that of (A' g B)^2.
     """
     if not state:
         state.update(m=torch.zeros_like(gradient), v=torch.zeros_like(gradient))

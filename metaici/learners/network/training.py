@@ -11,7 +11,7 @@ from metaici._util.errors import FitError
 from metaici.data.episode import Episode
 from metaici.learners.checkpoint import State
 from metaici.learners.contract import Job
-from metaici.learners.network.forecasts import Rows, corrected, forecast, least_variance, mean_square
+from metaici.learners.network.forecasts import EpisodeRows, corrected, forecast, least_variance, mean_square
 from metaici.learners.network.soap import soap
 from metaici.operators.network import NetworkPlant
 from metaici.operators.weights import Weights
@@ -57,9 +57,9 @@ class Training:
 
     def __init__(self, first: Weights, tasks: list[list[Episode]], job: Job) -> None:
         self.first, self.job, ranks = first, job, job.ranks
-        rows = Rows.of([episode for task in tasks for episode in task], first.constants)
+        rows = EpisodeRows.of([episode for task in tasks for episode in task], first.constants)
         owner = np.repeat(ranks.share, [sum(len(episode.y) for episode in task) for task in tasks])
-        self.rows, self.owner = Rows(*map(self._tensor, rows)), self._tensor(owner)
+        self.rows, self.owner = EpisodeRows(*map(self._tensor, rows)), self._tensor(owner)
         self.starts = np.flatnonzero(rows.left)
         counts, sizes = zip(*ranks.gather([(len(self.starts), len(owner))]), strict=True)
         self.steps, self.steps_before, self.rows_before = (
@@ -79,7 +79,7 @@ class Training:
         self.predicted, self.variance, self.done = self.rows.y.clone(), self.floor[None], 0
 
     def run(self, updates: int, batch: int, horizon: int, rate: float) -> Weights:
-        """The family's mean plant, with what adaptation needs. See `Minibatch` for the settings."""
+        """Train, and return the family's mean plant with what adaptation needs. See `Minibatch` for the settings."""
         if saved := self.job.checkpoint.load():
             self._restore(saved)
         long_horizon = min(LONG_HORIZON, int(self.rows.left.max()) // 4) if self.job.ranks.tasks == 1 else horizon
@@ -99,25 +99,25 @@ class Training:
         return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None)
 
     def _own(self, picks: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
-        """Which of these steps of the family this rank holds, and their rows."""
+        """Return a mask of those of these steps of the family that this rank holds, and their rows in its data."""
         own = (picks >= self.steps_before) & (picks < self.steps_before + len(self.starts))
         return own, self._tensor(self.starts[picks[own] - self.steps_before])
 
     def _begin(self, at: torch.Tensor) -> tuple[NetworkPlant, torch.Tensor]:
-        """The plants of these rows, and their filtered states."""
+        """Return the network with each row's own context, and the filtered states at these rows."""
         params = self.matrices | {"context": self.matrices["context"][self.owner[at]]}
         x = corrected(self.rows, at, self.predicted[at], params.pop("doubt"), self.constants)
         return NetworkPlant(params, self.constants), x
 
     def _total(self, *parts: torch.Tensor) -> list[torch.Tensor]:
-        """Each summed over the ranks, in one exchange."""
+        """Return each tensor summed over the ranks, in one exchange."""
         if self.job.ranks.size == 1:
             return list(parts)
         total = self._tensor(self.job.ranks.sum(torch.cat([part.flatten() for part in parts]).cpu().numpy()))
         return [a.reshape(b.shape) for a, b in zip(total.split([part.numel() for part in parts]), parts, strict=True)]
 
     def _variance(self, errors: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        """(horizon, ny). No run of a batch may reach some step, which then takes the variance of the one before."""
+        """Return the (horizon, ny) variances of the errors. A step that no run reaches takes that of the one before."""
         squares, rows = self._total(errors.detach().square().sum(0), counts.sum(0))
         return (squares / rows.clamp(min=1)).cummax(0)[0] + self.floor
 

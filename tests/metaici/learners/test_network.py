@@ -9,7 +9,7 @@ from plants import SWING_GAIN, gym_pendulum, swings
 import metaici
 from metaici import Minibatch, Network
 from metaici.learners import checkpoint
-from metaici.learners.network.forecasts import Rows, forecast
+from metaici.learners.network.forecasts import EpisodeRows, forecast
 from metaici.learners.network.soap import soap
 from metaici.learners.network.training import Training
 from metaici.models.network_choice import needs_network
@@ -120,7 +120,7 @@ def test_a_stop_is_found_on_an_angle_that_is_seen_as_its_sine_and_cosine():
 def test_forecasts_run_under_the_controller(network):
     pid = metaici.PID(kp=[0, 0.3, 0.1], ki=[0, 0, 0.05], dt=0.05)
     (episode,) = metaici.collect(gym_pendulum(), controller=pid, steps=12, excitation=0.1)
-    rows = Rows.of([episode], network.weights.constants)
+    rows = EpisodeRows.of([episode], network.weights.constants)
     errors = forecast(network.plant, rows, np.array([2]), rows.y[[2]], 6)[1]
     closed = run(network.plant, rows.y[[2]], Drive.logged([episode], 2, 8)).y[:, 1:]
     assert errors == pytest.approx(closed - episode.y[3:9], abs=1e-5)

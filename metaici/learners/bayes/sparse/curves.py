@@ -28,7 +28,7 @@ MOST_VARIABLES = 2
 FINALISTS = 2
 
 
-class Proposal(NamedTuple):
+class CurveTerms(NamedTuple):
     """Terms with one new unit, their priced sum of squares, and each plant's coefficients and weights by name."""
 
     cost: float
@@ -86,7 +86,7 @@ def _new_units(operator: Sparse, variable: str, constants: Arrays) -> Iterator[s
             yield next(name for number in count(1) if (name := f"{kind}{number}({variable})") not in operator.units)
 
 
-def _proposal(selection: TermSelection, unit: str) -> Proposal:
+def _proposal(selection: TermSelection, unit: str) -> CurveTerms:
     """Regress with this unit in place of every bend of its variable, alone and times that variable."""
     (variable,), present = factors.parse(unit)[1], selection.operator.all_terms
     others = {_split(term, variable)[1] for term in present if _bends(term, variable)}
@@ -100,7 +100,7 @@ def _proposal(selection: TermSelection, unit: str) -> Proposal:
     table = selection.regression(sorted(straight + curved))
     cost, terms = selection.best_of(table, table.terms)
     values = [dict(zip(map(coefficient, terms), row, strict=True)) for row in table.coefficients(terms)]
-    return Proposal(
+    return CurveTerms(
         cost,
         terms,
         [own | {n: np.array(w) for n, w in of_unit.items()} for own, of_unit in zip(values, weights, strict=True)],

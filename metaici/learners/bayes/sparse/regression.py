@@ -141,7 +141,7 @@ class PlantRegression:
         return np.vstack([data, precision**0.5 * np.eye(data.shape[1] - 1, data.shape[1])])
 
 
-class Solution(NamedTuple):
+class PartialRegression(NamedTuple):
     """Each plant's least-squares fit, on the chosen terms, of some other terms and, last, of the target.
 
     coefficients: (plants, chosen, others + 1).
@@ -176,7 +176,7 @@ class Shortlist(NamedTuple):
     nuisances: int
     triangles: np.ndarray
 
-    def solve(self, chosen: list[Term], others: Sequence[Term] = ()) -> Solution:
+    def solve(self, chosen: list[Term], others: Sequence[Term] = ()) -> PartialRegression:
         """Regress on the nuisances and the chosen terms. The `others` are regressed on those too."""
         picked = [self.nuisances + self.terms.index(term) for term in (*chosen, *others)]
         triangles = np.asarray(np.linalg.qr(self.triangles[..., [*range(self.nuisances), *picked, -1]], "r"))
@@ -184,7 +184,7 @@ class Shortlist(NamedTuple):
         inverse = np.linalg.inv(triangles[:, :size, :size])[:, self.nuisances :]
         left = triangles[:, size:, size:]
         products = np.sum(left**2, axis=1), np.einsum("pij,pi->pj", left, left[..., -1])
-        return Solution(inverse @ triangles[:, :size, size:], np.sum(inverse**2, axis=-1), *products)
+        return PartialRegression(inverse @ triangles[:, :size, size:], np.sum(inverse**2, axis=-1), *products)
 
     def coefficients(self, chosen: list[Term]) -> np.ndarray:
         """Return the (plants, chosen) coefficients of these terms, with all the other parameters as they are."""
@@ -248,14 +248,14 @@ class TermSelection:
         """Return the few offered terms of each equation that would save most, if each came alone."""
         candidates = [term for term in offered if term not in chosen]
         each_plant = spread(partial(_screen, chosen, candidates, self.precision), self.plants)
-        screened = Solution(*map(np.array, zip(*each_plant, strict=True)))
+        screened = PartialRegression(*map(np.array, zip(*each_plant, strict=True)))
         savings = screened.savings([*map(self.price, chosen)], [*map(self.price, candidates)])[:, :-1]
         # A term that only stands in for a chosen one gains nothing by being added, so exchanges count too.
         ranked = [candidates[i] for i in np.argsort(-savings.max(axis=0), kind="stable")]
         return [t for number in {t[0] for t in ranked} for t in [t for t in ranked if t[0] == number][:SHORTLIST]]
 
 
-def _screen(chosen: list[Term], candidates: list[Term], precision: float, plant: PlantRegression) -> Solution:
+def _screen(chosen: list[Term], candidates: list[Term], precision: float, plant: PlantRegression) -> PartialRegression:
     """Regress each of many candidates on the chosen terms of one plant. The result has no axis for the plants."""
     new, first = plant.responses(candidates), plant.nuisances.shape[1]
     basis, triangle = np.linalg.qr(plant.with_prior(chosen, precision))
@@ -263,7 +263,7 @@ def _screen(chosen: list[Term], candidates: list[Term], precision: float, plant:
     inverse, rest = np.linalg.inv(triangle[:-1, :-1])[first:], triangle[-1, -1]
     unexplained = np.maximum(size - np.sum(along[:-1] ** 2, axis=0), 0) + 1e-14 * size + precision
     coefficients = inverse @ np.column_stack([along[:-1], triangle[:-1, -1]])
-    return Solution(
+    return PartialRegression(
         coefficients, np.sum(inverse**2, axis=1), np.append(unexplained, rest**2), rest * np.append(along[-1], rest)
     )
 

@@ -25,7 +25,7 @@ FINALISTS = 2
 MOST_ROUNDS = 8
 
 
-class Form(NamedTuple):
+class StateLayout(NamedTuple):
     """Whether outputs have rates, whether inputs lag, and how many hidden states lie in a chain behind each output."""
 
     rates: bool
@@ -33,18 +33,18 @@ class Form(NamedTuple):
     depth: int = 0
 
 
-PLAIN_FORMS = Form(False), Form(True)
+PLAIN_FORMS = StateLayout(False), StateLayout(True)
 # Two hidden states in a chain can hold a resonance.
 HIDDEN_FORMS = (
-    Form(False, True),
-    Form(False, False, 1),
-    Form(False, True, 1),
-    Form(True, False, 1),
-    Form(True, False, 2),
+    StateLayout(False, True),
+    StateLayout(False, False, 1),
+    StateLayout(False, True, 1),
+    StateLayout(True, False, 1),
+    StateLayout(True, False, 2),
 )
 
 
-def first_fit(first: Weights, tables: list[Table], forms: tuple[Form, ...]) -> tuple[LikelihoodFit, float]:
+def first_fit(first: Weights, tables: list[Table], forms: tuple[StateLayout, ...]) -> tuple[LikelihoodFit, float]:
     """Return the most promising of these forms after one choice of terms, and the score of the best linear plant.
 
     A nonlinearity can pass for dead time, so the plant without one stays in the running.
@@ -82,33 +82,40 @@ def hidden_states(first: Weights, fit: LikelihoodFit) -> Iterator[LikelihoodFit]
         yield min((_with_first_terms(each.with_restarts()) for each in finalists), key=lambda each: each.score)
 
 
-def _suits(form: Form, first: Weights, tables: list[Table]) -> bool:
+def _suits(form: StateLayout, first: Weights, tables: list[Table]) -> bool:
     ny, nu = tables[0].y.shape[1], tables[0].u.shape[1]
     is_small = form in PLAIN_FORMS or ny * (1 + form.rates + form.depth) + nu * form.lag <= MOST_STATES
     return form.rates >= cast(Sparse, first.operator).rates and form.lag <= nu and is_small
 
 
 def _with_first_terms(linear: LikelihoodFit) -> LikelihoodFit:
-    """Return the fit after one choice of terms, or after more while each gains as much as doubling the states must."""
+    """Return a linear fit after one choice of terms.
+
+    Until its terms are about right, a plant whose states are its outputs loses to one with rates, whatever the truth.
+    So it gets further choices for as long as each takes more off the score than there are rows.
+    """
     fit = linear
     for _ in range(MOST_ROUNDS):
         before, fit = fit, min(fit, next(chain(a_curve(fit), other_terms(fit)), fit), key=lambda each: each.score)
-        if (
-            cast(Sparse, fit.form.operator).order != len(fit.noise.scales["sensor"])
-            or fit.score > before.score - fit.rows
-        ):
+        if not _measures_all_states(fit) or fit.score > before.score - fit.rows:
             break
     return fit
 
 
+def _measures_all_states(fit: LikelihoodFit) -> bool:
+    return cast(Sparse, fit.form.operator).order == len(fit.noise.scales["sensor"])
+
+
 def _promise(fit: LikelihoodFit) -> float:
     """Return the score to rank a start by. Rates can pass for coloured errors, so a plant without any gets those."""
-    if cast(Sparse, fit.form.operator).order == len(fit.noise.scales["sensor"]):
+    if _measures_all_states(fit):
         return min(fit.score, fit.with_noise(fit.noise.with_part("colour")).with_best_noise(10).score)
     return fit.score
 
 
-def _linear_fit(first: Weights, tables: list[Table], form: Form, dead_times: np.ndarray | None = None) -> LikelihoodFit:
+def _linear_fit(
+    first: Weights, tables: list[Table], form: StateLayout, dead_times: np.ndarray | None = None
+) -> LikelihoodFit:
     """Fit all the linear terms of a form, by default under the operator's own dead times."""
     (ny, nu), delay = (tables[0].y.shape[1], tables[0].u.shape[1]), cast(Sparse, first.operator).delay
     equations = ny * (1 + form.depth)
