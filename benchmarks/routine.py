@@ -115,7 +115,9 @@ def draw(seed: int, fault: str | None = None) -> RoutineLoop:
         load = 2.0 * (np.cumsum(rng.random(steps) < rng.uniform(8, 20) / steps) % 2)
     else:
         load = load_signal(rng, load_kind, steps, 2 * pace)
-    load *= rng.uniform(1, 3) * (0.4 if fault in VALVE else 1)
+    # In a calm loop a faulty valve moves only a few times, mostly after a step of the setpoint.
+    is_calm = fault in (*VALVE, "healthy", "sluggish") and rng.random() < 0.35
+    load *= rng.uniform(1, 3) * (0.1 if is_calm else 0.4 if fault in VALVE else 1)
     if fault == "oscillation":
         load += rng.uniform(3, 6) * periodic_load(rng, steps, min(max(pace, 4 * stride) * rng.uniform(2, 6), steps / 9))
     output_load = gain * scipy.signal.lfilter([2 / pace], [1, 2 / pace - 1], load) * at_output
@@ -124,7 +126,7 @@ def draw(seed: int, fault: str | None = None) -> RoutineLoop:
         noise = max(gain * rng.uniform(0.7, 1.5), 1 / abs(kp))
     colour = rng.choice([0, 0, 0.5]) * (fault != "noisy sensor")
     errors = output_load + noise * scipy.signal.lfilter([1], [1, -colour], rng.normal(size=steps))
-    moves = rng.choice(["constant", "constant", "stepped", "cascaded"])
+    moves = "stepped" if is_calm else rng.choice(["constant", "constant", "stepped", "cascaded"])
     master = scipy.signal.lfilter([0.2 / pace], [1, 0.2 / pace - 1], load_signal(rng, "drift", steps, 5 * pace))
     setpoint = (
         2 * gain * {"constant": 0 * load, "stepped": load_signal(rng, "steps", steps, pace), "cascaded": master}[moves]
@@ -147,9 +149,10 @@ def draw(seed: int, fault: str | None = None) -> RoutineLoop:
     if fault == "frozen sensor":
         y, u = run(frozen=spell)
 
-    logged = (np.round(signal[::stride], 3) for signal in (y + 100, u + 50, setpoint + 100))
+    logged = (np.round(signal[steps // 20 :: stride], 3) for signal in (y + 100, u + 50, setpoint + 100))
     y, u, setpoint = logged
-    label = f"{kind}, {load_kind} load at the {'output' if at_output else 'input'}, {moves} setpoint, {len(y)} rows"
+    place = "output" if at_output else "input"
+    label = f"{'calm ' * is_calm}{kind}, {load_kind} load at the {place}, {moves} setpoint, {len(y)} rows"
     return RoutineLoop(metaici.Episode(y, u, setpoint=setpoint, dt=10.0), fault, label)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 # Each larger unit of time, with its length and the number of seconds from which it is used.
-_UNITS = (("days", 86400.0, 3 * 86400.0), ("h", 3600.0, 3 * 3600.0), ("min", 60.0, 600.0))
+_UNITS = (("days", 86400.0, 10 * 86400.0), ("h", 3600.0, 3 * 3600.0), ("min", 60.0, 600.0))
 
 
 def plain(value: float, digits: int = 3) -> str:

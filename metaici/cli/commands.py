@@ -74,10 +74,9 @@ def evaluate(options: Namespace, out: Output) -> int | None:
     out.data |= {name: getattr(scores, name) for name in ("fit_y", "fit_u", "fit_open_loop")}
     out.say(scores)
     if options.report:
-        from metaici.report.verdict import Evidence
+        from metaici.report.verdict import Evidence, has_extremes_of
 
-        # Data with the very extremes that the model remembers are, in all likelihood, those that it was fitted on.
-        seen = np.isin(model.profile.y_range, np.concatenate([run.episode.y for run in scores.runs])).all()
+        seen = has_extremes_of(model, episodes_of(sources))
         assumed = unit_is_assumed(sources)
         evidence = Evidence(model, episodes_of(sources), not seen, warmup=options.warmup, unit_is_assumed=assumed)
         report(evidence, options.report, out, sources)

@@ -22,7 +22,9 @@ Learn = Callable[[list[Episode]], Any]
 
 
 def operator_of(options: Namespace, episodes: list[Episode]) -> Any:
-    """Return the operator that --order, --delay and --linear ask for."""
+    """Return the operator that --order, --delay and --linear ask for, or None for the default's own choice."""
+    if options.order is None and not options.delay and not options.linear:
+        return None
     dt, longest = episodes[0].dt, episodes[0].dt * max(map(len, episodes))
     if options.delay and not all(0 <= seconds < longest for seconds in options.delay):
         raise ValueError(

@@ -144,8 +144,12 @@ def scorecard(loops: Mapping[str, Episodes]) -> Scorecard:
     )
 
 
-def score_loop(task: list[Episode], proposal: Proposal | None = None) -> LoopScore:
-    """Run every check on the episodes of one loop. With a `proposal`, the tuning is judged on its model."""
+def score_loop(task: list[Episode], proposal: Proposal | None = None, fitted: Model | None = None) -> LoopScore:
+    """Run every check on the episodes of one loop.
+
+    proposal: the tuning is judged on its model.
+    fitted: a model of these very episodes, which saves the search for a faulty actuator.
+    """
     pairs = LoopSignals.pairs(task)
     checks = frozen_sensor, oscillation, indices.saturation, indices.manual_mode, noisy_sensor
     findings = list(dict.fromkeys(finding for check in checks for pair in pairs if (finding := check(pair))))
@@ -155,7 +159,7 @@ def score_loop(task: list[Episode], proposal: Proposal | None = None) -> LoopSco
     if "frozen sensor" in kinds:
         tuning = TuningVerdict()
         caveats.append("The actuator and the tuning were not judged: the sensor must be mended first.")
-    elif len(pairs) == 1 and (fault := actuator_fault(loop)):
+    elif len(pairs) == 1 and (fault := actuator_fault(loop, fitted)):
         dead_time = tuning_from_routine_data(loop, "oscillation" in kinds).dead_time
         tuning = TuningVerdict(dead_time=dead_time, obstacle="the actuator must be mended first")
         findings.append(fault)

@@ -210,7 +210,7 @@ class Model(LearnedPlant):
         A valve has a `kind`, "stiction" or "backlash", and a `band` and a `slip` in the units of its input. It acts in
         every simulation, env and export. `linearize` and `process_model` describe the plant behind it.
         """
-        return valves(self)
+        return valves(self.weights)
 
     def findings(self) -> list[LogFinding]:
         """Return what the fit of a `Process` made of its log: the rows that it used or left out, and the disturbances.

@@ -6,16 +6,16 @@ from metaici.models.base import LearnedPlant
 from metaici.operators.process.actuator import Valve
 from metaici.operators.process.operator import PathForm, Process
 from metaici.operators.process.shapes import SHAPES
+from metaici.operators.weights import Weights
 
 
-def valves(model: LearnedPlant) -> dict[int, Valve]:
+def valves(weights: Weights) -> dict[int, Valve]:
     """Return the valve of each input that sticks or has play, in that input's units."""
-    paths, found = (model.operator.paths or ()) if isinstance(model.operator, Process) else (), dict[int, Valve]()
+    paths = (weights.operator.paths or ()) if isinstance(weights.operator, Process) else ()
+    found: dict[int, Valve] = {}
     for path in (path for path in paths if path.has_valve):
-        (band, slip, slides), scale = model.weights.params[path.key("valve")], model.weights.constants["v_scale"]
-        found.setdefault(
-            path.input, Valve(float(band * scale[path.input]), float(slip * scale[path.input]), bool(slides))
-        )
+        (band, slip, slides), scale = weights.params[path.key("valve")], weights.constants["v_scale"][path.input]
+        found.setdefault(path.input, Valve(float(band * scale), float(slip * scale), bool(slides)))
     return found
 
 
@@ -34,7 +34,7 @@ def process_lines(model: LearnedPlant, outputs: list[str], inputs: list[str]) ->
         text = "".join(f" {'-' if c < 0 else '+'} {abs(c):.4g} d^{k}" for k, c in enumerate(powers, 2))
         lines.append(f"On {outputs[path.output]}, curve = d{text}, where d = {inputs[path.input]} - {centre:.6g}.")
     lines.append("Signals are changes from an operating point, and s is per second.")
-    return lines + [f"{inputs[channel]}: {valve}" for channel, valve in valves(model).items()]
+    return lines + [f"{inputs[channel]}: {valve}" for channel, valve in valves(model.weights).items()]
 
 
 def _transfer_function(model: LearnedPlant, path: PathForm) -> str:

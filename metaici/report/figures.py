@@ -54,6 +54,11 @@ def _name(text: str) -> str:
     return text if len(text) <= 24 else f"{text[:14]}\u2026{text[-9:]}"
 
 
+def _time_unit(seconds: float) -> tuple[str, float]:
+    """Return the name and the length of the unit for an axis that spans this time."""
+    return ("h", 3600.0) if seconds >= 10_800 else ("s", 1.0)
+
+
 def _legend(panel: Any) -> None:
     panel.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, frameon=False, borderaxespad=0, columnspacing=1)
 
@@ -96,10 +101,9 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int, label: str
     """Plot one channel of "y" or "u": the data, and the model's runs with their bands."""
     figure, panel = _figure(2.5, wide=True)
     episode, closed = run.episode, run.episode.controller is not None
-    time, logged = (
-        episode.dt * np.arange(len(episode.y)),
-        getattr(episode, "y_filled" if symbol == "y" else "u")[:, channel],
-    )
+    unit, seconds = _time_unit(episode.dt * len(episode))
+    time = episode.dt / seconds * np.arange(len(episode.y))
+    logged = (episode.y_filled if symbol == "y" else episode.u)[:, channel]
     _line(panel, time, logged, color=DATA, lw=2, label="data")
     shown = {symbol: ("closed loop", CLOSED, "-")} if closed else {}
     if symbol == "y" and not (run.diverged and closed):
@@ -123,7 +127,7 @@ def simulation(run: Run, draws: list[Run], symbol: str, channel: int, label: str
     for name, (_, colour, _) in shown.items():
         own = time[run.warmup :][: len(getattr(run, name))]
         _band(panel, own, [getattr(draw, name)[:, channel] for draw in draws], colour)
-    panel.set(xlabel="time, s", ylabel=_name(label))
+    panel.set(xlabel=f"time, {unit}", ylabel=_name(label))
     _legend(panel)
     return _embedded(figure)
 
@@ -148,6 +152,20 @@ def comparison(runs: dict[str, np.ndarray], goal: float, dt: float, names: Seque
     axes[0].axhline(goal, color="black", lw=0.7, ls=":", label="setpoint")
     axes[1].set_xlabel("time, s")
     _legend(axes[0])
+    return _embedded(figure)
+
+
+def stretches(y: np.ndarray, dt: float, label: str, spans: dict[str, list[tuple[int, int]]]) -> str:
+    """Plot a whole log, and mark the (start, stop) rows that a fit "used" or "left out", and each "step of load"."""
+    figure, panel = _figure(2.3, wide=True)
+    unit, seconds = _time_unit(dt * len(y))
+    _line(panel, dt / seconds * np.arange(len(y)), y, color="0.25", lw=0.8)
+    for kind, colour, opacity in ("used", CLOSED, 0.15), ("left out", "#c4212b", 0.3), ("step of load", OPEN, 0.9):
+        for i, rows in enumerate(spans.get(kind, [])):
+            times = dt / seconds * np.array(rows)
+            panel.axvspan(*times, color=colour, alpha=opacity, lw=0.8 * (kind != "used"), label=None if i else kind)
+    panel.set(xlabel=f"time in the log, {unit}", ylabel=_name(label))
+    _legend(panel)
     return _embedded(figure)
 
 

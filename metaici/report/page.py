@@ -17,6 +17,7 @@ from metaici.models.linearization import linear_plant
 from metaici.models.model import Model
 from metaici.recovery.wording import in_words
 from metaici.report import figures
+from metaici.report.coverage import Coverage
 from metaici.report.rendering import write_html
 from metaici.report.summary import Summary
 from metaici.report.tables import ASSUMED, Units, comparison, gain_remark, process_models, shown_pairs, step_sizes
@@ -77,6 +78,7 @@ def write_page(
             table=_gains_table(proposal, units, summary.is_withheld),
             sizes=proposal and step_sizes(proposal),
             comparisons={} if summary.is_withheld else _comparisons(evidence, outputs, inputs),
+            coverage=Coverage.of(evidence),
             fits=_fits(evidence, outputs, inputs) if evidence.episodes else [],
             runs=_episodes(evidence, outputs, inputs) if evidence.episodes else [],
             errors=[(name, figures.errors(test, i, model.dt)) for i, name in enumerate(outputs[:CHANNELS]) if test],
@@ -103,7 +105,7 @@ def _status(claim: Claim) -> str:
 
 def _comparisons(evidence: Evidence, outputs: list[str], inputs: list[str]) -> dict[str, str]:
     """Return the plots of the present and the proposed gains on the model, by their titles."""
-    if (proposal := evidence.proposal) is None or proposal.proposed is None:
+    if (proposal := evidence.proposal) is None or proposal.proposed is None or proposal.kept:
         return {}
     scenarios, runs = proposal.tuner.scenarios, {}
     output, variants = scenarios.tracked[0], [scenarios, *map(scenarios.on, evidence.draws)]
@@ -111,6 +113,8 @@ def _comparisons(evidence: Evidence, outputs: list[str], inputs: list[str]) -> d
         if name in ("present", "proposed"):
             found = [variant.run(controller) for variant in variants]
             runs[name] = np.array([np.stack([run.y[:, :-1, output], run.u[..., 0]], axis=-1) for run in found])
+            # Each draw rests at a u of its own, which says nothing of the gains.
+            runs[name][..., 1] += runs[name][0, -1, 0, 1] - runs[name][:, -1:, :1, 1]
     return {
         title: figures.comparison(
             {name: each[:, i] for name, each in runs.items()},

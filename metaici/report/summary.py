@@ -49,7 +49,7 @@ class Summary(NamedTuple):
             # Gains that do not give the logged u are no yardstick.
             benefits = [] if evidence.law.is_rough else _benefits(proposal)
         elif proposal is not None and answer != NO:
-            changes.append("Keep the present gains.")
+            changes.append(proposal.advice or "Keep the present gains.")
         else:
             changes.append("Leave the gains as they are: no new ones follow from this model.")
         changes += [section.action for section in sections if section.action]

@@ -11,8 +11,10 @@ import numpy as np
 from metaici._util.wording import duration
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
+from metaici.diagnosis.actuator import valve_finding
 from metaici.diagnosis.findings import ACTUATOR_FAULTS, Finding
 from metaici.diagnosis.scoring import score_loop
+from metaici.diagnosis.signals import FEWEST_ROWS, runs_of
 from metaici.models.description import channel_names
 from metaici.models.evaluation import Evaluation
 from metaici.models.linearization import linear_plant
@@ -81,9 +83,31 @@ class Evidence:
         return cls(model, records, unseen)
 
     @cached_property
+    def scored(self) -> list[Episode]:
+        """The episodes, without the shutdowns and events that the fit of this very log left out."""
+        kept = [np.ones(len(episode), dtype=bool) for episode in self.episodes]
+        for finding in self.model.findings() if self.is_own_log else ():
+            if finding.kind in ("shutdown", "event"):
+                kept[finding.episode][finding.start : finding.stop] = False
+        found = []
+        for episode, mask in zip(self.episodes, kept, strict=True):
+            pieces = [episode[rows] for rows in runs_of(mask) if rows.stop - rows.start >= FEWEST_ROWS]
+            found += [episode] if mask.all() else pieces
+        return found or self.episodes
+
+    @cached_property
     def scores(self) -> Evaluation:
-        """The model's runs along the episodes, and their FITs."""
-        return self.model.evaluate(self.episodes, warmup=self.warmup)
+        """The model's runs along the `scored` episodes, and their FITs."""
+        return self.model.evaluate(self.scored, warmup=self.warmup)
+
+    @cached_property
+    def is_own_log(self) -> bool:
+        """Whether these are the episodes that the model was fitted on, as far as their rows and extremes show."""
+        if self.unseen or not self.episodes:
+            return False
+        lengths = dict(enumerate(map(len, self.episodes)))
+        has_rows = all(each.stop <= lengths.get(each.episode, -1) for each in self.model.findings())
+        return has_rows and has_extremes_of(self.model, self.episodes)
 
     @cached_property
     def law(self) -> LawCheck:
@@ -121,11 +145,15 @@ class Evidence:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The faults that the episodes show, worst first."""
-        if not self.episodes or self.model.nu == self.model.disturbances:
-            return []
+        """The faults that the episodes show, and any faulty actuator that the model has, worst first."""
+        found = []
+        if self.episodes and self.model.nu > self.model.disturbances:
+            found = score_loop(self.episodes, self.proposal, self.model if self.is_own_log else None).findings
+        if not any(finding.kind in ACTUATOR_FAULTS for finding in found):
+            inputs = channel_names(self.model)[1]
+            found += [valve_finding(valve, inputs[channel]) for channel, valve in self.model.valves().items()]
         # A test in manual is a good way to get a model, and so is no fault here.
-        return [each for each in score_loop(self.episodes, self.proposal).findings if each.kind != "manual"]
+        return sorted((finding for finding in found if finding.kind != "manual"), key=lambda finding: finding.rank)
 
     @cached_property
     def draws(self) -> list[Model]:
@@ -272,6 +300,11 @@ class Evidence:
             )
             answer = min(self._predicting().answer, WITH_CARE, key=ANSWERS.index)
         return Use("Simulating the plant alone", answer, reason)
+
+
+def has_extremes_of(model: Model, episodes: list[Episode]) -> bool:
+    """Return whether the episodes hold the very extremes of y that the model remembers, and so were its data."""
+    return bool(np.isin(model.profile.y_range, np.concatenate([episode.y for episode in episodes])).all())
 
 
 def _match(fit: float) -> str:

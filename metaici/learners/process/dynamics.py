@@ -43,6 +43,7 @@ def starts_in(shape: str, path: Path, record: Record) -> list[Path]:
         freed = max(path.response_time - delay, 0.1 * path.response_time, SHORTEST_LAG)
         lags = max(total + path.delay - delay, n * SHORTEST_LAG)
         new = Path(path.input, shape, delay, ("rate" in parameters) / lags, degree=path.degree, valve=path.valve)
+        new = replace(new, first_gap=path.first_gap)
         if "log_second" not in parameters:
             found.append(new)
             continue

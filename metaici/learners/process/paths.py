@@ -31,6 +31,7 @@ class Path(Part):
     input: which input it starts from.
     degree: that of the actuator's static curve. The path has one gain for each power of the input.
     valve: in the input's scaled units, or None for an actuator that follows freely.
+    first_gap: how far the valve's stem is behind the input in the record's first row.
     """
 
     input: int
@@ -42,6 +43,7 @@ class Path(Part):
     lead: float = 0.0
     degree: int = 1
     valve: Valve | None = None
+    first_gap: float = 0.0
 
     def unknowns(self, record: Record) -> list[Unknown]:
         """List the dead time, and the parameters of the shape."""
@@ -87,13 +89,15 @@ class Path(Part):
         positions: (candidates, rows), to be used in place of the path's own. Each gives `degree` responses in turn.
         """
         if positions is None:
-            positions = record.cached((self.input, self.valve), lambda: self._positions(record))
+            positions = record.cached((self.input, self.valve, self.first_gap), lambda: self._positions(record))
         before = self.terms_before(record, was_off, positions[:, record.ends[:-1]])
         signals = self._terms(record, positions), before
         return kernels.respond(*self.matrices(), float(self.delay), *signals, record.ends, record.weights)
 
     def _positions(self, record: Record) -> np.ndarray:
-        return record.inputs[[self.input]] if self.valve is None else stems(record, self.input, np.array([self.valve]))
+        if self.valve is None:
+            return record.inputs[[self.input]]
+        return stems(record, self.input, np.array([[*self.valve, self.first_gap]]))
 
     def terms_before(self, record: Record, was_off: bool, first: np.ndarray) -> np.ndarray:
         """Return the powers of the position before each stretch, given the (candidates, stretches) first positions."""
@@ -121,10 +125,10 @@ def _matrices(name: str, numbers: tuple[float, ...]) -> tuple[np.ndarray, ...]:
 
 
 def stems(record: Record, channel: int, valves: np.ndarray) -> np.ndarray:
-    """Return the (valves, rows) stem positions under one input, for rows of (band, slip, slides)."""
+    """Return the (valves, rows) stem positions under one input, for rows of (band, slip, slides, first_gap)."""
     program, found = _valve_program(), []
-    for u in np.split(record.inputs[channel], record.ends[1:-1]):
-        start = np.column_stack([np.tile([u[0], 0.0], (len(valves), 1)), valves])
+    for i, u in enumerate(np.split(record.inputs[channel], record.ends[1:-1])):
+        start = np.column_stack([u[0] - valves[:, 3] * (i == 0), np.zeros(len(valves)), valves[:, :3]])
         inputs = np.broadcast_to(u[:, None], (len(valves), len(u), 1))
         found.append(program.scan(program.given(np.zeros(0)), start, inputs)[..., 0])
     return np.hstack(found)

@@ -86,6 +86,11 @@ def other_curves(fit: ProcessFit) -> list[ProcessFit]:
 DISTURBANCE_MOVES: list[Move[ProcessFit]] = [more_disturbances, fewer_disturbances]
 
 
+def other_valves(fit: ProcessFit) -> Iterator[ProcessFit]:
+    """Yield the fit without its valve, and with the best one."""
+    return with_other_valve(fit, lambda trial: improve(trial, DISTURBANCE_MOVES))
+
+
 def moves_of(operator: Process) -> list[Move[ProcessFit]]:
     """List the moves that the operator's settings allow."""
 
@@ -94,9 +99,9 @@ def moves_of(operator: Process) -> list[Move[ProcessFit]]:
             yield from finalists(dynamics.reshaped(fit, path, SHAPES), fit, 6 if path is fit.paths[0] else 2)
 
     if operator.paths is not None:
-        return [*DISTURBANCE_MOVES, *[with_other_valve] * operator.actuator]
+        return [*DISTURBANCE_MOVES, *[other_valves] * operator.actuator]
     plant = [other_paths, other_shapes] if operator.shape is None else []
-    return [*DISTURBANCE_MOVES, *plant, *[other_curves, with_other_valve] * operator.actuator]
+    return [*DISTURBANCE_MOVES, *plant, *[other_curves, other_valves] * operator.actuator]
 
 
 def first_fit(record: Record, operator: Process) -> ProcessFit:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from closedloop_envs.arrays import Array, namespace
+from metaici._util.wording import plain
 
 # A valve that jumps by more than this share of its band is said to stick. Any other has backlash.
 STICKING_SLIP = 0.15
@@ -33,8 +34,9 @@ class Valve(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "backlash":
             travel = 2 * self.band - self.slip
-            return f"The actuator has backlash: after a turn, u travels {travel:.2g} before it follows."
-        return f"The actuator sticks: it holds until u is {self.band:.2g} away, and then jumps by {self.slip:.2g}."
+            return f"The actuator has backlash: after a turn, u travels {plain(travel, 2)} before it follows."
+        band, slip = plain(self.band, 2), plain(self.slip, 2)
+        return f"The actuator sticks: it holds until u is {band} away, and then jumps by {slip}."
 
 
 def curve_terms(z: Array, low: Array, high: Array, degree: int) -> list[Array]:

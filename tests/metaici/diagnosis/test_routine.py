@@ -47,7 +47,7 @@ def wave(period):
 @pytest.fixture
 def without_model(monkeypatch):
     """Skip the search for an actuator, which takes most of the time and has its own tests."""
-    monkeypatch.setattr(scoring, "actuator_fault", lambda loop: None)
+    monkeypatch.setattr(scoring, "actuator_fault", lambda *_: None)
 
 
 @pytest.mark.parametrize(
