@@ -119,7 +119,8 @@ class _SparseText:
         if is_unit(factor):
             *weights, bias = (float(self.params[key]) for key in unit_weights(factor))
             inner = [(w * scale, text) for w, (scale, text) in zip(weights, map(self.factor, variables), strict=True)]
-            return 1.0, f"tanh({_sum([*inner, (bias, '')])})"
+            limits = ", -1, 1" * (kind_of(factor) == "clip")
+            return 1.0, f"{kind_of(factor)}({_sum([*inner, (bias, '')])}{limits})"
         if function in ("sqrt", "inverse"):
             typical = self.units["y_offset"][int(variables[0][1:])]
             return (typical**-0.5, f"sqrt({name})") if function == "sqrt" else (typical, f"(1 / {name})")

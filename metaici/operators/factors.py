@@ -7,6 +7,7 @@ A variable is an output "y0", its rate "v0", a hidden state "h0", an input "u0",
 A unit is a curve with fitted weights w and b. Its number tells units of the same kind and variables apart.
 
     tanh2(y0,u0) = tanh(w0 y0 + w1 u0 + b)    a saturation, a step or a bend
+    clip0(h0)    = clip(w h0 + b, -1, 1)       a hard saturation; taken from h0, a dead zone
     hill0(y0)    = 1 / (1 + exp(b) y0^w)      Hill's law; times y0, with w = 1, that of Monod or of Michaelis and Menten
 """
 
@@ -23,14 +24,14 @@ from metaici.operators.contract import Arrays
 FUNCTIONS = ("sin", "cos", "abs", "sqrt", "inverse")
 # Where the first tanh units of one variable start, as (weight, bias): a step, a saturation, and a bend to either side.
 UNIT_STARTS = ((15.0, 0.0), (1.0, 0.0), (1.5, -1.5), (1.5, 1.5))
-# Where a Hill unit starts: a power of 2, and half its height at the output's mean.
-HILL_START = (2.0, 0.0)
+# Where the other kinds of unit start. A Hill unit has a power of 2, and half its height at the output's mean.
+OTHER_STARTS = {"clip": (1.0, 0.0), "hill": (2.0, 0.0)}
 # A signal is centred on its mean if that lies this many standard deviations from zero.
 FAR_FROM_ZERO = 10
 
 _VARIABLE = r"(?:u\d+@[1-9]\d*|[yvuh]\d+)"
 _FACTOR = re.compile(
-    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)})\(({_VARIABLE})\)|(hill\d+)\((y\d+)\)"
+    rf"({_VARIABLE})|({'|'.join(FUNCTIONS)}|clip\d+)\(({_VARIABLE})\)|(hill\d+)\((y\d+)\)"
     rf"|(tanh\d+)\(({_VARIABLE}(?:,{_VARIABLE})*)\)"
 )
 
@@ -41,7 +42,7 @@ def parse(factor: str) -> tuple[str, tuple[str, ...]]:
     if not (match := _FACTOR.fullmatch(factor)):
         raise ValueError(
             f"A factor must be a variable such as 'y0', one of {FUNCTIONS} of it, or a numbered unit such as "
-            f"'tanh0(v0)' or 'hill0(y0)'; got {factor!r}."
+            f"'tanh0(v0)', 'clip0(u0)' or 'hill0(y0)'; got {factor!r}."
         )
     *function, variables = filter(None, match.groups())
     return "".join(function), tuple(variables.split(","))
@@ -64,11 +65,11 @@ def product(*factors: str) -> str:
 
 def is_unit(factor: str) -> bool:
     """Say whether a factor is a unit, which has weights of its own."""
-    return factor.startswith(("tanh", "hill"))
+    return factor.startswith(("tanh", *OTHER_STARTS))
 
 
 def kind_of(unit: str) -> str:
-    """Return a unit's function without its number: "tanh" or "hill"."""
+    """Return a unit's function without its number: "tanh", "clip" or "hill"."""
     return parse(unit)[0].rstrip("0123456789")
 
 
@@ -76,8 +77,8 @@ def kind_of(unit: str) -> str:
 def unit_weights(unit: str) -> dict[str, float]:
     """Return the names of a unit's weights and bias, with their first values. A tanh unit's number picks those."""
     function, variables = parse(unit)
-    if kind_of(unit) == "hill":
-        values = np.array(HILL_START)
+    if kind_of(unit) in OTHER_STARTS:
+        values = np.array(OTHER_STARTS[kind_of(unit)])
     elif (number := int(function[4:])) < len(UNIT_STARTS) and len(variables) == 1:
         values = np.array(UNIT_STARTS[number])
     else:
@@ -150,7 +151,8 @@ class Terms:
             # Written with tanh, neither the value nor its slopes can overflow.
             share = self.variables[names[0]] * (1 / self.constants["y_offset"][channel(names[0])])
             return 0.5 - 0.5 * xp.tanh(0.5 * (weights[0] * xp.log(share.clip(1e-6)) + bias))
-        return xp.tanh(sum((weight * self[name] for weight, name in zip(weights, names, strict=True)), bias))
+        total = sum((weight * self[name] for weight, name in zip(weights, names, strict=True)), bias)
+        return total.clip(-1.0, 1.0) if kind_of(unit) == "clip" else xp.tanh(total)
 
 
 def sine_size(size: Array) -> Array:

@@ -40,7 +40,7 @@ class Sparse(Operator):
     equations: the terms of each output's equation and then of each hidden state's, such as [["y0*y1", "sin(y0)*u0"]].
         A factor is an output "y0", its rate "v0", an input "u0" or a hidden state "h0"; "sin", "cos", "abs", "sqrt"
         or "inverse" of one; an input with a further dead time, such as "u0@3"; or a numbered curve with fitted
-        weights: "tanh0(v0)", or "hill0(y0)" for 1 / (1 + (y0 / K)^n). The constant term is "1".
+        weights: "tanh0(v0)", "clip0(u0)", or "hill0(y0)" for 1 / (1 + (y0 / K)^n). The constant term is "1".
     rates: whether each output's equation gives its second derivative, as for the positions of a mechanism.
     kinetic: terms of the kinetic energy, such as "cos(y1)*v0*v1", from which M and the Coriolis forces follow.
     hidden: for each hidden state, the number of the equation to which it adds.

@@ -17,6 +17,7 @@ from metaici.learners.bayes.noise import Noise
 from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import moves
 from metaici.learners.bayes.sparse.curves import a_curve
+from metaici.learners.bayes.sparse.mechanisms import a_mass_matrix, elastic_drive
 from metaici.learners.bayes.sparse.starts import PLAIN_FORMS, first_fit, hidden_states
 from metaici.learners.checkpoint import State
 from metaici.learners.contract import Job
@@ -78,7 +79,17 @@ def _sparse_moves(
         """Yield a plant with hidden states, once. This move starts afresh, so it would fail again on a better fit."""
         return () if fit.is_precise or "a_larger_plant" in history.failures else hidden_states(first, fit)
 
-    physical: list[Move[LikelihoodFit]] = [moves.other_starts, moves.other_lag, moves.a_mass_matrix, a_larger_plant]
+    def an_elastic_drive(fit: LikelihoodFit) -> Iterable[LikelihoodFit]:
+        """Yield a drive with backlash, once, since this move starts afresh too."""
+        return () if "an_elastic_drive" in history.failures else elastic_drive(first, fit)
+
+    physical: list[Move[LikelihoodFit]] = [
+        moves.other_starts,
+        an_elastic_drive,
+        moves.other_lag,
+        a_mass_matrix,
+        a_larger_plant,
+    ]
     return [*usual, *physical, *more_disturbances, moves.masked_terms, moves.later_inputs, moves.tanh_terms]
 
 

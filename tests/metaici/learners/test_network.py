@@ -11,7 +11,7 @@ from metaici import Minibatch, Network
 from metaici.learners import checkpoint
 from metaici.learners.network.forecasts import EpisodeRows, forecast
 from metaici.learners.network.soap import soap
-from metaici.learners.network.training import Training
+from metaici.learners.network.training import Training, schedule
 from metaici.models.network_choice import needs_network
 from metaici.operators.angles import find_circles, find_turns, find_wraps
 from metaici.operators.stops import find_stops
@@ -228,3 +228,11 @@ def test_bad_input_is_refused(call, names):
 def test_it_designs_no_excitation(network):
     with pytest.raises(ValueError, match="StateSpace"):
         network.design_excitation(SWING_GAIN, 10, 1)
+
+
+def test_training_ends_on_long_forecasts_with_a_learning_rate_that_fades():
+    horizons, rates = schedule(1000, 5, 50)
+    assert np.unique(horizons, return_counts=True)[1].tolist() == [600, 367, 33]
+    assert np.all(np.diff(horizons) >= 0)
+    assert rates.max() == 1 > 50 * rates[-1] > 0
+    assert schedule(1000, 5, 5)[0].max() == 5

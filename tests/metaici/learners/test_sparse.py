@@ -177,6 +177,25 @@ def test_bands_hold_the_true_forecast_about_nine_times_in_ten(quadrotor):
     assert 0.8 < np.mean(held) < 0.99
 
 
+def test_a_coloured_sensor_leaves_the_band_its_width_in_the_first_steps():
+    operator, held = metaici.Sparse([["u0", "v0", "y1"]] * 2, rates=True, delay=0), []
+    model = adapted(metaici.meta_fit(family("CartPole", 4, 1), operator=operator), "CartPole")
+    env = gym.make("CartPole-ClosedLoop-v0")
+    for seed in range(10):
+        actions = env.unwrapped.usual_excitation()(np.random.default_rng(seed), 1, 30)[0]
+        y, infos = zip(env.reset(seed=seed), *(env.step(action)[::4] for action in actions), strict=True)
+        u, state = (np.array([info[key] for info in infos]) for key in ("u", "state"))
+        low, high = model.band(u[26:], history=metaici.Episode(np.array(y)[:26, :2], u[1:26], dt=model.dt))
+        held.append((low < state[25:, :2]) & (state[25:, :2] < high))
+    assert np.mean(held) > 0.8
+
+
+def test_the_backlash_of_a_servo_is_found():
+    model = metaici.fit(family("Servo", 1, 2)[0], operator=metaici.Sparse(), effort=0.002)
+    assert {"clip0(h0)", "tanh0(v0)"} <= set(model.operator.equations[0])
+    assert "clip(" in model.equations()
+
+
 def test_a_hidden_resonance_is_found():
     prior = metaici.meta_fit(family("FlexibleJoint", 3, 1), operator=metaici.Sparse())
     assert prior.operator.order == 4

@@ -33,8 +33,13 @@ def earlier_inputs(operator: Sparse, constants: Arrays, longest: int) -> list[Te
 
 def linear_terms(operator: Sparse, constants: Arrays, equation: int) -> list[Term]:
     """List the constant and the linear terms of an equation. A hidden state that adds to it is left out."""
-    fed = {f"h{j}" for j, number in enumerate(operator.hidden) if number == equation}
-    return [(equation, term) for term in ("1", *variables(operator, constants)) if term not in fed]
+    listed = [(equation, term) for term in ("1", *variables(operator, constants))]
+    return [term for term in listed if term not in fixed_terms(operator)]
+
+
+def fixed_terms(operator: Sparse) -> set[Term]:
+    """Return each hidden state as a term of the equation to which it adds anyway, with a fixed coefficient."""
+    return {(number, f"h{j}") for j, number in enumerate(operator.hidden)}
 
 
 def trigonometric_factors(constants: Arrays) -> list[str]:

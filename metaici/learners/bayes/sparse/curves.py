@@ -12,6 +12,7 @@ import numpy as np
 
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.sparse import moves
+from metaici.learners.bayes.sparse.candidates import fixed_terms
 from metaici.learners.bayes.sparse.regression import PlantRegression, TermSelection
 from metaici.operators import factors
 from metaici.operators.contract import Arrays
@@ -94,7 +95,8 @@ def _proposal(selection: TermSelection, unit: str) -> CurveTerms:
     def times(*more: str) -> set[Term]:
         return {(number, factors.product(*factors.factors_of(rest), *more)) for number, rest in others}
 
-    straight = sorted({term for term in present if not _bends(term, variable)} | times() | times(variable))
+    unbent = {term for term in present if not _bends(term, variable)}
+    straight = sorted(unbent | (times() | times(variable)) - fixed_terms(selection.operator))
     curved = sorted(times(unit) | times(unit, variable))
     weights = [_best_weights(plant, unit, straight, curved, selection.precision) for plant in selection.plants]
     table = selection.regression(sorted(straight + curved))

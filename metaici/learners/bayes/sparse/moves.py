@@ -8,7 +8,6 @@ from typing import cast
 import numpy as np
 
 from metaici._util.differences import jacobian, variation
-from metaici.estimation.improve import improve
 from metaici.learners.bayes.dead_times import longest_dead_time
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.innovations import Innovations, Linearisation
@@ -17,7 +16,7 @@ from metaici.learners.bayes.population import Gaussian
 from metaici.learners.bayes.sparse import candidates
 from metaici.learners.bayes.sparse.regression import TermSelection, earlier_inputs, term_price
 from metaici.operators.contract import Arrays
-from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, Term, coefficient
+from metaici.operators.sparse import Sparse, SparsePlant, Term, coefficient
 from metaici.operators.weights import Weights
 
 MOST_PARAMETERS, MOST_SUBSTEPS = 150, 8
@@ -32,7 +31,7 @@ DISCOUNT = 0.2
 def restructured(fit: LikelihoodFit, operator: Sparse, values: list[Arrays] | None = None) -> LikelihoodFit:
     """Return the fit under another operator. Parameters, states and noise carry over by name, but for these values."""
     old, (ny, nu) = fit.form, (len(fit.form.constants[name]) for name in ("y_scale", "v_scale"))
-    before, after = _operator(fit).state_names(ny, nu), operator.state_names(ny, nu)
+    before, after = operator_of(fit).state_names(ny, nu), operator.state_names(ny, nu)
     form, plants = Weights(operator, operator.first_params(nu), old.constants, traced=old.traced), []
     for filtered, own in zip(fit.plants, values or [{}] * len(fit.plants), strict=True):
         plant = filtered.plant
@@ -46,7 +45,7 @@ def restructured(fit: LikelihoodFit, operator: Sparse, values: list[Arrays] | No
         noise = replace(first_noise(plants), parts=noise.parts)
         noise = (
             noise
-            if operator.order == _operator(fit).order
+            if operator.order == operator_of(fit).order
             else noise.with_much_process_noise(float(old.constants["h"]))
         )
     return LikelihoodFit([Innovations(plant, noise).relinearised() for plant in plants], Gaussian.belief_of(form))
@@ -59,7 +58,7 @@ def other_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
 
 def offered_terms(fit: LikelihoodFit) -> Callable[[list[Term]], list[Term]]:
     """Return the function that lists the neighbours of some terms, with no unit that the fit lacks."""
-    operator, constants = _operator(fit), fit.form.constants
+    operator, constants = operator_of(fit), fit.form.constants
     factors = [*candidates.fixed_factors(operator, constants), *operator.units]
     return partial(candidates.neighbours, operator, constants, factors)
 
@@ -73,7 +72,7 @@ def masked_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     trial = fit if fit.is_explained else next(_regressed(fit, offered_terms(fit), DISCOUNT), fit)
     if trial.cost < fit.cost - fit.price:
         trial = next(pruned(trial), trial)
-        added = set(_operator(trial).all_terms) - set(_operator(fit).all_terms)
+        added = set(operator_of(trial).all_terms) - set(operator_of(fit).all_terms)
         if trial.cost < fit.cost - sum(map(partial(term_price, fit), added)):
             yield trial
 
@@ -82,13 +81,13 @@ def later_inputs(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit in which an input reaches some equations after a further dead time, or along two paths."""
     if not fit.is_explained and fit.dead_times.size:
         longest = longest_dead_time([plant.table for plant in fit.plants]) - fit.dead_times.max()
-        offered = candidates.earlier_inputs(_operator(fit), fit.form.constants, longest)
+        offered = candidates.earlier_inputs(operator_of(fit), fit.form.constants, longest)
         yield from _regressed(fit, lambda _: offered) if offered else ()
 
 
 def tanh_terms(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit with new tanh units among its factors, for what the other factors cannot state."""
-    operator, constants = _operator(fit), fit.form.constants
+    operator, constants = operator_of(fit), fit.form.constants
     if not fit.is_explained:
         yield from _regressed(
             fit, partial(candidates.neighbours, operator, constants, candidates.tanh_units(operator, constants))
@@ -115,7 +114,7 @@ def with_terms(fit: LikelihoodFit, terms: list[Term], named: list[Arrays]) -> It
 
     A regression is only linear, so its coefficients may be far off. In the second fit the new terms start at zero.
     """
-    old = _operator(fit)
+    old = operator_of(fit)
     operator, union = old.with_terms(terms), old.with_terms(terms + old.all_terms)
     if operator == old or not 0 < len(operator.first_params(len(fit.dead_times))) <= MOST_PARAMETERS:
         return
@@ -148,7 +147,7 @@ def _speed(reference: Linearisation, operator: Sparse, values: Arrays) -> float:
 
 def other_lag(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit with a lag on its inputs if it has none, and else without. A lag can stand in for dead time."""
-    operator, dead_times = _operator(fit), fit.dead_times
+    operator, dead_times = operator_of(fit), fit.dead_times
     if not dead_times.size or (fit.is_explained and not operator.lag):
         return
     trial, change = restructured(fit, replace(operator, lag=not operator.lag)), 1 if operator.lag else -1
@@ -162,59 +161,18 @@ def other_lag(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
 
 def other_starts(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit in which the plants that it suits least have started again, if it has hidden states."""
-    if _operator(fit).hidden and not fit.is_explained:
+    if operator_of(fit).hidden and not fit.is_explained:
         yield fit.with_restarts()
 
 
 def more_substeps(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
     """Yield the fit with twice the Runge-Kutta steps in a sample, if its modes are fast enough for that to matter."""
-    operator = _operator(fit)
+    operator = operator_of(fit)
     speed = _speed(fit.plants[0].plant, operator, {})
     if speed > ACCURATE_STEP * operator.substeps and operator.substeps < MOST_SUBSTEPS:
         yield restructured(fit, replace(operator, substeps=2 * operator.substeps)).converge()
 
 
-def a_mass_matrix(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
-    """Yield a mechanism in which input i drives joint i alone, and the joints are coupled through their inertia."""
-    operator, constants = _operator(fit), fit.form.constants
-    ny, nu = len(constants["y_scale"]), len(constants["v_scale"])
-    if fit.is_explained or operator.kinetic or operator.hidden or not (operator.rates and ny > 1 and 0 < nu <= ny):
-        return
-    plain = replace(operator, equations=((),) * ny)
-    linear = [term for i in range(ny) for term in candidates.linear_terms(plain, constants, i)]
-    fit = _with_room(
-        restructured(fit, plain.with_terms(linear), [dict.fromkeys(map(coefficient, linear), 0.0)] * len(fit.plants))
-    )
-    fit, values = fit.converge(3), []
-    inputs = [name for _, name in linear[: len(linear) // ny]].index("u0") + np.arange(nu)
-    kinetic = [(a, b) for a in range(ny) for b in range(a, ny) if b]
-    for plant in fit.plants:
-        slopes = np.reshape([plant.plant.weights.params[coefficient(term)] for term in linear], (ny, -1))
-        if np.linalg.eigvalsh(mass := _decoupling_mass(slopes[:, inputs])).min() <= 0:
-            return
-        own = dict(zip(map(coefficient, linear), (mass @ slopes).ravel(), strict=True))
-        values.append(own | {coefficient((KINETIC, f"v{a}*v{b}")): mass[a, b] / (1 + (a == b)) for a, b in kinetic})
-    terms = [(i, term) for i, term in linear if term[0] != "u" or term == f"u{i}"]
-    mechanism = plain.with_terms(terms + [(KINETIC, f"v{a}*v{b}") for a, b in kinetic])
-    yield improve(restructured(fit, mechanism, values).converge(2), [other_terms])
-
-
-def _decoupling_mass(gains: np.ndarray) -> np.ndarray:
-    """Return the symmetric M, with M[0, 0] = 1, for which M gains is diagonal; of several, the least coupled."""
-    ny, sizes = len(gains), np.linalg.norm(gains, axis=1) + 1e-12
-    units = np.eye(ny * ny).reshape(-1, ny, ny)
-    symmetric = units + units.mT
-    coupling = (symmetric @ (gains / sizes[:, None]))[:, np.eye(ny, gains.shape[1]) == 0]
-    system = np.hstack([1e4 * coupling, symmetric.reshape(ny * ny, -1)]).T
-    shares = np.linalg.lstsq(system, np.append(np.zeros(coupling.shape[1]), np.eye(ny)))[0]
-    mass = np.tensordot(shares, symmetric, 1) / np.outer(sizes, sizes)
-    return mass / mass[0, 0]
-
-
-def _with_room(fit: LikelihoodFit) -> LikelihoodFit:
-    """Return the fit under much process noise, which lets its parameters move far."""
-    return fit.with_noise(fit.noise.with_much_process_noise(float(fit.form.constants["h"])))
-
-
-def _operator(fit: LikelihoodFit) -> Sparse:
+def operator_of(fit: LikelihoodFit) -> Sparse:
+    """Return the form that the fit's plants share."""
     return cast(Sparse, fit.plants[0].plant.weights.operator)

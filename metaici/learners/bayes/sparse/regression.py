@@ -16,7 +16,7 @@ from metaici._util.threads import spread
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.innovations import Innovations, Linearisation
 from metaici.learners.bayes.population import Gaussian
-from metaici.learners.bayes.sparse.candidates import LONGEST_WAIT, plainer_terms
+from metaici.learners.bayes.sparse.candidates import LONGEST_WAIT, fixed_terms, plainer_terms
 from metaici.operators import mass_matrix
 from metaici.operators.factors import Terms, factors_of, is_unit, unit_weights
 from metaici.operators.sparse import KINETIC, Sparse, SparsePlant, Term, coefficient
@@ -234,15 +234,11 @@ class TermSelection:
         chosen = self.operator.all_terms
         for _ in range(PASSES):
             before = sorted(chosen)
-            plainer = {t for term in before for t in plainer_terms(term) if not self._is_fed(t)}
+            plainer = {t for term in before for t in plainer_terms(term)} - fixed_terms(self.operator)
             table = self.regression(sorted({*before, *plainer, *self._shortlist(before, offer(before))}))
             if set(chosen := self.best_of(table, before)[1]) <= set(before):
                 break
         return chosen, table.coefficients(chosen)
-
-    def _is_fed(self, term: Term) -> bool:
-        """Say whether a term is a hidden state that adds to its equation anyway."""
-        return term in {(number, f"h{j}") for j, number in enumerate(self.operator.hidden)}
 
     def _shortlist(self, chosen: list[Term], offered: list[Term]) -> list[Term]:
         """Return the few offered terms of each equation that would save most, if each came alone."""
