@@ -83,7 +83,14 @@ def holds_the_pendulum_after_a_change(page, printed):
     assert page.y[0] == pytest.approx(0.5, abs=0.05)
 
 
+def schedules_the_gains(page, printed):
+    schedule = page.advice.schedule.controller
+    assert schedule.at(30).kp / schedule.at(90).kp == pytest.approx(3, rel=0.25)
+    assert page.run.y[-1] == pytest.approx(35, abs=0.1)
+
+
 CLAIMS = {
+    "loop-structures.md": schedules_the_gains,
     "online.md": reports_the_change,
     "policy.md": stands_in_for_the_real_env,
     "retune.md": retunes_the_oven,

@@ -67,6 +67,20 @@ def best_replay(
     def error(result: Replay) -> float:
         return float(np.sum((result.u - u) ** 2, where=known))
 
+    def descend(best: Replay, free: np.ndarray | bool = True) -> Replay:
+        for _ in range(8):
+            xc0 = best.xc[0]
+            steps = 1e-6 * (np.abs(best.xc).max(axis=0) + np.abs(u).max() * 1e-3 + 1e-30)
+            slopes = np.stack([(attempt(xc0 + shift).u - best.u)[known] for shift in np.diag(steps)], axis=1)
+            if not np.isfinite(slopes).all():
+                break
+            size = np.maximum(np.linalg.norm(slopes, axis=0), 1e-12 * np.abs(u).max() + 1e-300)
+            move = steps / size * np.linalg.lstsq(free * slopes / size, (u - best.u)[known], rcond=1e-5)[0]
+            previous, best = error(best), min(best, attempt(xc0 + move), attempt(xc0 + move / 4), key=error)
+            if error(best) <= exact or error(best) > 0.99 * previous:
+                break
+        return best
+
     best, exact = attempt(guess), 1e-20 * np.sum(u**2)
     if not guess.size or error(best) <= exact:
         return best
@@ -76,18 +90,16 @@ def best_replay(
     y_in, setpoint_in = (a[0] + before * (a[:2][-1] - a[0]) for a in (y, setpoint))
     xc_in = controller.init(y_in[0], setpoint_in[0])
     arrived = replay(controller, xc_in, y_in, setpoint_in, r[0] + 0.0 * before).xc[-1]
-    best = min(best, attempt(controller.init(y[0], setpoint[0], u[0] - r[0])), attempt(arrived), key=error)
-    for _ in range(8):
-        xc0 = best.xc[0]
-        steps = 1e-6 * (np.abs(best.xc).max(axis=0) + np.abs(u).max() * 1e-3 + 1e-30)
-        slopes = np.stack([(attempt(xc0 + shift).u - best.u)[known] for shift in np.diag(steps)], axis=1)
-        if not np.isfinite(slopes).all():
-            break
-        size = np.maximum(np.linalg.norm(slopes, axis=0), 1e-12 * np.abs(u).max() + 1e-300)
-        move = steps / size * np.linalg.lstsq(slopes / size, (u - best.u)[known], rcond=1e-5)[0]
-        previous, best = error(best), min(best, attempt(xc0 + move), attempt(xc0 + move / 4), key=error)
-        if error(best) <= exact or error(best) > 0.99 * previous:
-            break
+    matching = attempt(controller.init(y[0], setpoint[0], u[0] - r[0]))
+    best = descend(min(best, matching, attempt(arrived), key=error))
+    # In a log that starts at a limit, a wound-up guess may look best and yet never leave that limit. The rows at the
+    # limit also hide every state but the integrators, so those are fitted on their own.
+    if error(best) > exact and np.any((u[0] == u[:2][-1]) & ((u[0] == u.max(axis=0)) | (u[0] == u.min(axis=0)))):
+        integrators = controller.init(y[0], setpoint[0], u[0] - r[0] + 1) != matching.xc[0]
+        # An integrator that starts beyond its clamp has no gradient either, so it also starts at levels that u took.
+        resting = (controller.init(y[0], y[0], level - r[0]) for level in (u[0], u.mean(axis=0)))
+        wound = min((attempt(np.where(integrators, xc, matching.xc[0])) for xc in resting), key=error)
+        best = min(best, descend(matching, integrators), descend(wound, integrators), key=error)
     return best
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from closedloop_envs.checks import count
+from metaici._util.wording import plain
 from metaici.models.base import LearnedPlant
 from metaici.models.evaluation import DRAWS, band
 from metaici.models.linearization import LinearPlant, linear_plant
@@ -41,7 +42,7 @@ class ProcessModel:
 
     @property
     def form(self) -> str:
-        """In words, such as "one lag and dead time"."""
+        """The form in words, such as "one lag and dead time"."""
         parts = ["an integrator"] * self.integrating + [[], ["one lag"], ["two lags"]][len(self.time_constants)]
         parts = ["a swinging pair of poles"] if self.damping < 1 else parts
         return f"{', '.join(parts + ['a zero'] * bool(self.lead))} and dead time"
@@ -52,7 +53,7 @@ class ProcessModel:
 
         def row(label: str, name: str, unit: str, i: int = 0) -> tuple[str, str, str]:
             value, *bounds = (np.ravel(v)[i] for v in (getattr(self, name), *self.intervals.get(name, ())))
-            return label, f"{value:.4g}{unit}", " to ".join(f"{bound:.4g}" for bound in bounds)
+            return label, plain(value, 4) + unit, " to ".join(plain(bound, 4) for bound in bounds)
 
         lags = 1 if self.damping < 1 else len(self.time_constants)
         return [
@@ -118,13 +119,13 @@ def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: 
 
 
 def _band(plant: LinearPlant, rows: int) -> np.ndarray:
-    """The angles from half a cycle in the longest record, up to 180 degrees of lag, beyond which no loop acts."""
+    """Return the angles from half a cycle in the longest record up to 180 degrees of lag, where loops act."""
     lowest, highest = plant.lowest_angle(rows), plant.phase_crossover(rows)
     return np.geomspace(min(lowest, highest / 10), highest, 24)
 
 
 def _simplest(response: np.ndarray, angles: np.ndarray, delay: int, stable: bool) -> tuple[int, float | None]:
-    """The number of lags, and the lead if a zero is needed. A form must be clearly better to replace a simpler one."""
+    """Return the number of lags, and the lead if a zero is needed. A richer form must be clearly better."""
     forms, misses = [], []
     # A zero is found only from a start near it.
     for lags, leads in (1, None), (2, None), (2, np.outer([1, -1], 1 / angles[::3]).ravel()):
@@ -178,7 +179,7 @@ def _fit(
 
 
 def _factors(denominator: np.ndarray, lowest: float, rows: int) -> tuple[np.ndarray, np.ndarray, float, bool]:
-    """The (N,) gains and (N, 2) time constants in samples; the model's own damping, and whether it integrates.
+    """Return the (N,) gains, the (N, 2) time constants in samples, the model's damping, and whether it integrates.
 
     It does if its slower pole lies far below the band, or if a record is too short to show that it settles and the
     draws leave that open.
@@ -203,7 +204,7 @@ def _factors(denominator: np.ndarray, lowest: float, rows: int) -> tuple[np.ndar
 
 
 def _interval(values: np.ndarray) -> tuple:
-    """Where 90% of the draws lie, widened if need be to hold the model's own value."""
+    """Return the interval that holds 90% of the draws, widened if need be to hold the model's own value."""
     low, high = (np.where(abs(v) > 1e200, np.copysign(np.inf, v), v) for v in band(list(values[1:]), 0.9))
     low, high = np.minimum(low, values[0]), np.maximum(high, values[0])
     return (low, high) if low.ndim else (float(low), float(high))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from metaici._util.wording import duration, plain
 from metaici.models.base import LearnedPlant
 from metaici.models.linearization import mean_linear_plant
 
@@ -11,7 +12,7 @@ UNSETTLED = 0.2
 
 
 def response_spread(model: LearnedPlant) -> tuple[float, float]:
-    """The largest rms of |G_draw - G| / |G| over the band that decides what a loop does, and the angle of it.
+    """Return the largest rms of |G_draw - G| / |G| over the band in which a loop acts, and its angle.
 
     The band spans the factor of 30 below 180 degrees of lag, or 5 for a nonlinear plant, whose slow response depends on
     the amplitude. With several channels, |.| is Frobenius's norm of the driven inputs' response, in the data's ranges.
@@ -31,7 +32,7 @@ def response_spread(model: LearnedPlant) -> tuple[float, float]:
 
 
 def unsettled(model: LearnedPlant) -> str:
-    """A sentence that says what the data leave open and which experiment would settle it; or else nothing."""
+    """Return a sentence on what the data leave open and which experiment would settle it, or an empty string."""
     if not model.has_posterior or model.operator.kind == "loop" or not model.nu:
         return ""
     spread, angle = response_spread(model)
@@ -39,8 +40,9 @@ def unsettled(model: LearnedPlant) -> str:
         return ""
     period, factor = 2 * np.pi / angle * model.dt, min(np.nan_to_num(spread, nan=np.inf) / (UNSETTLED / 2), 30)
     size = f"{spread:.0%}" if spread < 3 else "several times its size"
+    more = f"{plain(factor, 2)} times as large as in these data" if factor < 10 else "as large as the process permits"
+    more += f", or {factor**2:.0f} times as many" * bool(factor < 3)
     return (
-        f"The data do not settle the model: its response to u at periods near {period:.3g} s is uncertain by {size}. "
-        f"Step the setpoint or r up and down about every {period / 2:.3g} s, with steps {factor:.2g} times as large "
-        f"as in these data, or {factor**2:.0f} times as many."
+        f"The data do not settle the model: its response to u at periods near {duration(period)} is uncertain by "
+        f"{size}. Step the setpoint or r up and down about every {duration(period / 2)}, with steps {more}."
     )

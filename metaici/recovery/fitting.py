@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from closedloop_envs.controllers import PID, Cascade
+from closedloop_envs.controllers import PID, Cascade, ScheduledPID
+from closedloop_envs.controllers.feedforward import SETTINGS as LEAD_LAG
 from metaici._util.differences import variation
 from metaici._util.errors import FitError, FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode
 from metaici.data.repeats import update_period
 from metaici.recovery.forms import FEWEST_ROWS, Estimate, Form, Regression
+from metaici.recovery.lead_lag import likeliest_lead_lag
 from metaici.recovery.retuning import likeliest_retuning
+from metaici.recovery.schedule import best_schedule
 from metaici.recovery.trials import (
     BETTER,
     EXACT,
@@ -40,12 +43,12 @@ ACCEPTED = 0.1
 REFINED = ("kp", "ki", "kd", "derivative_filter", "tracking_time", "setpoint_weight", "setpoint_rate", "rate_limit")
 
 
-def fit_controller(episodes: Episode | Iterable[Episode]) -> PID | Cascade:
-    """The simplest PID that gave the logged u from the logged setpoint, y, r and disturbances.
+def fit_controller(episodes: Episode | Iterable[Episode]) -> PID | Cascade | ScheduledPID:
+    """Return the simplest PID that gave the logged u from the logged setpoint, y, r and disturbances.
 
     It finds the gains (matrices for several channels), the limits that the log reaches and every other setting of
-    `PID`. With two outputs and one input the result may be a `Cascade`. Manual stretches, and any controller that
-    the episodes hold, are ignored.
+    `PID`. With two outputs and one input the result may be a `Cascade`, and for a single loop a `ScheduledPID`.
+    Manual stretches, and any controller that the episodes hold, are ignored.
 
     Raises `FitError` if no such law replays the log, or if the gains change within it. Gives a `FitWarning` if one
     does only with u shifted or with a constant added to r, since a PID holds neither. If the controller runs only
@@ -60,7 +63,7 @@ def fit_controller(episodes: Episode | Iterable[Episode]) -> PID | Cascade:
 
 
 def split_by_controller(episodes: Episode | Iterable[Episode]) -> list[Episode]:
-    """The episodes, cut wherever the gains were changed, each part under the controller that is recovered for it.
+    """Return the episodes cut wherever the gains were changed, each part under its own recovered controller.
 
     Any bias is added to r. Raises `FitError` if some part has no controller, or has u logged late.
     """
@@ -73,24 +76,28 @@ def split_by_controller(episodes: Episode | Iterable[Episode]) -> list[Episode]:
 
 
 def recover_each(episodes: list[Episode]) -> list[tuple[list[Episode], Trial]]:
-    """The episodes in order, in groups that ran under one set of gains, each with its law."""
+    """Return the episodes in order, in groups that ran under one set of gains, each with its law."""
     try:
         return [(episodes, recover(episodes))]
     except Retuned as change:
         index, row = change.place
         cut = episodes[index]
         before, after = [*episodes[:index], *([cut[:row]] if row else [])], [cut[row:], *episodes[index + 1 :]]
-        return recover_each(before) + recover_each(after)
+        try:
+            return recover_each(before) + recover_each(after)
+        except FitError:  # Then the change was no retuning, and the rows of a part would mean nothing to the user.
+            raise _unexplained(change.nearest) from None
 
 
 class Retuned(FitError):
     """The gains change at `place`: the index of an episode, and a row of it."""
 
     place: tuple[int, int]
+    nearest: Trial  # the whole log under the law of the side that fits most of its rows
 
 
 def recover(episodes: list[Episode]) -> Trial:
-    """`fit_controller`, with the shift of u, the bias and the residual."""
+    """Return the controller of `fit_controller` as a trial, which also holds the shift of u, the bias and residual."""
     index = [i for i, e in enumerate(episodes) if e.referenced and not (e.manual or e.u_assumed)]
     if not index:
         raise ValueError("A controller is recovered from a logged u with its setpoint or r; these episodes have none.")
@@ -98,30 +105,54 @@ def recover(episodes: list[Episode]) -> Trial:
     records = [Record.of(episode) for episode in usable]
     scale = variation(np.concatenate([record.u for record in records]))
     activity = [(np.diff(one.u, axis=0, prepend=one.u[:1]) / scale) ** 2 @ np.ones(len(scale)) for one in records]
-    found = best_pid(busiest_stretches(usable, activity), scale, dt)
-    if found is None:
+    found = best_pid(stretches := busiest_stretches(usable, activity), scale, dt)
+    whole = found and found.but(records=records)
+    richer = None if whole and whole.explained else _richer_law(Trial(records, scale, None), stretches, dt)
+    if richer and richer.excess < SLIGHT and (whole is None or BETTER * richer.residual < whole.residual):
+        return richer
+    if whole is None:
         raise FitError(
             "No PID can be recovered: u does not follow the error, too few of its rows are free of any limit, or laws "
             "of different structure fit alike. " + suspicion(records[0].u, np.ones_like(records[0].u), dt)
         )
-    whole = found.but(records=records)
-    if not whole.explained and (place := _retuning(whole, dt)):
+    if not whole.explained and (retuning := _retuning(whole, dt)):
+        place, laws = retuning
         change = Retuned(
             f"No one PID replays this log: the gains change at row {place[1]} of episode {index[place[0]]}. "
             "split_by_controller gives an episode for each set of gains."
         )
         change.place = index[place[0]], place[1]
+        change.nearest = min((law.but(records=records) for law in laws), key=lambda law: np.median(abs(law.errors)))
         raise change
     if whole.excess > ACCEPTED:
-        raise FitError(
-            f"No PID replays this log. The nearest, a {in_words(found.controller)}, misses u by {whole.residual:.0%} "
-            f"of its spread. {suspicion(whole.aligned[0].u, whole.errors[: len(whole.aligned[0].u)], dt)}"
-        )
+        raise _unexplained(whole)
     return whole
 
 
-def _retuning(whole: Trial, dt: float) -> tuple[int, int] | None:
-    """The record and the row at which the gains change, if a law for each side does far better than one for both."""
+def _unexplained(nearest: Trial) -> FitError:
+    """Return the error for a log that no law replays, with the rows in which the nearest law fails."""
+    worst = max(nearest.records, key=lambda record: len(record.u) * nearest.but(records=[record]).residual ** 2)
+    own = nearest.but(records=[worst])
+    return FitError(
+        f"No PID replays this log. The nearest, a {in_words(nearest.controller)}, misses u by "
+        f"{nearest.residual:.0%} of its spread. {suspicion(own.aligned[0].u, own.local_errors, own.controller.dt)}"
+    )
+
+
+def _richer_law(whole: Trial, stretches: list[Record], dt: float) -> Trial | None:
+    """Return the log under a PID with lead-lag feedforward, or under a gain schedule, if its stretches suggest one."""
+    if (lead_lag := likeliest_lead_lag(stretches)) is None:
+        schedule = best_schedule(whole.but(records=stretches), dt)
+        return schedule and schedule.but(records=whole.records)
+    shaped = [record._replace(measured=lead_lag.along(record.measured)) for record in stretches]
+    if (found := best_pid(shaped, whole.scale, dt)) is None:
+        return None
+    settings = {name: dt * times.squeeze() for name, times in zip(LEAD_LAG, lead_lag, strict=True)}
+    return _retune(found, **settings).but(records=whole.records)
+
+
+def _retuning(whole: Trial, dt: float) -> tuple[tuple[int, int], list[Trial]] | None:
+    """Return the record and row at which the gains change, and each side's law, if those do far better than one."""
     if (found := likeliest_retuning(whole.records)) is None:
         return None
     place, sides = found
@@ -136,11 +167,11 @@ def _retuning(whole: Trial, dt: float) -> tuple[int, int] | None:
     steady = crossed < (BETTER**2 if any(law.slow for law in [whole, *laws]) else BETTER) * max(
         law.residual for law in laws
     )
-    return None if steady or not changes(laws[0].controller, laws[1]) else place
+    return None if steady or not changes(laws[0].controller, laws[1]) else (place, laws)
 
 
 def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | None:
-    """The simplest law that replays the records best, however well that is. None if they cannot show one."""
+    """Return the simplest law that replays the records best, however well that is; or None if they show none."""
     period = update_period([record.u for record in records])
     if period > 1:
         updates = [kept for record in records if len((kept := record.at_updates(period)).u)]
@@ -154,7 +185,7 @@ def best_pid(records: list[Record], scale: np.ndarray, dt: float) -> Trial | Non
 
 
 def _best_pid_of_every_row(records: list[Record], scale: np.ndarray, dt: float) -> Trial | None:
-    """As `best_pid`, for a controller that runs at least once in each row."""
+    """Return the result of `best_pid` for a controller that runs at least once in each row."""
     base, shape = Trial(records, scale, None), (records[0].y.shape[1], len(scale))
     # u is never tried early: a plant's inverse is a PD of the next y, and would pass for its controller.
     shifts = {shift: found for shift in (0, 1, 2) for found in _regressions(base.but(shift=shift), dt)[:1]}
@@ -192,7 +223,7 @@ def _best_pid_of_every_row(records: list[Record], scale: np.ndarray, dt: float) 
 
 
 def _regressions(trial: Trial, dt: float, inner: int | None = None) -> list[Regression]:
-    """One for each account of the rows in which u moves fastest."""
+    """Return a regression for each way to treat the rows in which u moves fastest: as a rate limit, or not."""
     if sum(len(record.u) for record in trial.aligned) <= FEWEST_ROWS:
         return []
     found = [Regression(trial, dt, inner)]
@@ -204,7 +235,7 @@ def _regressions(trial: Trial, dt: float, inner: int | None = None) -> list[Regr
 
 
 def _law(regression: Regression, estimate: Estimate) -> Trial:
-    """The estimate as a whole law, or a rival to it where it leaves too much."""
+    """Return the estimate completed to a whole law, or a law with a slower log or an integrator if that fits better."""
     trial, dt, rate = regression.trial, regression.dt, regression.stride / regression.dt
     integrates = getattr(estimate.controller, "outer", estimate.controller).ki.any()
     found = _complete(trial, estimate.controller, rate)
@@ -225,12 +256,19 @@ def _law(regression: Regression, estimate: Estimate) -> Trial:
 
 
 def _complete(trial: Trial, controller: Any, rate: np.ndarray) -> Trial:
-    """The law with its limits, bias and anti-windup."""
+    """Return the trial under this controller, with the limits, bias and anti-windup that replay the log best."""
     u = np.concatenate([record.u for record in trial.records])
     limits, rated = np.stack([u.min(axis=0), u.max(axis=0)]), np.isfinite(rate).any()
     rate = np.where(np.isfinite(rate), rate, np.ptp(u, axis=0) / controller.dt)
     trial = _retune(trial.but(controller=controller), limits=limits, rate_limit=rate.squeeze() if rated else None)
-    trial = _hidden_by_limits(_best_windup(_with_bias(trial)))
+    trial = _best_windup(_with_bias(trial))
+    # The regression does not see that an integrator is clamped while u is free, and a ramp can mimic that.
+    ramps = [
+        name for name, value in trial.controller.flat_settings().items() if name.endswith("setpoint_rate") and value
+    ]
+    if ramps and _as_good(simpler := _best_windup(_retune(trial, **dict.fromkeys(ramps))), trial):
+        trial = simpler
+    trial = _hidden_by_limits(trial)
     if rated and _as_good(simpler := _retune(trial, rate_limit=None), trial):
         trial = simpler
     for side, channel in np.ndindex(limits.shape):
@@ -244,7 +282,7 @@ def _complete(trial: Trial, controller: Any, rate: np.ndarray) -> Trial:
 
 
 def _logged_cascade(trial: Trial, dt: float) -> Trial:
-    """The cascade, if u follows one of two outputs alone, whose logged setpoint is a PID of the other."""
+    """Return a cascade if u follows one output whose logged setpoint is a PID of the other; or else the trial."""
     if not isinstance(trial.controller, PID) or (trial.records[0].y.shape[1], len(trial.scale)) != (2, 1):
         return trial
     used = np.flatnonzero(trial.controller.gains(2).any(axis=(0, 1)))
@@ -263,19 +301,19 @@ def _logged_cascade(trial: Trial, dt: float) -> Trial:
 
 
 def _uses(controller: Any, *names: str) -> bool:
-    """Whether any of these settings is given and not zero, in any loop."""
+    """Return whether any of these settings is given and not zero, in any loop."""
     return any(np.any(value) for name, value in controller.flat_settings().items() if name.split(".")[-1] in names)
 
 
 def _terms(trial: Trial) -> float:
-    """How many numbers and choices a hypothesis has."""
+    """Return how many numbers and choices a hypothesis has."""
     loops = [getattr(trial.controller, name, trial.controller) for name in ("outer", "inner")]
     chosen = (value for loop in dict.fromkeys(loops) for value in loop.chosen_settings().values())
     return sum(max(int(np.count_nonzero(value)), 1) for value in chosen) + (bool(trial.shift) + trial.slow) / 2
 
 
 def _retune(trial: Trial, **settings: Any) -> Trial:
-    """With other settings. In a cascade, those of the setpoint go to the outer loop, and others to the inner."""
+    """Return the trial with other settings. In a cascade, the setpoint's go to the outer loop, and others inside."""
     if isinstance(trial.controller, Cascade):
         outer = ("setpoint_weight", "derivative_on")
         settings = {n if "." in n else f"{'outer' if n in outer else 'inner'}.{n}": v for n, v in settings.items()}
@@ -287,7 +325,7 @@ def _as_good(simpler: Trial, trial: Trial) -> bool:
 
 
 def _with_bias(trial: Trial) -> Trial:
-    """An input without an integrator may have a constant added."""
+    """Return the trial with the constant that is added to each input that has no integrator."""
     unlimited = _retune(trial, limits=None, rate_limit=None)
     unsaturated, unhurried, _ = free_rows(trial.aligned)
     miss = np.ma.median(np.ma.masked_array(unlimited.errors, ~(unsaturated & unhurried)), axis=0).filled(0)
@@ -312,7 +350,7 @@ def _best_windup(trial: Trial) -> Trial:
 
 
 def _hidden_by_limits(trial: Trial) -> Trial:
-    """The setpoint's share in P and D. If each of its steps drives u into a limit, only the replay shows those."""
+    """Choose the setpoint's share in P and D by replay, which alone shows it if each step drives u into a limit."""
     pid = getattr(trial.controller, "outer", trial.controller)
     moves = any(np.ptp(record.setpoint, axis=0).any() for record in trial.records)
     if trial.explained or not moves:
@@ -330,7 +368,7 @@ def _hidden_by_limits(trial: Trial) -> Trial:
 
 
 def _polish(trial: Trial) -> Trial:
-    """Every number that is in use, refined on the replay itself."""
+    """Return the trial with every number that is in use refined on the replay itself."""
     # Between rate limits the regression has only short stretches to go by.
     if (
         not EXACT < trial.residual < 0.5

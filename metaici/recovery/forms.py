@@ -288,7 +288,7 @@ class Regression:
         parts = []
         for i, (y, _, _, _, measured) in enumerate(records or self.records):
             s = self._ramp(i, form.setpoint_rate, records is not None)
-            m = _lag(y[:, self.outer], form.measurement_filter / self.dt)
+            m = first_order_lag(y[:, self.outer], form.measurement_filter / self.dt)
             e = dead_zone(s - m, np.array(form.dead_band), form.dead_band_form)
             slopes = (
                 np.hstack([e, -m]) if form.derivative_on == "either" else e if form.derivative_on == "error" else -m
@@ -296,7 +296,9 @@ class Regression:
             columns = [
                 e - (1 - form.setpoint_weight) * s,
                 self.dt * np.cumsum(e, axis=0),
-                _lag(np.diff(slopes, axis=0, prepend=slopes[:1]) / self.dt, form.derivative_filter / self.dt),
+                first_order_lag(
+                    np.diff(slopes, axis=0, prepend=slopes[:1]) / self.dt, form.derivative_filter / self.dt
+                ),
                 s if form.derivative_on == "either" else s[:, :0],
                 y[:, :0] if self.inner is None else -y[:, [self.inner]],
             ]
@@ -384,8 +386,8 @@ def _neighbours(form: Form, weight: float, dt: float) -> Iterator[Form]:
             yield replace(form, measurement_filter=on_y, derivative_filter=in_d, setpoint_weight=b)
 
 
-def _lag(signal: np.ndarray, rows: float) -> np.ndarray:
-    """Behind a first-order filter of that many rows, which starts at the first value."""
+def first_order_lag(signal: np.ndarray, rows: float) -> np.ndarray:
+    """Return the signal behind a first-order filter of that many rows, which starts at its first value."""
     if not rows:
         return signal
     return signal[0] + low_pass(signal - signal[0], rows / (1 + rows)) / (1 + rows)

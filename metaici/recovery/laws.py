@@ -11,7 +11,7 @@ from metaici._util.differences import variation
 from metaici._util.errors import FitWarning
 from metaici.data.checks import as_episodes
 from metaici.data.episode import Episode, same_controller, saturated
-from metaici.recovery.trials import BETTER, Trial, busiest_stretches, wanders
+from metaici.recovery.trials import BETTER, Record, Trial, busiest_stretches, wanders
 from metaici.recovery.wording import changes, describe, requirements, slower_than_log, suspicion
 
 # Residuals are the rms of u minus the law's u, as a share of the standard deviation of u.
@@ -147,11 +147,9 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
             return False, f"That falls to {best.residual:.2%} if {', and '.join(causes)}."
     if excess < DOUBTFUL:
         return True, remark
-    u = episodes[0].u[:, : len(scale)]
-    return (
-        excess < WRONG,
-        f"No other gain, sign, sample time or shift of u explains that. {suspicion(u, errors[0], dt)}",
-    )
+    first = given.but(records=[Record.of(episodes[0])], period=1)
+    cause = suspicion(first.records[0].u, first.local_errors, dt)
+    return excess < WRONG, f"No other gain, sign, sample time or shift of u explains that. {cause}"
 
 
 def _rescale(given: Trial) -> Trial:

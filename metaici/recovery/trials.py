@@ -42,7 +42,7 @@ class Record(NamedTuple):
         return cls(episode.y[: len(episode)], episode.setpoint, episode.r[:, :nu], episode.u[:, :nu], episode.u[:, nu:])
 
     def shift(self, rows: int) -> "Record":
-        """With u[k] taken from row k + `rows`."""
+        """Return the record with u[k] taken from row k + `rows`."""
         size = len(self.u) - abs(rows)
         seen, done = slice(max(-rows, 0), max(-rows, 0) + size), slice(max(rows, 0), max(rows, 0) + size)
         return Record(self.y[seen], self.setpoint[seen], self.r[seen], self.u[done], self.measured[seen])
@@ -65,7 +65,7 @@ def with_sample_time(controller: Any, dt: float) -> Any:
 
 
 def busiest_stretches(episodes: list[Episode], weights: list[np.ndarray]) -> list[Record]:
-    """The stretches of the episodes in which `weights`, one number for each row, add up to the most."""
+    """Return the stretches of the episodes in which `weights`, one number for each row, add up to the most."""
     # Where the controller is slower than the log, it takes more rows to see as many of its steps.
     longest, pieces = STRETCH_ROWS * min(update_period([Record.of(e).u for e in episodes]), 10), []
     for i, weight in enumerate(weights):
@@ -127,13 +127,21 @@ class Trial:
     @cached_property
     def errors(self) -> np.ndarray:
         """(u - the law's u) / scale, for every row and input."""
+        return self._errors(self.anchor_rows)
+
+    @property
+    def local_errors(self) -> np.ndarray:
+        """`errors` with the controller's state found afresh often, so that they stay near the rows that cause them."""
+        return self._errors(ANCHOR_ROWS // 10)
+
+    def _errors(self, anchor_rows: int) -> np.ndarray:
         law, parts = self.law, []
         if self.slow:
             law = law.replace(kp=law.kp - UNSEEN * law.dt * law.ki)
         with np.errstate(all="ignore"):
             for y, setpoint, r, u, measured in self.aligned:
                 added = r + feedforward(law, measured, u.shape[1])
-                parts.append(u - anchored_replay(law, y, setpoint, added, u, self.anchor_rows).u)
+                parts.append(u - anchored_replay(law, y, setpoint, added, u, anchor_rows).u)
         return np.concatenate(parts or [np.full((1, len(self.scale)), np.nan)]) / self.scale
 
     @cached_property
@@ -170,12 +178,12 @@ def _worst_rms(errors: np.ndarray) -> float:
 
 
 def is_rounding(residual: float, of_u: float, of_all: float) -> bool:
-    """Whether a residual is that of u's last digit, or else of every signal's, if the controller saw more digits."""
+    """Return whether rounding explains a residual: that of u alone, or that of all the signals."""
     return residual < 1.3 * of_u + EXACT or 0.6 * of_all < residual < 1.5 * of_all
 
 
 def misfit(residual: float, explained: bool) -> float:
-    """The cost of a residual, against which each term of a law has to pay its `PRICE`.
+    """Return the cost of a residual, against which each term of a law has to pay its `PRICE`.
 
     Where the best law explains the log down to its rounding, a term pays if it cuts a slight residual by 5 to 20%.
     Otherwise it may be fitting a sensor's curvature, and must cut it to a third.
@@ -186,12 +194,12 @@ def misfit(residual: float, explained: bool) -> float:
 
 
 def wanders(errors: np.ndarray) -> bool:
-    """Whether errors drift as a random walk does. An integrator that sums samples which the log lacks leaves such."""
+    """Return whether errors drift like a random walk, as they do if an integrator sums samples that the log lacks."""
     return len(errors) > 40 and bool(np.std(errors[20:] - errors[:-20]) > 1.25 * np.std(np.diff(errors)))
 
 
 def free_rows(records: list[Record]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which cells of u are not at its extremes; which are not reached at its top speed; and that (nu,) step.
+    """Return which cells of u are not at its extremes, which are not reached at its top speed, and that (nu,) step.
 
     A top speed is a step that recurs in two rows running, or often. An input without one has an infinite step.
     """
@@ -215,7 +223,7 @@ def free_rows(records: list[Record]) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def unround(record: Record) -> Record:
-    """The record with its gaps bridged, and with digits drawn for those that y, the setpoint and d have lost."""
+    """Return the record with its gaps bridged, and with random digits for those that y, the setpoint and d lost."""
     rng = np.random.default_rng(0)
 
     def finer(signal: np.ndarray, digit: np.ndarray) -> np.ndarray:
@@ -234,6 +242,6 @@ def unround(record: Record) -> Record:
 
 
 def last_digit(signal: np.ndarray, fewest: int = 5) -> np.ndarray:
-    """The smallest step of each channel. Too few levels are steps of the signal, and not of its digits."""
+    """Return the smallest step of each channel, or 0 if it has so few levels that they are not those of rounding."""
     steps = [np.diff(np.unique(column[~np.isnan(column)])) for column in signal.T]
     return np.array([step.min() if len(step) >= fewest - 1 else 0.0 for step in steps])

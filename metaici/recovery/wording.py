@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from closedloop_envs.controllers import PID, Cascade, Gain, ScheduledPID, is_builtin
+from closedloop_envs.controllers.feedforward import SETTINGS as LEAD_LAG
 from metaici._util.wording import listed, plain
 from metaici.data.repeats import is_switched, oversampling
 from metaici.recovery.trials import Trial
@@ -14,7 +15,7 @@ SAME = 0.1
 
 
 def short(value: Any) -> str:
-    """A setting with four digits."""
+    """Return a setting with four digits."""
     if value is None or isinstance(value, str):
         return repr(value)
     if np.size(value) == 1:
@@ -23,7 +24,7 @@ def short(value: Any) -> str:
 
 
 def describe(controller: Any) -> str:
-    """A PID as a call with four digits and no defaults; any other controller as it prints."""
+    """Return a PID as a call with four digits and no defaults, and any other controller as it prints."""
     if type(controller) is Cascade:
         loops = ", ".join(map(describe, (controller.outer, controller.inner)))
         return f"Cascade({loops}, inner_output={controller.inner_output})"
@@ -37,7 +38,7 @@ def in_words(controller: Any) -> str:
     """Return a controller's kind and its chosen settings as a phrase, such as "PID with kp 2 and ki 0.1"."""
     if type(controller) is Cascade:
         return f"cascade of an outer {in_words(controller.outer)}, and an inner {in_words(controller.inner)}"
-    kinds = {PID: "PID", ScheduledPID: "scheduled PID", Gain: "proportional controller"}
+    kinds: dict[type, str] = {PID: "PID", ScheduledPID: "scheduled PID", Gain: "proportional controller"}
     if type(controller) not in kinds:
         return "linear controller" if is_builtin(controller) else "controller of the user's own"
     settings = {name: value for name, value in controller.chosen_settings().items() if name != "dt"}
@@ -57,7 +58,7 @@ def _setting_in_words(name: str, value: Any) -> str:
 
 
 def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:
-    """What a trial assumes beyond its controller. A bias below `negligible` of u's spread is left out."""
+    """Return what a trial assumes beyond its controller. A bias below `negligible` of u's spread is left out."""
     parts = []
     if trial.shift:
         rows = f"{abs(trial.shift)} row{'s' * (abs(trial.shift) > 1)} {'late' if trial.shift > 0 else 'early'}"
@@ -68,7 +69,7 @@ def requirements(trial: Trial, negligible: float = 0.0) -> list[str]:
 
 
 def changes(given: Any, rival: Trial) -> list[str]:
-    """How a rival's law differs from the given controller, where it does by more than a little."""
+    """Return how a rival's law differs from the given controller, where it does by more than a little."""
     found, ny = rival.controller, rival.records[0].y.shape[1]
     if found is given:
         parts = ["the sign is reversed"] * (rival.gain < 0)
@@ -97,7 +98,15 @@ def changes(given: Any, rival: Trial) -> list[str]:
         and abs(np.log((found.derivative_filter + found.dt) / (given.derivative_filter + found.dt))) > 0.7
     ):
         parts.append(f"derivative_filter is {short(found.derivative_filter)}")
-    for name in ("setpoint_weight", "setpoint_rate", "measurement_filter", "dead_band", "rate_limit", "feedforward"):
+    for name in (
+        *LEAD_LAG,
+        "setpoint_weight",
+        "setpoint_rate",
+        "measurement_filter",
+        "dead_band",
+        "rate_limit",
+        "feedforward",
+    ):
         old, new = getattr(given, name), getattr(found, name)
         if (old is None) != (new is None) or (old is not None and _differ(np.ravel(old), np.ravel(new))):
             parts.append(f"{name} is {short(new)}")
@@ -138,7 +147,7 @@ def suspicion(u: np.ndarray, errors: np.ndarray, dt: float) -> str:
     if stop - start < 0.6 * len(u):
         return (
             f"Nearly all of the error is in rows {start} to {stop} of the episode. If the loop was in manual there, "
-            "name the mode column; if it was retuned, split the log."
+            "name the mode column; if it was retuned, or an override took the actuator, split the log."
         )
     return (
         "Check that the columns are the controller's own signals, that the loop was in auto, that any feedforward is "

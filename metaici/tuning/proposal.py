@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from closedloop_envs.controllers import PID, ScheduledPID
 from metaici._util.errors import FitWarning
+from metaici._util.wording import plain
 from metaici.control.checks import require_model
 from metaici.control.measured import narrowed
 from metaici.models.description import channel_names
@@ -62,7 +63,7 @@ def tune(
     dead time where those clearly help. All other settings stay.
 
     max_sensitivity: the robustness margin Ms. Over the range of the setpoint, the linearised loop is stable with
-        |(I + K G)^-1| <= Ms, for the model and for 95% of its posterior. It keeps 2 Ms for the rest, and against any
+        |(I + K G)^-1| <= Ms, for the model, its rivals and 95% of its posterior. It keeps 2 Ms for 98%, and against any
         error at frequencies that the data hardly excited. In a cascade, Ms also holds for the outer loop.
     setpoint: the setpoints to follow, one row per step, from rest at the first. The default is a step of each
         tracked output, up and down, from the middle of the data by a quarter of their range.
@@ -86,12 +87,12 @@ def tune(
         raise ValueError(proposal.advice)
     if schedule and proposal.schedule and proposal.schedule.controller:
         return proposal.schedule.controller
-    remarks, curve = [proposal.advice, proposal.coupling and proposal.coupling.warning], proposal.gain_curve
+    remarks, curve = [proposal.advice, proposal.coupling.warning if proposal.coupling else ""], proposal.gain_curve
     if curve and curve.matters and not isinstance(proposal.proposed, ScheduledPID):
         remedy = "No safe schedule was found." if schedule else "Pass schedule=True to schedule them."
         remarks.append(
-            f"The plant's gain changes by a factor of {curve.ratio:.2g} with the operating point, so these gains are "
-            f"slow where it is low. {remedy}"
+            f"The plant's gain changes by a factor of {plain(curve.ratio, 2)} with the operating point, so these "
+            f"gains are slow where it is low. {remedy}"
         )
     for remark in filter(None, remarks):
         warnings.warn(remark, FitWarning, stacklevel=2)
@@ -222,7 +223,7 @@ class Proposal:
     def schedule(self) -> ScheduleAdvice | None:
         """The `gain_curve`, with a scheduled controller where the gain changes enough to matter."""
         rival = self.present if self.proposed and _may_stay(self.present, self.proposed) else None
-        return self.gain_curve and ScheduleAdvice.of(self.tuner, self.gain_curve, self.proposed, rival)
+        return ScheduleAdvice.of(self.tuner, self.gain_curve, self.proposed, rival) if self.gain_curve else None
 
     @cached_property
     def coupling(self) -> Coupling | None:
@@ -234,10 +235,10 @@ class Proposal:
     def sections(self, units: Units = Units()) -> list[Section]:  # noqa: B008
         """Return the advice on coupling, feedforward and a schedule, and the gains to type in, where each applies."""
         inputs = channel_names(self.model)[1][: self.model.nu - self.model.disturbances]
-        found = [self.coupling and self.coupling.section(units, self.processes)]
-        found += [part and part.section(units) for part in (self.feedforward, self.schedule)]
-        found += [None if self.kept else forms_section(self.proposed, inputs, units, self.request.firmware)]
-        return [section for section in found if section is not None]
+        found = [self.coupling.section(units, self.processes)] if self.coupling else []
+        found += [part.section(units) for part in (self.feedforward, self.schedule) if part]
+        typed = None if self.kept else forms_section(self.proposed, inputs, units, self.request.firmware)
+        return [*found, typed] if typed else found
 
     def __repr__(self) -> str:
         lines = [

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closedloop_envs.controllers import BuiltinController, Cascade
+from metaici._util.wording import duration
 from metaici.control.measured import narrowed
 from metaici.tuning.search import Found, Tuner, gains_of
 
@@ -42,10 +43,7 @@ def retune(tuner: Tuner, start: Any, present: Any, near: bool = False) -> Retuni
         margin, has_run = tuner.margin(present), _same_gains(present, logged)
         within = margin.model >= 1 / allowed and (has_run or margin.posterior > 0)
         if within and not (found.safe and found.cost < tuner.cost(present) - WORTH_A_CHANGE):
-            if found.safe and not _is_held_back(found, allowed) and min(margin) >= 1 / allowed:
-                return Retuning(present, True, f"The present gains are kept: no others do better at Ms {allowed:g}.")
-            reason = "The present gains are kept: the data allow no better ones with certainty."
-            return Retuning(present, True, f"{reason} {_experiment(tuner, found.controller)}")
+            return _unless_better(tuner, start, present, found)
         if has_run and not found.safe:
             return Retuning(present, True, f"The present gains are kept. {_why_unsafe(tuner, found, margin.model)}")
     if not found.safe:
@@ -56,6 +54,23 @@ def retune(tuner: Tuner, start: Any, present: Any, near: bool = False) -> Retuni
     cause = "could hide a resonance or a lag" if margin.hidden < margin.posterior else "leave the model uncertain"
     held = f"The gains are held back, to Ms {1 / margin.model:.2f} on the model, as the data {cause}."
     return Retuning(found.controller, False, f"{held} {_experiment(tuner, found.controller)}")
+
+
+def _unless_better(tuner: Tuner, start: Any, present: Any, found: Found) -> Retuning:
+    """Keep present gains that hold the margin on the model, and that the gains which were `found` do not beat.
+
+    If the present gains lack that margin on the posterior, others need only be as robust there as they are.
+    """
+    allowed, margin = tuner.request.max_sensitivity, tuner.margin(present)
+    if min(margin) >= 1 / allowed and not _is_held_back(found, allowed):
+        return Retuning(present, True, f"The present gains are kept: no others do better at Ms {allowed:g}.")
+    if 0 < min(margin) < 1 / allowed:
+        found = tuner.search(start, enough=margin)
+        if found.safe and found.cost < tuner.cost(present) - WORTH_A_CHANGE:
+            reason = "The data leave the model uncertain, so the gains are only as robust to that as the present ones."
+            return Retuning(found.controller, False, f"{reason} {_experiment(tuner, found.controller)}")
+    reason = "The present gains are kept: the data allow no better ones with certainty."
+    return Retuning(present, True, f"{reason} {_experiment(tuner, found.controller)}")
 
 
 def _cascade(tuner: Tuner, start: Cascade, logged: Any) -> Found:
@@ -109,8 +124,8 @@ def _why_unsafe(tuner: Tuner, found: Found, logged_margin: float | None) -> str:
 def _experiment(tuner: Tuner, controller: BuiltinController) -> str:
     """Return the experiment that would teach most where the uncertainty leaves this controller the least margin."""
     half_period = np.pi / tuner.uncertainty.weakest(tuner.uncertainty.loops(controller)) * tuner.scenarios.model.dt
-    seconds = float(f"{half_period:.2g}")
+    pause = duration(float(f"{half_period:.2g}"))
     return (
-        f"To allow more, record abrupt steps of the setpoint, up and down about every {seconds:g} s "
+        f"To allow more, record abrupt steps of the setpoint, up and down about every {pause} "
         "and as large as the process permits, and fit again."
     )

@@ -14,24 +14,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from closedloop_envs.controllers import BuiltinController
+from closedloop_envs.controllers import BuiltinController, Cascade
 from metaici.control.measured import narrowed
 from metaici.models.linearization import LinearPlant, UndelayedPlant, linear_plant
 from metaici.models.model import Model
 from metaici.models.operating import Point
+from metaici.operators.process.operator import Process
 from metaici.systems.equilibria import linear_part
 from metaici.systems.loops import split_delay
 from metaici.systems.profile import OCTAVES
 from metaici.tuning.sensitivity import LinearLoop, Responses
 
-# The margin holds for all but the share `SPARED` of this many draws.
+# The margin holds on every rival structure, and on all but the share `SPARED` of this many draws.
 DRAWS, SPARED = 60, 0.05
 NOTICED = 20.0
 # No hidden error is larger than a resonance with a damping ratio of 0.1, which is this many times the response.
 RESONANCE = 5.0
 # Nor does one take more than this share of the logged loop's margin, since that loop would have rung.
 RINGING = 0.25
-# On those draws, and against a hidden error, a loop keeps this share of the margin that was asked for.
+# On the spared draws, and against a hidden error, a loop keeps this share of the margin that was asked for. The very
+# worst draw does not count: the tail of a Gaussian posterior holds plants that the log refutes.
 KEPT = 0.5
 
 
@@ -50,13 +52,15 @@ class Margin(NamedTuple):
 class Uncertainty:
     """The plants that a controller must hold. Each list has an entry for each operating point.
 
-    linear_plants, plants: the model and then its draws, and their frequency responses.
+    linear_plants, plants: the model, its rival structures and its draws, and their frequency responses.
+    structures: how many of those are the model and its rivals.
     radii: the size of an error that could hide in the model's response.
     """
 
     levels: list[np.ndarray]  # (ny,): the output at that point
     linear_plants: list[list[LinearPlant]]
     plants: list[Responses]
+    structures: list[int]
     radii: list[np.ndarray]  # (angles, ny, nu)
     u_scale: np.ndarray
 
@@ -64,21 +68,26 @@ class Uncertainty:
     def of(cls, model: Model, points: list[Point], fallback: BuiltinController, seed: int) -> "Uncertainty":
         """Draw the plants. `fallback` stands for the logged controller if the model has none, and no posterior."""
         nu, logged = model.nu - model.disturbances, narrowed(model.controller, model)
-        draws = model.sample(DRAWS, seed=seed) if model.has_posterior else []
-        found = cls([], [], [], [], np.ptp(model.profile.u_range, axis=0)[:nu])
+        rivals = [rival for _, rival in model.structures()[1:]]
+        draws = [*rivals, *model.sample(DRAWS, seed=seed)] if model.has_posterior else rivals
+        found = cls([], [], [], [], [], np.ptp(model.profile.u_range, axis=0)[:nu])
         if not isinstance(logged, BuiltinController):
-            logged = None if draws else fallback
+            logged = None if model.has_posterior else fallback
         for point in points[:1] if model.operator.linear else points:
             y, each, rows = model.plant.output(point.x), linear_plants(model, point, draws), int(model.profile.longest)
             responses = Responses.of([_without_cycles(plant, rows) for plant in each], nu)
+            if isinstance(fallback, Cascade) and isinstance(model.operator, Process) and model.ny == 2:
+                responses = _in_series(responses, fallback.inner_output)
+            possible = np.ones(len(each), bool)
             radius = _hidden_error(model, each[0], responses)
             if logged is not None and (before := LinearLoop(responses, logged.at(y), found.u_scale)).margin[0] > 0:
                 radius = radius / np.maximum(before.loss(radius) / RINGING, 1)[:, None, None]
                 # The log itself refutes a plant that its controller would not have held.
-                responses, each = responses.take(before.margin > 0), list(compress(each, before.margin > 0))
+                possible = before.margin > 0
             found.levels.append(y)
-            found.linear_plants.append(each)
-            found.plants.append(responses)
+            found.linear_plants.append(list(compress(each, possible)))
+            found.plants.append(responses.take(possible))
+            found.structures.append(int(possible[: 1 + len(rivals)].sum()))
             found.radii.append(radius)
         return found
 
@@ -93,8 +102,11 @@ class Uncertainty:
 
     def margin(self, loops: list[LinearLoop]) -> Margin:
         """Return the margins of these `loops` at the worst of their operating points."""
-        own, ranked = min(loop.margin[0] for loop in loops), [np.sort(loop.margin) for loop in loops]
-        posterior = min(min(margins[int(SPARED * len(margins))], margins[0] / KEPT) for margins in ranked)
+        own, posterior = min(loop.margin[0] for loop in loops), np.inf
+        for loop, structures in zip(loops, self.structures, strict=True):
+            ranked = np.sort(loop.margin)
+            spared = int(SPARED * len(ranked))
+            posterior = min(posterior, *loop.margin[:structures], ranked[spared], ranked[min(spared, 1)] / KEPT)
         hidden = min(left.min() for left in self._left(loops)) / KEPT
         return Margin(float(own), float(posterior), float(hidden if own > 0 else own))
 
@@ -116,6 +128,17 @@ def linear_plants(model: Model, point: Point, draws: list[Model]) -> list[Linear
     plant, u = UndelayedPlant.of(model), np.append(point.u, model.profile.u_mean[len(point.u) :])
     own, y = plant.linearized(point.x[: len(plant.state_scale)], u), model.plant.output(point.x)
     return [own, *(linear_plant(draw, y, own) for draw in draws)]
+
+
+def _in_series(responses: Responses, inner: int) -> Responses:
+    """Return a cascade's responses with each draw's error in the inner process passed on to the outer output.
+
+    A `Process` draws each output on its own, and fits the outer one given the inner one. But the outer process lies
+    behind the inner one, so the outer loop depends on their ratio, which the inner process's error does not change.
+    """
+    gains = responses.gains.copy()
+    gains[:, :, 1 - inner % 2] *= gains[:, :, inner] / gains[0, :, inner]
+    return responses._replace(gains=gains)
 
 
 def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
@@ -151,13 +174,20 @@ def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.
 
 
 def _noise_spectrum(model: Model, plant: LinearPlant, angles: np.ndarray) -> np.ndarray:
-    """Return the (angles, ny) spectrum of what moves y besides u: y = e + c (z - a)^-1 a gain e, by the noise model."""
-    noise, variance = model.weights.noise_model, model.weights.learned["noise"][: model.ny]
+    """Return the (angles, ny) spectrum of what moves y besides u.
+
+    A noise model with a filter gain gives y = e + c (z - a)^-1 a gain e. One without it has white noise on the sensors
+    and on each state of the plant and its loads.
+    """
+    noise, profile = model.weights.noise_model, model.profile
     if noise is None:
-        return np.tile(model.profile.sensor_variance, (len(angles), 1))
+        return np.tile(profile.sensor_variance, (len(angles), 1))
     core: Any = split_delay(model.weights.loaded_system)[0]
-    taps, ranges = plant.wiring @ plant.u, plant.wiring @ np.ptp(model.profile.u_range, axis=0)
+    taps, ranges = plant.wiring @ plant.u, plant.wiring @ np.ptp(profile.u_range, axis=0)
     x = np.pad(plant.x, (0, noise.channels.loads))
     a, _, c = linear_part(core, x, taps, np.append(model.estimator.state_scale, ranges))
-    shaping = LinearPlant(a, a @ noise.gain, c, np.zeros(model.ny), x, plant.u).response(angles) + np.eye(model.ny)
-    return abs(shaping) ** 2 @ variance
+    if noise.gain.any():
+        shaping = LinearPlant(a, a @ noise.gain, c, np.zeros(model.ny), x, plant.u).response(angles) + np.eye(model.ny)
+        return abs(shaping) ** 2 @ model.weights.learned["noise"][: model.ny]
+    shaping = LinearPlant(a, np.eye(len(a)), c, np.zeros(len(a)), x, plant.u).response(angles)
+    return abs(shaping) ** 2 @ profile.process_variance[: len(a)] + profile.sensor_variance

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from closedloop_envs.controllers import PID, ScheduledPID
+from metaici._util.wording import plain
 from metaici.control.measured import driven
 from metaici.models.description import channel_names
 from metaici.models.linearization import linear_plant
@@ -145,14 +146,15 @@ class ScheduleAdvice:
         data: dict[str, Any] = {"y": curve.y, "u": curve.u, "gain": curve.gains[0], "low": bounds[0], "high": bounds[1]}
         data |= {"ratio": curve.ratio, "controller": controller and {"type": "ScheduledPID", **controller.settings()}}
         span = f"between {y} = {number(curve.y[0])} and {number(curve.y[-1])}"
-        sentences, action = [f"The plant's gain changes by a factor of {curve.ratio:.2g} {span}."], ""
+        change = f"gain changes by a factor of {plain(curve.ratio, 2)}"
+        sentences, action = [f"The plant's {change} {span}."], ""
         if controller is not None:
             kp, ki, kd = np.broadcast_arrays(controller.kp, controller.ki, controller.kd, points)[:3]
             with np.errstate(divide="ignore", invalid="ignore"):
                 cells["Kc"], cells[f"Ti, {units.time}"] = [*map(number, kp)], [*map(number, kp / ki / units.seconds)]
                 cells |= {f"Td, {units.time}": [*map(number, kd / kp / units.seconds)]} if kd.any() else {}
             variable = y if controller.on == "measurement" else f"the setpoint of {y}"
-            action = f"Schedule the gains on {variable}, as the plant's gain changes by a factor of {curve.ratio:.2g}."
+            action = f"Schedule the gains on {variable}, as the plant's {change}."
             sentences.append(
                 "One set of gains must suit the highest gain, and is slow elsewhere. Schedule them on "
                 f"{variable} instead: interpolate between these rows, and hold the end rows beyond them."

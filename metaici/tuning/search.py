@@ -85,7 +85,9 @@ class Tuner:
             cost = parts @ [1 - weight, weight]
         return float(cost + min(noise @ noise, DIVERGED / 2)) if cost < DIVERGED else DIVERGED
 
-    def search(self, start: Any, loop: str = "", *, near: bool = False, also: Sequence[Any] = ()) -> Found:
+    def search(
+        self, start: Any, loop: str = "", *, near: bool = False, also: Sequence[Any] = (), enough: Margin | None = None
+    ) -> Found:
         """Return `start` with the gains of least cost that keep the margin.
 
         The unknowns are the logarithms of the factors on its nonzero gains, so signs and zeros stay.
@@ -93,6 +95,7 @@ class Tuner:
         loop: only the gains whose names start with this text change, such as "outer.".
         near: `start` is a good guess, so no random gains are tried.
         also: further guesses. Each counts only if it has the same signs and zeros as `start`.
+        enough: margins that will do where they are below the requested one.
         """
         gains = {name: gain for name, gain in gains_of(start).items() if name.startswith(loop)}
         values = np.concatenate([gain.ravel() for gain in gains.values()])
@@ -100,7 +103,8 @@ class Tuner:
             raise ValueError(
                 "Every gain is zero, and zero gains stay zero. Start from a rough guess of the right sign."
             )
-        least = 1 / self.request.max_sensitivity
+        asked = 1 / self.request.max_sensitivity
+        least = np.minimum(asked, enough or np.full(3, asked))
         margins: dict[tuple[float, ...], np.ndarray] = {}
 
         @cache
@@ -138,7 +142,7 @@ class Tuner:
                     method="SLSQP",
                     bounds=[(-np.log(REACH), np.log(REACH))] * size,
                     # The search aims just inside the margin, because it nears a constraint from both sides.
-                    constraints={"type": "ineq", "fun": lambda logs: slack(tuple(logs)) - 0.004 * least},
+                    constraints={"type": "ineq", "fun": lambda logs: slack(tuple(logs)) - 0.004 * asked},
                     callback=stop,
                     options={"ftol": 1e-3, "eps": 2e-3},
                 )

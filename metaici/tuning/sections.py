@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from metaici._util.wording import plain
+
 
 @dataclass(frozen=True, eq=False)
 class Section:
@@ -35,7 +37,7 @@ def number(value: Any) -> str:
         return f"[{', '.join(map(number, value))}]"
     if value is None or np.isnan(value := np.asarray(value).item()):
         return "-"
-    return f"{value:.0f}" if 999.5 <= abs(value) < 1e6 else f"{value + 0:.3g}"
+    return plain(value).replace(",", "")  # A gain may be typed in as it stands.
 
 
 def aligned(rows: list[list[str]], numbers: bool = True) -> str:
