@@ -39,7 +39,7 @@ def gain_remark(proposal: Proposal | None) -> str:
     if proposal is None or (curve := proposal.gain_curve) is None or not curve.matters:
         return ""
     (y, *_), _ = channel_names(proposal.model)
-    first, last = (f"{plain(curve.gains[i])} at {y} = {plain(curve.y[i])}" for i in (0, -1))
+    first, last = (f"{plain(curve.gains[0, i])} at {y} = {plain(curve.y[i])}" for i in (0, -1))
     return f"That gain holds only in the middle of the data. It changes from {first} to {last}."
 
 
