@@ -25,7 +25,7 @@ def check_controller(controller: Controller, ny: int, nu: int, dt: float) -> Non
 
 
 def count_inputs(controller: Controller, ny: int, expected: int = 1) -> int:
-    """How many inputs a controller drives. A user's own is tried on an r of the `expected` width."""
+    """Return how many inputs a controller drives. A user's own is tried on an r of the `expected` width."""
     if isinstance(controller, type):
         raise ValueError(f"controller must be an instance, {controller.__name__}(...); got the class itself.")
     if not isinstance(controller, Controller):
@@ -47,14 +47,14 @@ def count_inputs(controller: Controller, ny: int, expected: int = 1) -> int:
 
 
 def has_feedback(controller: Any) -> bool:
-    """Whether it has a `feedback` method that goes with its `step`. One that a new `step` inherits does not."""
+    """Return whether a controller has a `feedback` method that describes its own `step`, and not a parent's."""
     if isinstance(controller, BuiltinController):
         return overrides(controller, "feedback") or not overrides(controller, "step")
     return hasattr(controller, "feedback")
 
 
 def feedback(controller: Any, xc: Array, y: Array, setpoint: Array, u: Array) -> Array:
-    """C(setpoint, y) of any controller: u - C is the r under which it applies `u`.
+    """Return C(setpoint, y) of any controller: u - C is the r under which it applies `u`.
 
     Without a `feedback` method, C is read off `step` at an r that leaves the actuator unsaturated.
     """

@@ -22,9 +22,11 @@ from metaici.cli.learning import (
 from metaici.cli.options import SPEEDS
 from metaici.cli.output import NO_GAINS, Output
 from metaici.cli.sources import read_all
+from metaici.recovery.laws import LawCheck
 from metaici.report.tables import comparison, step_sizes
 from metaici.report.verdict import NO, Evidence
 from metaici.tuning.forms import Units, forms
+from metaici.tuning.proposal import firmware_behind
 from metaici.tuning.request import Request
 from metaici.tuning.sections import aligned
 
@@ -51,11 +53,13 @@ def tune(options: Namespace, out: Output) -> int | None:
         present = next((e.own_controller for e in episodes_of(sources)[::-1] if e.controller is not None), None)
     elif (given := stated(options, [first])[0]) is not None:
         present = given(model.dt)
-    if sources and sources[-1].firmware:
-        request = request._replace(firmware=sources[-1].firmware)
-        if sources[-1].law == "firmware":  # It has run the logged loop, even if it replays the log only roughly.
-            present = sources[-1].controller
-            model = model if model.controller or model.disturbances else replace(model, controller=present)
+    last = sources[-1] if sources else None
+    request = request._replace(firmware=last.firmware if last else firmware_behind(model, options.form))
+    if last and last.law == "firmware":  # It has run the logged loop, even if it replays the log only roughly.
+        present = last.controller
+        model = model if model.controller or model.disturbances else replace(model, controller=present)
+    elif last and last.law == "recovered":
+        request = request._replace(is_present_known=not LawCheck(last.residual or 0).is_rough)
     if options.out:
         model.save(options.out)
         out.data["model"] = str(options.out)

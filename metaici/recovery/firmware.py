@@ -98,6 +98,9 @@ class Firmware:
 
     def running(self, pid: PID) -> PID:
         """Return the gains of `pid` with the firmware's own filter, limits and anti-windup."""
+        is_klippers = (self.name, pid.derivative_on, pid.anti_windup) == ("klipper", "measurement", "conditional")
+        if is_klippers and self.gains is None:  # It may hold a smooth_time or max_power that is not known here.
+            return pid
         return PID(
             pid.kp,
             pid.ki,

@@ -142,7 +142,7 @@ class Regression:
         return _rms(errors) > SLIGHT / 2 and wanders(errors)
 
     def estimate(self, integral: bool = False) -> Estimate:
-        """The simplest law that explains u about as well as the richest. With `integral`, it has that term."""
+        """Return the simplest law that explains u about as well as the richest. With `integral`, it has that term."""
         richest = self.richest
         gains, best = self._fit(richest)
         explained = is_rounding(best, self.digits.max(), self._rounding(richest, gains))
@@ -177,7 +177,7 @@ class Regression:
 
     @cached_property
     def richest(self) -> Form:
-        """The form that leaves least, at any price."""
+        """The form with the least residual, however many settings it has."""
         # Without its inner integrator, a cascade can be mimicked through the plant, and a search would stop there.
         rates = [0.0] if self.inner is None else [0.03 / self.dt, 0.2 / self.dt]
         return min((self._search(Form(derivative_on="either", inner_rate=rate)) for rate in rates), key=self.residual)
@@ -203,7 +203,7 @@ class Regression:
         return self._refine(form)
 
     def _scan(self, form: Form, name: str, grid: np.ndarray) -> Form:
-        """The best value of one number: on a geometric grid, and then between that point's neighbours."""
+        """Return the form with the best value of one number: from a geometric grid, and then refined."""
 
         def residual(log: float) -> float:
             return self.residual(replace(form, **{name: float(np.exp(log))}))  # type: ignore[arg-type]
@@ -216,7 +216,7 @@ class Regression:
         return replace(form, **{name: float(np.exp(min(found.x, start, key=residual)))})  # type: ignore[arg-type]
 
     def _refine(self, form: Form) -> Form:
-        """All the active numbers together, by Gauss-Newton. A weight of 0 is a form of its own, and stays."""
+        """Return the form with all its active numbers refined by Gauss-Newton. A weight of 0 stays 0."""
         names = [n for n in form.active if getattr(form, n) and (n, form.dead_band_form) != ("dead_band", "cut")]
         if not names:
             return form
@@ -245,7 +245,7 @@ class Regression:
     def _prune(
         self, form: Form, misfit: Callable[[float], float], best: float, integral: bool
     ) -> tuple[np.ndarray, float]:
-        """The (nu, terms) gains without the idle ones, and their cost. `best` is the least residual of any form."""
+        """Return the (nu, terms) gains with idle ones at 0, and their cost. `best` is any form's least residual."""
         terms, ny = self._terms(form), len(self.outer)
         pinned = np.zeros(terms.shape[1], dtype=bool)
         pinned[ny : 2 * ny], pinned[3 * ny : 3 * ny + (self.inner is not None)] = integral, True
@@ -284,7 +284,7 @@ class Regression:
         return Cascade(outer, PID(gain, gain * form.inner_rate, **of_u), inner_output=self.inner)
 
     def _terms(self, form: Form, records: list[Record] | None = None) -> np.ndarray:
-        """(rows, terms): P, I and D of each outer output, then the inner output, then the measured disturbances."""
+        """Return the (rows, terms) regressors: P, I and D of each outer output, the inner output, the disturbances."""
         parts = []
         for i, (y, _, _, _, measured) in enumerate(records or self.records):
             s = self._ramp(i, form.setpoint_rate, records is not None)
@@ -309,7 +309,7 @@ class Regression:
         return np.concatenate(parts)
 
     def _ramp(self, i: int, rate: float, finer: bool) -> np.ndarray:
-        """The setpoint of record i, behind a ramp."""
+        """Return the setpoint of record i, behind a ramp."""
         y, setpoint = (signal[:, self.outer] for signal in (self.finer if finer else self.records)[i][:2])
         if np.isinf(rate):
             return setpoint
@@ -319,11 +319,11 @@ class Regression:
         return stride * replay(_RAMP, np.where(resting, setpoint[0], y[0]) / stride, zero, setpoint / stride, zero).u
 
     def _skipped(self, form: Form) -> int:
-        """How many rows it takes the filters to forget their start."""
+        """Return how many rows it takes the filters to forget their start."""
         return int(min(1 + 8 * (form.measurement_filter + form.derivative_filter) / self.dt, self.age.max() / 4))
 
     def _rows(self, skipped: int) -> list[tuple[np.ndarray, ...]]:
-        """For each input: the rows that count, the first of each stretch among them, and the stretches' lengths."""
+        """Return, for each input, the rows that count, the first of each stretch among them, and their lengths."""
         rows = [np.flatnonzero(free & (self.age > skipped)) for free in self.free.T]
         stretches = (
             np.unique(labels[kept], return_index=True, return_counts=True)
@@ -332,7 +332,7 @@ class Regression:
         return [(kept, first, sizes) for kept, (_, first, sizes) in zip(rows, stretches, strict=True)]
 
     def _centre(self, columns: np.ndarray, form: Form, skipped: int | None = None) -> Iterator[np.ndarray]:
-        """For each input, the terms and then its own one of the last nu columns, less each stretch's constant.
+        """Yield each input's regressors and its target, one of the last nu columns, less each stretch's mean.
 
         They are scaled so that a norm is an rms. An inner integrator turns the outer constant into a slope, too.
         """
@@ -349,7 +349,7 @@ class Regression:
             yield part / np.sqrt(len(rows) - len(first))
 
     def _fit(self, form: Form) -> tuple[np.ndarray, float]:
-        """The (nu, terms) gains by least squares, and their residual."""
+        """Return the (nu, terms) gains by least squares, and their residual."""
         parts = list(self._centre(np.hstack([self._terms(form), self.target]), form))
         gains = np.array([solve(rows) for rows in parts])
         return gains, _rms(
@@ -357,7 +357,7 @@ class Regression:
         ) / np.sqrt(len(parts))
 
     def residual(self, form: Form) -> float:
-        """What the best gains leave under a form."""
+        """Return the residual of the best gains under a form."""
         return self._fit(form)[1]
 
     def _errors(self, form: Form, gains: np.ndarray | None, skipped: int | None = None) -> np.ndarray:
@@ -374,7 +374,7 @@ class Regression:
 
 
 def _neighbours(form: Form, weight: float, dt: float) -> Iterator[Form]:
-    """The forms that are one step away: simpler ones, and those whose filter and weight can stand in for its own."""
+    """Yield the forms one step away: simpler ones, and those whose filter and weight can mimic this one's."""
     yield replace(form, derivative_on="error" if form.derivative_on == "measurement" else "measurement")
     for name in form.active:
         yield replace(form, **{name: IDLE[name]})  # type: ignore[arg-type]

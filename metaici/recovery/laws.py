@@ -112,7 +112,7 @@ def _check(task: list[Episode]) -> LawCheck:
 
 
 def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
-    """Whether the episodes' one controller may stand, and what would explain its residual."""
+    """Return whether the episodes' one controller may stand, and what would explain its residual."""
     from metaici.recovery.fitting import best_pid  # Exact logs never pay for importing its solvers.
 
     errors, dt = [(e.u - e.replayed.u)[:, : len(scale)] / scale for e in episodes], episodes[0].dt
@@ -153,7 +153,7 @@ def _diagnose(episodes: list[Episode], scale: np.ndarray) -> tuple[bool, str]:
 
 
 def _rescale(given: Trial) -> Trial:
-    """The law times the factor that best matches the steps of u, between rows on which u is free."""
+    """Return the law times the factor that best matches the steps of u, between rows on which u is free."""
     controller = given.controller
     unlimited = controller.without_limits() if is_builtin(controller) else controller
     u, r = (np.concatenate([getattr(record, name) for record in given.records]) for name in "ur")

@@ -9,7 +9,7 @@ REJECTED = 100.0
 
 
 def solve(rows: np.ndarray) -> np.ndarray:
-    """The last column from the others, by least squares."""
+    """Return the coefficients that predict the last column from the others, by least squares."""
     size = np.sqrt(np.einsum("ij,ij->j", rows, rows)[:-1])
     size = np.maximum(size, 1e-11 * size.max() + 1e-300)
     return np.linalg.lstsq(rows[:, :-1] / size, rows[:, -1], rcond=1e-9)[0] / size
@@ -27,17 +27,17 @@ class LeastSquares:
         self.digit = digit
 
     def residual(self, gains: np.ndarray) -> float:
-        """|X gains - t|."""
+        """Return |X gains - t|."""
         return float(np.linalg.norm(self.rows[:, :-1] @ gains - self.rows[:, -1]))
 
     def blurred(self, gains: np.ndarray) -> float:
-        """The residual that the digits missing from X would leave."""
+        """Return the residual that the digits missing from X would leave."""
         return float(np.linalg.norm(self.blur @ gains))
 
     def prune(
         self, cost: Callable[["LeastSquares", np.ndarray], float], pinned: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """The gains, with those that are not `pinned` set to 0 one by one while that lowers `cost`; and that cost."""
+        """Return the gains and their `cost`, after setting unpinned ones to 0 for as long as that lowers it."""
 
         def attempt(kept: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
             gains = solve(self.rows * np.append(kept, True)) * kept

@@ -15,9 +15,9 @@ LEFT = 0.3
 
 
 def likeliest_retuning(records: list[Record]) -> tuple[tuple[int, int], list[list[Record]]] | None:
-    """The index of a record with the first of its rows under new gains, and the records just before and after that.
+    """Return the record and the row at which new gains start, and the stretches just before and after that row.
 
-    None if there is no sign of a change.
+    Returns None if there is no sign of a change.
     """
     y, setpoint, r, u, measured = map(np.concatenate, zip(*records, strict=True))
     starts = np.cumsum([0, *(len(record.u) for record in records)])
@@ -33,12 +33,12 @@ def likeliest_retuning(records: list[Record]) -> tuple[tuple[int, int], list[lis
     columns /= np.linalg.norm(columns, axis=0) + 1e-300
 
     def error(part: np.ndarray) -> np.ndarray:
-        """The squared error in each row, of the regression on `part`."""
+        """Return the squared error in each row, of the regression on `part`."""
         gains = np.linalg.lstsq(part[:, :-nu], part[:, -nu:], rcond=1e-7)[0]
         return ((columns[:, -nu:] - columns[:, :-nu] @ gains) ** 2).sum(axis=1)
 
     def best_cut(cut: int, width: int) -> tuple[float, int, int, int]:
-        """From a regression on each side of `cut`: where they part best, and the error beside that of one for both."""
+        """Fit each side of `cut`. Return their error over that of one fit, the best row to part at, and the window."""
         first, last = max(cut - width, 0), min(cut + width, len(rows))
         # The rows in which the change itself shows follow neither law.
         before, after = error(columns[first:cut])[first:last], error(columns[cut + 3 : last])[first:last]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -123,7 +123,13 @@ def advise(
         model.simulate_loop(controller=advice.proposed, setpoint=55, steps=300)
     """
     require_model(model, "advise")
-    return Proposal.of(model, Request(terms, focus, max_sensitivity, seed, form), controller)
+    request = Request(terms, focus, max_sensitivity, seed, form, firmware=firmware_behind(model, form))
+    return Proposal.of(model, request, controller)
+
+
+def firmware_behind(model: Model, form: str | None) -> Firmware | None:
+    """Return the printer firmware that `form` names, or else the one that the names of the model's signals show."""
+    return Firmware.of(model.names, form, model.profile.u_range[1].max(initial=0))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,13 +156,12 @@ class Proposal:
         request.check()
         recheck_code(model)
         present = narrowed(model.controller if present is None else present, model)
-        firmware = request.firmware or Firmware.of(model.names, request.form, model.profile.u_range[1, 0])
-        request = request._replace(firmware=firmware)
+        firmware = request.firmware
         start = starting_controller(model, present, request.terms or ("PID" if firmware and not present else None))
         if firmware is not None and isinstance(start, PID) and start.kp.size == 1:
             start = firmware.running(start)
         tuner = Tuner.of(model, start, request)
-        rival = present if _may_stay(present, start) else None
+        rival = present if request.is_present_known and _may_stay(present, start) else None
         found = _retune_schedule(tuner, start) if isinstance(start, ScheduledPID) else retune(tuner, start, rival)
         proposed, designs = found.controller, None
         if getattr(proposed, "feedforward", None) is not None and (designs := FeedforwardAdvice.of(tuner, proposed)):
@@ -222,7 +227,7 @@ class Proposal:
     @cached_property
     def schedule(self) -> ScheduleAdvice | None:
         """The `gain_curve`, with a scheduled controller where the gain changes enough to matter."""
-        rival = self.present if self.proposed and _may_stay(self.present, self.proposed) else None
+        rival = self.present if self.request.is_present_known and _may_stay(self.present, self.proposed) else None
         return ScheduleAdvice.of(self.tuner, self.gain_curve, self.proposed, rival) if self.gain_curve else None
 
     @cached_property
@@ -238,6 +243,8 @@ class Proposal:
         found = [self.coupling.section(units, self.processes)] if self.coupling else []
         found += [part.section(units) for part in (self.feedforward, self.schedule) if part]
         typed = None if self.kept else forms_section(self.proposed, inputs, units, self.request.firmware)
+        if typed and self.schedule and self.schedule.controller:
+            typed = replace(typed, title=f"{typed.title}, if the controller has no schedule")
         return [*found, typed] if typed else found
 
     def __repr__(self) -> str:
@@ -253,7 +260,7 @@ class Proposal:
 
 def _may_stay(present: Any, start: Any) -> bool:
     """Return whether the present controller is an answer to the request: it has no term that `start` lacks."""
-    if type(present) is not type(start):
+    if present is None or type(present) is not type(start):
         return False
     return all(gains_of(start)[name].any() or not gain.any() for name, gain in gains_of(present).items())
 

@@ -18,7 +18,8 @@ FORMS = ("series", "klipper", "marlin")
 class Request(NamedTuple):
     """The keywords of `tune` and `advise`.
 
-    firmware: the printer firmware that runs the PID, where the log has told more about it than `form` does.
+    firmware: the printer firmware that runs the PID, whose filter and limits the gains must then suit.
+    is_present_known: False if the present gains are only a rough guess, so that they cannot be kept.
     """
 
     terms: str | None = None
@@ -32,6 +33,7 @@ class Request(NamedTuple):
     effort: ArrayLike = 0.001
     steps: int | None = None
     firmware: Firmware | None = None
+    is_present_known: bool = True
 
     def check(self) -> None:
         """Raise ValueError for a setting that is out of range."""

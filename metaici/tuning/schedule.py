@@ -118,11 +118,13 @@ class ScheduleAdvice:
 
     controller: a `ScheduledPID`, or None if one set of gains will do or no safe schedule was found.
     names: of the output and the input.
+    is_in_use: whether the present controller is a schedule already, whose new gains are then simply the proposed ones.
     """
 
     curve: GainCurve
     controller: ScheduledPID | None
     names: tuple[str, str]
+    is_in_use: bool
 
     @classmethod
     def of(cls, tuner: Tuner, curve: GainCurve, tuned: Any, present: Any) -> "ScheduleAdvice":
@@ -131,7 +133,7 @@ class ScheduleAdvice:
         controller = tuned if isinstance(tuned, ScheduledPID) else None
         if curve.matters and isinstance(tuned, PID) and tuned.ki.any():
             controller = schedule_gains(tuner, curve, tuned, present)
-        return cls(curve, controller, (outputs[0], inputs[0]))
+        return cls(curve, controller, (outputs[0], inputs[0]), isinstance(tuned, ScheduledPID))
 
     def section(self, units: Units = Units()) -> Section:  # noqa: B008
         """Return a row for each point of the schedule, or for five points of the curve if there is none."""
@@ -154,11 +156,12 @@ class ScheduleAdvice:
                 cells["Kc"], cells[f"Ti, {units.time}"] = [*map(number, kp)], [*map(number, kp / ki / units.seconds)]
                 cells |= {f"Td, {units.time}": [*map(number, kd / kp / units.seconds)]} if kd.any() else {}
             variable = y if controller.on == "measurement" else f"the setpoint of {y}"
-            action = f"Schedule the gains on {variable}, as the plant's {change}."
-            sentences.append(
-                "One set of gains must suit the highest gain, and is slow elsewhere. Schedule them on "
-                f"{variable} instead: interpolate between these rows, and hold the end rows beyond them."
-            )
+            if not self.is_in_use:
+                action = f"Schedule the gains on {variable}, as the plant's {change}."
+                sentences.append(
+                    "One set of gains must suit the highest gain, and is slow elsewhere. Schedule them on "
+                    f"{variable} instead: interpolate between these rows, and hold the end rows beyond them."
+                )
         elif curve.matters:
             sentences.append("The proposed gains suit the highest gain, and are slow elsewhere.")
         else:
