@@ -18,7 +18,7 @@ import scipy.optimize
 
 import metaici
 from benchmarks.common import timed
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.models.acceptance import accept
 
 STATES, NEURONS, WARMUP = 2, 16, 20

@@ -9,6 +9,7 @@ out a lasting load. What the regression leaves is then the error of a predictor 
 estimates under different filters and dead times can be ranked by it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,32 +20,32 @@ from metaici.estimation.windows import Table
 from metaici.operators.contract import Arrays
 
 
-class Estimate(NamedTuple):
-    """A discrete-time plant in observer form."""
+class ArxEstimate(NamedTuple):
+    """A discrete-time plant in observer form, with the filter that it was estimated behind."""
 
-    error: float  # the mean over the outputs of the log rms of what is left
+    error: float  # the mean over the outputs of the log rms of the residual
     linear: np.ndarray  # [A B c]
     dead_times: np.ndarray
     pole: float
-    loaded: bool
+    has_loads: bool
 
 
-class Regression:
-    """Of a task's outputs, with `orders` states for each, behind one filter."""
+class ArxRegression:
+    """The regression of a plant's outputs, with `orders` states for each, behind one filter."""
 
-    def __init__(self, table: Table, units: Arrays, orders: np.ndarray, pole: float, loaded: bool) -> None:
-        self.table, self.orders, self.pole, self.loaded = table, orders, pole, loaded
+    def __init__(self, table: Table, units: Arrays, orders: np.ndarray, pole: float, has_loads: bool) -> None:
+        self.table, self.orders, self.pole, self.has_loads = table, orders, pole, has_loads
         y, u = (table.y - units["y_offset"]) / units["y_scale"], (table.u - units["v_offset"]) / units["v_scale"]
         signals, top = np.hstack([y, u]), int(orders.max())
         self.means = signals.mean(axis=0)
         # Each episode is taken to have been at rest before it began.
         opening = np.repeat(signals[table.first], table.steps + 1, axis=0)
-        signals = self._change(signals) if loaded else signals - opening
-        for _ in range(top + loaded):
+        signals = self._differences(signals) if has_loads else signals - opening
+        for _ in range(top + has_loads):
             signals = low_pass(signals, pole, table.first) * (1 - pole)
-        self.size = (1 - pole) ** -(top + loaded) * float(units["h"]) ** orders
+        self.size = (1 - pole) ** -(top + has_loads) * float(units["h"]) ** orders
         self.rows = np.flatnonzero(table.age >= top) - top
-        rates = [signals if loaded else signals + opening]
+        rates = [signals if has_loads else signals + opening]
         for _ in range(top):
             rates.append(np.diff(rates[-1], axis=0, append=0.0) / units["h"])
         ny = y.shape[1]
@@ -52,16 +53,18 @@ class Regression:
         self.inputs = np.stack([rate[:, ny:].T for rate in rates[:-1]], axis=-1)  # (nu, rows, top)
         self.earliest = self.rows - table.age[self.rows]
 
-    def _change(self, signals: np.ndarray) -> np.ndarray:
+    def _differences(self, signals: np.ndarray) -> np.ndarray:
         return np.diff(signals, axis=0, prepend=0.0) * (self.table.age > 0)[:, None]
 
-    def _late(self, dead_times: np.ndarray) -> list[np.ndarray]:
+    def _delayed_inputs(self, dead_times: np.ndarray) -> list[np.ndarray]:
         return [own[np.maximum(self.rows - d, self.earliest)] for own, d in zip(self.inputs, dead_times, strict=True)]
 
-    def _echo(self, dead_times: np.ndarray, channel: int, longest: int) -> int:
-        """The lag at which an input best matches what the others leave of y. A grid steps over a peak this sharp."""
+    def _best_lag(self, dead_times: np.ndarray, channel: int, longest: int) -> int:
+        """Return the lag at which an input best matches what the others leave of y. A grid can miss so sharp a peak."""
         past, targets = np.split(self.outputs, [-len(self.orders)], axis=1)
-        others = np.hstack([past, *np.delete(self._late(dead_times), channel, axis=0), np.ones((len(past), 1))])
+        others = np.hstack(
+            [past, *np.delete(self._delayed_inputs(dead_times), channel, axis=0), np.ones((len(past), 1))]
+        )
         u, left = self.inputs[channel, :, :1], np.zeros((len(self.table.y), len(self.orders)))
         left[self.rows] = targets - others @ np.linalg.lstsq(others.T @ others, others.T @ targets)[0]
         size = scipy.fft.next_fast_len(len(u) + longest, real=True)
@@ -69,10 +72,12 @@ class Regression:
         matches = scipy.fft.irfft(spectra[:, 1:] * spectra[:, :1].conj(), size, axis=0)[: longest + 1]
         return int(np.sum(matches**2, axis=1).argmax())
 
-    def estimate(self, dead_times: np.ndarray) -> Estimate:
-        """The least-squares plant under these dead times."""
+    def estimate(self, dead_times: np.ndarray) -> ArxEstimate:
+        """Return the least-squares plant under these dead times."""
         ny, (nu, _, top), n = len(self.orders), self.inputs.shape, int(self.orders.sum())
-        data = np.hstack([self.outputs, *self._late(dead_times), np.full((len(self.rows), 1), float(not self.loaded))])
+        data = np.hstack(
+            [self.outputs, *self._delayed_inputs(dead_times), np.full((len(self.rows), 1), float(not self.has_loads))]
+        )
         gram = data.T @ data
         size = np.sqrt(np.diag(gram)) + 1e-150
         gram = gram / np.outer(size, size) + 1e-12 * np.eye(len(gram))
@@ -88,26 +93,40 @@ class Regression:
             blocks, chain = coefficients[:-1].reshape(m, ny + nu), [i, *(next(hidden) for _ in range(m - 1))]
             linear[chain, :ny], linear[chain, n:-1] = blocks[::-1, :ny], blocks[::-1, ny:]
             linear[chain[:-1], chain[1:]] = 1.0
-            linear[chain[-1], -1] = -blocks[0] @ self.means if self.loaded else coefficients[-1]
-        return Estimate(float(np.mean(errors)), linear, dead_times, self.pole, self.loaded)
+            linear[chain[-1], -1] = -blocks[0] @ self.means if self.has_loads else coefficients[-1]
+        return ArxEstimate(float(np.mean(errors)), linear, dead_times, self.pole, self.has_loads)
 
-    def scan(self, first: np.ndarray, grid: np.ndarray, echo: bool = False) -> list[Estimate]:
-        """Estimates with each input's dead time in turn on the grid, the others being the best so far; best first."""
+    def scan(self, first: np.ndarray, grid: np.ndarray, with_best_lag: bool = False) -> list[ArxEstimate]:
+        """Try each input's dead time in turn on the grid, and return all the estimates, sorted by their residual."""
         found = {tuple(first): self.estimate(first)}
         for channel in [*range(len(first))] * min(len(first), 2):
             best = min(found.values(), key=lambda estimate: estimate.error).dead_times
-            tried = np.append(grid, self._echo(best, channel, grid[-1])) if echo else grid
+            tried = np.append(grid, self._best_lag(best, channel, grid[-1])) if with_best_lag else grid
             for dead_times in np.where(np.arange(len(first)) == channel, tried[:, None], best):
                 if tuple(dead_times) not in found:
                     found[tuple(dead_times)] = self.estimate(dead_times)
         return sorted(found.values(), key=lambda estimate: estimate.error)
 
 
-def has_rows_for(table: Table, orders: np.ndarray) -> bool:
-    """Whether the episodes are long enough for a regression of these orders."""
-    return np.sum(table.age >= orders.max()) >= orders.max() * len(table.variation) + 2
+def arx_estimates(
+    table: Table, units: Arrays, order: int, least: np.ndarray, longest: int, poles: Sequence[float]
+) -> list[ArxEstimate]:
+    """Return the best estimate of this order under each dead time that was tried, sorted by their residual.
 
-
-def dead_time_grid(longest: int) -> np.ndarray:
-    """From 0 to `longest`, each about a third more than the last."""
-    return np.unique(np.round(np.geomspace(1, longest + 1, 2 + round(3.5 * np.log(longest + 1)))).astype(int) - 1)
+    The dead times go from `least`, which is tried always, up to `longest`. `poles` are those of the filters.
+    """
+    ny = table.y.shape[1]
+    even = order // ny + (np.arange(ny) < order % ny)
+    if np.sum(table.age >= even.max()) < even.max() * len(table.variation) + 2:
+        return []
+    filters = [(0.0, False), *((pole, has_loads) for pole in poles for has_loads in (True, False))]
+    shares = [np.roll(even, shift) for shift in range(min(ny, 3) if order % ny else 1)]
+    regressions = [ArxRegression(table, units, orders, *each) for orders in shares for each in filters]
+    # Each dead time of the grid is about a third more than the last. Every filter tries a few, and the best two all.
+    grid = np.unique(np.geomspace(1, longest + 1, 2 + round(3.5 * np.log(longest + 1))).round().astype(int) - 1)
+    scans = [r.scan(least, grid[::4] if longest and (r.has_loads or not poles) else grid[:0]) for r in regressions]
+    found = [estimate for scan in scans for estimate in scan]
+    for i in np.argsort([scan[0].error for scan in scans])[: 2 if longest else 0]:
+        found += regressions[i].scan(scans[i][0].dead_times, grid, with_best_lag=True)
+    best = {tuple(estimate.dead_times): estimate for estimate in sorted(found, key=lambda each: -each.error)}
+    return sorted(best.values(), key=lambda estimate: estimate.error)

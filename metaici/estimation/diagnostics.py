@@ -5,7 +5,7 @@ import scipy.special
 
 from metaici._util.differences import variation
 from metaici._util.filters import low_pass
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.estimation.residuals import KNEE
 from metaici.estimation.windows import Table
 
@@ -14,13 +14,13 @@ EXACT = 0.02
 
 
 def innovations(fit: Fit) -> np.ndarray:
-    """A one-task fit's errors in y, in standard deviations and clipped at the knee; 0 where there is none."""
+    """Return one plant's errors in y, in standard deviations and clipped at the knee, and 0 where there is none."""
     errors = np.nan_to_num(fit.problems[0].errors(fit.weights[0]))
     return np.clip(-errors / fit.residuals.variance[: errors.shape[1]] ** 0.5, -KNEE, KNEE)
 
 
 def residual_tests(fit: Fit) -> tuple[float, float]:
-    """The p-values of the innovations being unrelated to their own past, and to the past moves of the inputs.
+    """Return the p-values of the innovations being unrelated to their own past, and to the past moves of the inputs.
 
     Each is a score test, s' V^-1 s with s = Z'e and V = Z' diag(e^2) Z, on a bank Z of lags at all time scales. So
     it holds for loads that come in bursts too. The least over the outputs is corrected for their number.
@@ -45,35 +45,34 @@ def residual_tests(fit: Fit) -> tuple[float, float]:
 
 
 def controllers_are_exact(table: Table) -> bool:
-    """Whether every controller that is given replays the logged u."""
+    """Return whether every controller that is given replays the logged u."""
     misses = [episode.u - episode.replayed.u for episode in table.episodes if episode.controller is not None]
     spread = table.variation[table.y.shape[1] :]
     return not misses or bool(np.all(np.sqrt(np.mean(np.concatenate(misses) ** 2, axis=0)) < EXACT * spread))
 
 
-def hidden_feedback(fit: Fit) -> bool:
-    """Whether, in episodes without a controller, u acts against the innovations of a prediction-error fit."""
-    return bool(np.any(_coupling(fit) < -3.5))
+def can_simulate(predictor: Fit) -> bool:
+    """Return whether every loop in a prediction-error fit's data is known exactly, so that it can be simulated.
 
-
-def looks_open(fit: Fit) -> bool:
-    """Whether the data of a prediction-error fit have no controller, no setpoint, and not even a hint of feedback."""
-    episodes = fit.problems[0].table.episodes
-    if fit.diverged or any(episode.controller is not None or episode.referenced for episode in episodes):
-        return False
-    return bool(np.all(_coupling(fit) > -2))
-
-
-def has_feedthrough(fit: Fit) -> bool:
-    """Whether, in open-loop data, the innovations of a prediction-error fit go with u's own row.
-
-    Under feedback they do too, but against the plant's gain.
+    Episodes with no controller must show no feedback either: replaying u around a hidden loop would favour bias.
     """
-    return looks_open(fit) and bool(np.any(_coupling(fit) > 6))
+    return controllers_are_exact(predictor.table) and (predictor.diverged or not np.any(_coupling(predictor) < -3.5))
+
+
+def is_open_loop(predictor: Fit) -> bool:
+    """Return whether a prediction-error fit's data have no controller, no setpoint, and not even a hint of feedback."""
+    if predictor.diverged or any(e.controller is not None or e.referenced for e in predictor.table.episodes):
+        return False
+    return bool(np.all(_coupling(predictor) > -2))
+
+
+def shows_feedthrough(predictor: Fit) -> bool:
+    """Return whether open-loop innovations go with the u of their own row. Under feedback they go against it."""
+    return is_open_loop(predictor) and bool(np.any(_coupling(predictor) > 6))
 
 
 def _coupling(fit: Fit) -> np.ndarray:
-    """For each input, in standard deviations, how far what is new in it goes with the innovations of the same row.
+    """Return a z-score for each input: how far its unpredictable part goes with the innovations of the same row.
 
     It is positive if the input would move y that way, in one unit of the plant's own time. That outlasts an
     inverse response, yet is too short for the slow modes, which the want of a direct term spoils.
@@ -91,12 +90,21 @@ def _coupling(fit: Fit) -> np.ndarray:
     for _ in range(int(np.clip(1 / fit.form.constants.get("h", 0.1), 2, 200))):
         x = plant.step(x, u)
     effect = (plant.output(x)[1:] - plant.output(x)[0]) / table.variation[: errors.shape[1]]
-    scores = []
-    for push, signal in zip((errors @ effect.T).T[: table.driven], table.u.T, strict=False):
+    surprises = np.empty((table.driven, len(rows)))
+    for surprise, signal in zip(surprises, table.u.T, strict=False):
         past = np.column_stack([np.ones(len(rows)), *(signal[rows - lag] for lag in range(1, lags + 1))])
-        # Over two rows, for a logger that writes u a row late.
-        surprise = signal[rows] + signal[rows + 1]
-        surprise = surprise - past @ np.linalg.lstsq(past, surprise)[0]
-        products = push[rows] * np.clip(surprise, *np.quantile(surprise, [0.02, 0.98]))
-        scores.append(products.sum() / (np.linalg.norm(products) + 1e-300))
-    return np.array(scores)
+        present = signal[rows] + signal[rows + 1]  # Over two rows, for a logger that writes u a row late.
+        surprise[:] = present - past @ np.linalg.lstsq(past, present)[0]
+
+    def z_scores(surprises: np.ndarray) -> np.ndarray:
+        clipped = np.clip(surprises, *np.quantile(surprises, [0.02, 0.98], axis=1, keepdims=True))
+        products = (effect[: table.driven] @ errors[rows].T) * clipped
+        return products.sum(axis=1) / (np.linalg.norm(products, axis=1) + 1e-300)
+
+    scores = z_scores(surprises)
+    if scores.max() <= -scores.min():
+        return scores
+    # An input that moves together with one that has a direct term would seem to be coupled too.
+    direct = surprises[scores.argmax()]
+    others = z_scores(surprises - np.outer(surprises @ direct / (direct @ direct), direct))
+    return np.where(scores == scores.max(), scores, others)

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import scipy.fft
 
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.estimation.prediction import PredictionError
 from metaici.operators.weights import Learned, Weights
 
@@ -26,8 +26,8 @@ USUAL_MEMORY = 8.0
 
 
 def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[np.ndarray, np.ndarray]:
-    """J'J and J' Sigma J of a one-task fit, in the coordinates z."""
-    if isinstance(fit.problems[0], PredictionError):  # Innovations are white.
+    """Return J'J and J' Sigma J of one plant's fit, in the coordinates z."""
+    if fit.is_predictor:  # Innovations are white.
         return (gram := root.T @ fit.normals()[0].matrix @ root), gram
     (problem,), memory, weighting = fit.problems, fit.residuals.correlation_time, fit.weighting
     count, gram, scatter = len(problem.starts), 0.0, 0.0
@@ -49,7 +49,7 @@ def information(fit: Fit, root: np.ndarray, many: int = MANY_WINDOWS) -> tuple[n
 
 
 def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -> np.ndarray:
-    """J' Sigma J for stationary errors, whose cross-spectrum is smoothed by a triangular window of `reach` lags."""
+    """Return J' Sigma J for stationary errors, with their cross-spectrum smoothed by a triangle of `reach` lags."""
     size = scipy.fft.next_fast_len(error.shape[1] + reach, real=True)
     e, j = (scipy.fft.rfft(a, size, axis=1) for a in (error, slopes))
     lags = np.minimum(np.arange(size), np.arange(size, 0, -1))
@@ -61,7 +61,7 @@ def _coloured(error: np.ndarray, slopes: np.ndarray, reach: int, samples: int) -
 
 
 def with_posterior(fit: Fit, root: np.ndarray, memory: float) -> Weights:
-    """A one-task fit's weights, with the L for which L L' is their covariance, their prior's `root`, and the noise.
+    """Return one plant's weights with the L for which L L' is their covariance, their prior's `root`, and the noise.
 
     A fit absorbs the very errors that mislead it, so a few windows understate Sigma. `memory` is then a floor on
     the samples that count as one: see `effective_memory`.
@@ -78,25 +78,25 @@ def with_posterior(fit: Fit, root: np.ndarray, memory: float) -> Weights:
     # Coloured errors may be the model's own misfit, which more data do not average out.
     # And a noise model was chosen on the very errors that it whitens.
     identity = np.eye(len(gram))
-    allowance = max(min(errors.correlation_time, 3) ** 0.75, 1.2 if isinstance(problem, PredictionError) else 1.0)
+    allowance = max(min(errors.correlation_time, 3) ** 0.75, 1.2 if fit.is_predictor else 1.0)
     factor = np.linalg.solve(identity + gram, square_root(identity + allowance**2 * scatter))
     learned = Learned(posterior=root @ factor, root=root, noise=variance * errors.active, memory=np.array(memory))
     return problem.result(replace(fit.weights[0], learned=learned))
 
 
 def effective_memory(fit: Fit, root: np.ndarray) -> float:
-    """How many samples tell as much about z as one would if all errors were independent."""
+    """Return how many samples tell as much about z as one would if all the errors were independent."""
     return _overconfidence(*information(fit, root, many=3)) * fit.residuals.memory
 
 
 def _overconfidence(gram: np.ndarray, scatter: np.ndarray) -> float:
-    """By what factor J'J overstates the information, on average over the directions that the data determine."""
+    """Return the factor by which J'J overstates the information, over the directions that the data determine."""
     inverse = np.linalg.inv(np.eye(len(gram)) + gram)
     return float(np.sum(inverse * scatter) / (np.sum(inverse * gram) + 1e-300))
 
 
 def greatest_gain(earlier: Weights) -> np.ndarray:
-    """A cap on the weight of new data, from the errors on earlier ones. A short record can be fitted far too well."""
+    """Return a cap on the weight of new data, from earlier errors. A short record can be fitted far too well."""
     with np.errstate(divide="ignore"):
         return (earlier.learned["noise"] * earlier.learned["memory"]) ** -0.5
 
@@ -113,18 +113,18 @@ def faded_posterior(weights: Weights, forgetting: float) -> np.ndarray:
 
 
 def square_root(covariance: np.ndarray) -> np.ndarray:
-    """The symmetric square root of a matrix that is positive semidefinite up to rounding."""
+    """Return the symmetric square root of a matrix that is positive semidefinite up to rounding."""
     values, vectors = np.linalg.eigh(covariance)
     return vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
 
 
 def embed(block: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
-    """`block` as those rows of a matrix with `size` rows."""
+    """Return a matrix with `size` rows that holds `block` in these rows, and zeros elsewhere."""
     whole = np.zeros((size, block.shape[1]))
     whole[rows] = block
     return whole
 
 
 def mixture(parts: list[tuple[float, Weights]]) -> Weights:
-    """The first of these weights, with the others as its alternatives. Each comes with its probability."""
+    """Return the first of these weights, with the others as its alternatives. Each comes with its probability."""
     return replace(parts[0][1], alternatives=tuple(parts[1:]))

@@ -2,7 +2,7 @@
 
     z+ = f(z + K e, u[k - dead times]),    e = y - h(z),    z = (x, d),    d+ = decay d
 
-The gain K and the loads' decay are the task's own unknowns. With an adequate noise model the innovations e are white
+The gain K and the loads' decay are the plant's own unknowns. With an adequate noise model the innovations e are white
 and independent of the past, so feedback does not bias the fit, and the controller need not be known.
 """
 
@@ -22,7 +22,7 @@ from metaici.systems.disturbance import Channels, NoiseModel
 from metaici.systems.kalman import fading_gain
 from metaici.systems.loops import Drive
 
-# On shorter episodes, a free first state leaves nothing for a noise model to explain.
+# On shorter episodes, a free initial state leaves nothing for a noise model to explain.
 SHORTEST = 24
 # The prior standard deviation of the gain, with states, loads and outputs of unit size.
 GAIN_STD = 100.0
@@ -31,13 +31,13 @@ HELD = 1e-9
 
 
 def can_predict(table: Table) -> bool:
-    """Whether these data can bear a noise model."""
+    """Return whether the episodes are long enough for a noise model, and are those of a plant and not a loop."""
     return not table.as_loop and np.average(table.steps, weights=table.steps) >= SHORTEST
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PredictionError(MultipleShooting):
-    """A first state has the loads at its end.
+    """One plant's data as a least-squares problem in its innovations. Each initial state ends with the loads.
 
     load_size: the rms of each load. Each window's loads count as one draw of that size about zero, which makes the
         plant that at the mean load. Nothing else tells a lasting load from an offset of the plant.
@@ -50,7 +50,7 @@ class PredictionError(MultipleShooting):
 
     @classmethod
     def start(cls, weights: Weights, table: Table, noise: NoiseModel | tuple[float, bool]) -> "PredictionError":
-        """From a noise model, or else from the predictor's slowest pole and whether there are loads."""
+        """Set the problem up from a noise model, or from the pair (predictor's slowest pole, whether it has loads)."""
         table = table.aligned(weights.operator.alignment)
         (ny, nu), dead_times = (table.y.shape[1], table.u.shape[1]), weights.operator.dead_times(table.u.shape[1])
         channels = noise[0] if isinstance(noise, NoiseModel) else Channels(nu, ny, ny * noise[1], min(table.driven, ny))
@@ -99,17 +99,21 @@ class PredictionError(MultipleShooting):
         )
 
     def with_fading_loads(self) -> Self:
-        """With the loads' decay free to differ from 1."""
+        """Return the problem with the loads' decay free to differ from 1."""
         mean, std = self.prior
         return replace(self, prior=(mean, np.where(std > HELD, std, 1.0)))
 
     def with_found_loads(self, weights: Weights) -> Self:
-        """With `load_size` as the data show it, and not as large as it might be."""
-        loads = self.states(weights)[:, self.order - len(self.load_size) :]
+        """Return the problem with `load_size` as the data show it, and not as large as it might be."""
+        loads = self.states(weights)[:, self.plant_order :]
         return replace(self, load_size=np.hypot(np.sqrt(np.nanmean(loads**2, axis=0)), 1e-3 * self.load_size))
 
     def result(self, weights: Weights) -> Weights:
         return weights.with_dead_times(self.dead_times).with_noise_model(self.noise)
+
+    @property
+    def plant_order(self) -> int:
+        return self.order - self.noise.channels.loads
 
     @property
     def own_unknowns(self) -> int:
@@ -140,34 +144,30 @@ class PredictionError(MultipleShooting):
         return np.concatenate([weighting[:, : self._matched], of_loads], axis=1)
 
     def _precision(self, weights: Weights) -> np.ndarray:
-        loads = self.noise.channels.loads
-        return np.append(weights.start_precision * np.ones(self.order - loads), np.zeros(loads))
+        return np.append(weights.start_precision * np.ones(self.plant_order), np.zeros(self.noise.channels.loads))
 
     def _penalty_rows(self, weights: Weights) -> np.ndarray:
         (mean, std), size = self.prior, len(weights.theta)
-        restraint, (errors, slopes) = super()._penalty_rows(weights), self._persistence(weights, True)
+        restraint, (errors, slopes) = super()._penalty_rows(weights), self._start_terms(weights, True)
         rows = np.zeros((len(mean) + len(restraint), 1 + size + len(mean)))
         rows[: len(mean), 0], rows[: len(mean), 1 + size :] = (self.noise.parameters - mean) / std, np.diag(1 / std)
         rows[len(mean) :, : 1 + size] = restraint
         return np.concatenate([rows, np.column_stack([errors, slopes])])
 
     def start_cost(self, weights: Weights) -> float:
-        """What the exact -2 log likelihood adds for first states that are unknown, in windows of T steps:
+        """Return what the exact -2 log likelihood adds for unknown initial states, in windows of T steps:
 
-            log det (the information about a first state) = sum over k from 1 to T of (trace F^k)^2 / k,
+            log det (the information about an initial state) = sum over k from 1 to T of (trace F^k)^2 / k,
 
-        F being the predictor's mean Jacobian. Without it, a slow or unstable predictor could use a finely set first
+        F being the predictor's mean Jacobian. Without it, a slow or unstable predictor could use a finely set initial
         state to foresee the noise. The sum is taken at four k in each octave. At the powers of 2 alone, three unstable
         poles can cancel each other's traces, and a fit with several outputs finds them.
         """
-        if self.__dict__.get("_start_cost", (None,))[0] is not weights:
-            with np.errstate(all="ignore"):
-                cost = np.nan_to_num(np.sum(self._persistence(weights)[0] ** 2), nan=np.inf, posinf=np.inf)
-            self.__dict__["_start_cost"] = weights, float(cost)
-        return self.__dict__["_start_cost"][1]
+        with np.errstate(all="ignore"):
+            return float(np.nan_to_num(np.sum(self._start_terms(weights)[0] ** 2), nan=np.inf, posinf=np.inf))
 
-    def _persistence(self, weights: Weights, with_slopes: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The terms whose squares make up `start_cost`, and their slopes in theta and the noise model."""
+    def _start_terms(self, weights: Weights, with_slopes: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return the terms whose squares make up `start_cost`, and their derivatives in theta and the noise model."""
         system, drive = self._system(weights), self.batches[0].drive
         times = np.arange(4) * drive.steps[0] // 4
         z, inputs = self._runs(weights)[0][0].states[0, times], drive.forced[0, times]
@@ -201,7 +201,7 @@ def _inputs(table: Table, rows: np.ndarray) -> np.ndarray:
 
 
 def _windows(table: Table, length: int, dead_times: np.ndarray, loads: int) -> list[Windows]:
-    """The predictor is driven by the log alone. Its outputs are matched to y, and its loads to zero."""
+    """Cut windows for a predictor, which the log alone drives. Its outputs are matched to y, and its loads to zero."""
     batches = []
     for drive, rows, y, seen in table.cut(length, dead_times, closed=False):
         inputs = np.concatenate([drive.acting(drive.forced), y[:, :-1], seen[:, :-1]], axis=-1)

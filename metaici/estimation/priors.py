@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from metaici.estimation.levenberg_marquardt import damped_solve
-from metaici.estimation.shooting import Normal
+from metaici.estimation.levenberg_marquardt import Normal, damped_solve
 from metaici.operators.weights import Weights
 
 # The prior width of a weight that the operator has `fixed`.
@@ -25,7 +24,7 @@ class GaussianPrior:
 
     @classmethod
     def of(cls, weights: Weights) -> "GaussianPrior":
-        """The operator's belief. Each row of a matrix that it centres on zero is a group, as is each `widening` one."""
+        """Return the operator's prior. Each row of a zero-mean matrix is a group, as is each `widening` parameter."""
         pairs = weights.operator.belief(weights.params, weights.constants)
         groups, least, count = {}, {}, 0
         for name, p in weights.params.items():
@@ -39,23 +38,23 @@ class GaussianPrior:
         return cls(mean.astype(float), std, group, weights.flatten(least))
 
     def extend(self, theta: np.ndarray, move: Callable[[np.ndarray], Weights]) -> "GaussianPrior":
-        """That of the larger plant move(theta). The widths that have been learned carry over."""
+        """Return the prior of the plant move(theta), which has another structure. Learned widths carry over."""
         form = move(theta)
         prior, learned = GaussianPrior.of(form), move(theta + self.std * (self.group > 0)).theta - form.theta
         return replace(prior, std=np.where((learned > 0) & (prior.group > 0), learned, prior.std))
 
     @property
     def pooled(self) -> np.ndarray:
-        """std, as the rms over each group. Other data may well need a feature that these did without."""
+        """The rms of `std` over each group. Other data may well need a feature that these data did without."""
         shared = np.sqrt(np.bincount(self.group, self.std**2) / np.maximum(np.bincount(self.group), 1))
         return np.where(self.group > 0, shared[self.group], self.std)
 
     def determined(self, information: np.ndarray) -> np.ndarray:
-        """The share of each parameter that the data determine, given their Gauss-Newton matrix."""
+        """Return the share of each parameter that the data determine, given their Gauss-Newton matrix."""
         return _determined(information * np.outer(self.std, self.std))
 
     def reweight(self, square: np.ndarray, information: np.ndarray) -> "GaussianPrior":
-        """std^2 = square / (the share of it that the data determine), for each parameter (ARD, by MacKay's rule).
+        """Update the widths by automatic relevance determination (MacKay's rule): std^2 = square / `determined`.
 
         `square` is (theta - mean)^2, and `information` the data's Gauss-Newton matrix. So a few features do the
         work, and many cannot cancel within the data only to part beyond them.
@@ -69,13 +68,13 @@ class GaussianPrior:
 
 
 def _determined(whitened: np.ndarray) -> np.ndarray:
-    """1 - posterior variance, under the prior N(0, I). The ridge keeps rounding from passing for information."""
+    """Return 1 - posterior variance, under the prior N(0, I). A ridge keeps rounding from counting as data."""
     return np.clip(1 - np.diag(np.linalg.inv(whitened + np.diag(1 + 1e-12 * np.abs(np.diag(whitened))))), 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Single:
-    """One plant with no relatives: every parameter is free, under the operator's belief."""
+    """The `Point` of one plant with no relatives: every parameter is free, under the operator's prior."""
 
     prior: GaussianPrior
     theta: np.ndarray
@@ -110,7 +109,7 @@ class Single:
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """One plant of a known family: theta = mean + root z, with z ~ N(0, I)."""
+    """The `Point` of one plant of a known family: theta = mean + root z, with z ~ N(0, I)."""
 
     mean: np.ndarray
     root: np.ndarray

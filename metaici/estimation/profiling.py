@@ -7,11 +7,11 @@ import numpy as np
 from closedloop_envs.system import System
 from metaici._util.differences import variation
 from metaici.data.episode import Episode
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.estimation.prediction import PredictionError
 from metaici.estimation.residuals import FLOOR
 from metaici.estimation.staging import follow
-from metaici.estimation.windows import LONGEST_WINDOW, Table
+from metaici.estimation.windows import Table
 from metaici.operators.scaling import pace
 from metaici.systems.loops import Drive, run, split_delay
 from metaici.systems.profile import Profile, data_range, leading, move_energy, operating_point, under_leading
@@ -20,8 +20,6 @@ from metaici.systems.stability import Loop
 KEPT_STATES = 64
 # The filter's process noise, as a share of the variance of each state's step. The first is the default.
 PROCESS_NOISE = np.array([1e-2, 1e-6, 1e-4, 1.0, 1e2])
-# See `strays`.
-ORDERS, FAR = 10, 1.5
 
 
 def data_fields(table: Table) -> dict[str, np.ndarray]:
@@ -42,9 +40,9 @@ def settling_rows(episodes: list[Episode]) -> int:
 
 
 def profile_of(plant: System, fit: Fit, tuned: bool = True) -> Profile:
-    """From a fit on whole episodes, and the plant that it stands for. `tuned` is for the Kalman filter."""
+    """Return the profile of a plant from its fit to whole episodes. With `tuned`, its Kalman filter is tuned."""
     (problem,), (core, dead_times) = fit.problems, split_delay(plant)
-    table, predicted = problem.table, isinstance(problem, PredictionError)
+    table = problem.table
     episodes, z, error = table.episodes, problem.states(fit.weights[0]), problem.errors(fit.weights[0])
     u = np.concatenate([np.vstack([e.u, e.u[-1:]])[: len(e.y)] for e in episodes])
     if table.as_loop:
@@ -72,14 +70,13 @@ def profile_of(plant: System, fit: Fit, tuned: bool = True) -> Profile:
         start_covariance=covariance + 0.1 * np.diag(np.diag(covariance)),
     )
     # A fitted gain already does the work of the process noise, except against a plant that has changed.
-    share = (
-        _best_share(profile, plant, own, fit.residuals.weighting[0]) if tuned and not predicted else PROCESS_NOISE[0]
-    )
-    return replace(profile, process_variance=moves * share)
+    if fit.is_predictor or not tuned:
+        return replace(profile, process_variance=moves * PROCESS_NOISE[0])
+    return replace(profile, process_variance=moves * _best_share(profile, plant, own, fit.residuals.weighting[0]))
 
 
 def _best_share(profile: Profile, plant: System, episodes: list[Episode], gain: np.ndarray) -> float:
-    """The process noise with which free runs from the estimated state follow the data best."""
+    """Return the share in `PROCESS_NOISE` with which free runs from the estimated state follow the data best."""
     warmup = min(int(profile.warmup), max(e.steps for e in episodes) // 4)
     places = [(e, k) for e in episodes for k in range(0, e.steps - 3 * warmup, max(warmup, 1))]
     if warmup < 3 or not places:
@@ -98,38 +95,19 @@ def _best_share(profile: Profile, plant: System, episodes: list[Episode], gain: 
 
 
 def runs_away(fit: Fit) -> bool:
-    """Whether a one-task fit of a plant diverges on its data, or its loop does when it runs on past them."""
-    problem = fit.problems[0]
-    if isinstance(problem, PredictionError) and not fit.diverged:  # Its predictor must find its way from a rough start.
-        fresh = follow(fit.result, problem.table)
+    """Return whether one plant's model diverges on its data, or its loop does when it runs on past them."""
+    if fit.is_predictor and not fit.diverged:  # A predictor must find its way from a rough initial state.
+        fresh = follow(fit.result, fit.table)
         if fresh.diverged or fresh.residuals.size > fit.residuals.size + 1:
             return True
-    if fit.diverged or (controller := leading(fit.problems[0].table.episodes).controller) is None:
+    if fit.diverged or (controller := leading(fit.table.episodes).controller) is None:
         return is_fragile(fit)
     profile = profile_of(plant := fit.result.system, fit, tuned=False)
     return Loop(plant, controller, profile.setpoint, profile).diverges()
 
 
-def strays(fit: Fit, simpler: Fit) -> bool:
-    """Whether, under the logged u in other orders, two plants differ by `FAR` times the simpler one's simulation error.
-
-    The ratio is 1 if `fit` explains that error. A plant that has learned its data by heart is right on one path only.
-    This is for data with no controller, which leave `runs_away` no loop to run on.
-    """
-    table, predicted = fit.problems[0].table, isinstance(simpler.problems[0], PredictionError)
-    if fit is simpler or predicted or simpler.diverged or leading(table.episodes).controller is not None:
-        return False
-    u, y0 = table.u[:LONGEST_WINDOW], np.tile(table.y.mean(axis=0), (ORDERS, 1))
-    inputs = np.stack([np.roll(u[:: (-1) ** k], len(u) * k // ORDERS, axis=0) for k in range(ORDERS)])
-    with np.errstate(all="ignore"):
-        one, two = (
-            run(p, p.init(y0), Drive.open(inputs, len(y0.T))).y for p in (fit.result.system, simpler.result.system)
-        )
-        return not np.mean(np.var(one - two, axis=1) / simpler.residuals.loss[: len(y0.T)]) < FAR**2
-
-
 def is_fragile(fit: Fit) -> bool:
-    """Whether a one-task fit diverges, or follows its data only from first states that are exact to 0.1%."""
+    """Return whether one plant's fit diverges, or follows its data only from initial states that are exact to 0.1%."""
     if fit.diverged:
         return True
     problem, ny = fit.problems[0], fit.problems[0].table.y.shape[1]

@@ -11,21 +11,18 @@ FLOOR = 1e-5
 KNEE = 4.0
 # Autocorrelations are summed up to this lag, or until one is this faint.
 LAGS, FAINT = 1000, 0.05
-# The number of samples over which a burst of errors is judged.
-BLOCK = 40
 
 
 def huber(errors: np.ndarray, knee: np.ndarray) -> np.ndarray:
-    """e^2 up to the knee, and its tangent beyond."""
+    """Return Huber's loss: e^2 up to the knee, and its tangent beyond."""
     inner = np.minimum(size := np.abs(errors), knee)
     return inner * (2 * size - inner)
 
 
 def moments(errors: np.ndarray, scored: np.ndarray) -> np.ndarray:
-    """(3 + lags, channels) sums over (N, T, channels) errors, which are zero where they are not scored.
+    """Return (2 + lags, channels) sums over the (N, T, channels) errors, which are zero where they are not scored.
 
-    They are the count, the count times `Residuals.bursts`, the sum of huber(e), and that of e[t] e[t + lag] with e
-    clipped at the knee.
+    The rows are the count, the sum of huber(e), and each lag's sum of e[t] e[t + lag], with e clipped at the knee.
     """
     errors, count, knee = np.ascontiguousarray(np.moveaxis(errors, 2, 0)), scored.sum(axis=(0, 1)), np.array(np.inf)
     with np.errstate(all="ignore"):
@@ -41,10 +38,7 @@ def moments(errors: np.ndarray, scored: np.ndarray) -> np.ndarray:
         if np.any(products[1] > FAINT * products[0]):  # Else no later lag would be read.
             size = scipy.fft.next_fast_len(errors.shape[2] + lags, real=True)
             products = scipy.fft.irfft((np.abs(scipy.fft.rfft(clipped, size)) ** 2).sum(axis=1), size)[:, :lags].T
-        losses, whole = huber(errors, knee), errors.shape[2] // BLOCK * BLOCK
-        blocks = losses[..., :whole].reshape(len(errors), -1, BLOCK).mean(axis=2) if whole else np.ones((len(count), 1))
-        bursts = np.nan_to_num(blocks.var(axis=1) / blocks.mean(axis=1) ** 2) * BLOCK / 2
-        return np.vstack([count, count * bursts, losses.sum(axis=(1, 2)), products])
+        return np.vstack([count, huber(errors, knee).sum(axis=(1, 2)), products])
 
 
 class Residuals(NamedTuple):
@@ -54,28 +48,32 @@ class Residuals(NamedTuple):
     loss: np.ndarray  # the mean of Huber's loss
     counts: np.ndarray  # how many errors there are: none for u in open loop
     times: np.ndarray  # samples per independent one: 1 + 2 (sum of autocorrelations)
-    bursts: np.ndarray  # how many times as much their power varies from block to block as that of white noise does
 
     @classmethod
     def of(cls, sums: np.ndarray, variation: np.ndarray) -> "Residuals":
-        """From the total of some `moments`, and the spread of each signal."""
+        """Return the statistics for a total of `moments`, given the spread of each signal."""
         with np.errstate(all="ignore"):
-            bursts, means = sums[1] / np.maximum(sums[0], 1), sums[2:] / np.maximum(sums[0], 1)
+            means = sums[1:] / np.maximum(sums[0], 1)
             loss, variance = np.where(np.isfinite(means[:2] + means[0]), means[:2] + (FLOOR * variation) ** 2, np.inf)
             correlation = means[2:] / variance
             # Summing up to the first value near zero keeps the noisy tail out.
             times = 1 + 2 * np.where(np.logical_and.accumulate(correlation > FAINT), correlation, 0).sum(axis=0)
-        return cls(variance, loss, sums[0], times, bursts)
+        return cls(variance, loss, sums[0], times)
 
     @property
     def active(self) -> np.ndarray:
-        """Which channels are scored."""
+        """The mask of the channels that are scored."""
         return self.counts > 0
 
     @property
     def correlation_time(self) -> float:
-        """That of a typical channel."""
+        """The number of samples per independent one, as a geometric mean over the channels."""
         return float(np.exp(np.log(self.times[self.active]).mean()))
+
+    @property
+    def independent_samples(self) -> float:
+        """The number of independent samples that a typical channel's errors amount to."""
+        return float(self.counts.max() / self.correlation_time)
 
     @property
     def memory(self) -> float:
@@ -93,7 +91,7 @@ class Residuals(NamedTuple):
         return np.array([self.active / np.sqrt(self.variance * self.memory), KNEE * np.sqrt(self.variance)])
 
     def excess(self, noise: np.ndarray) -> float:
-        """The rms error over that of the variances `noise`, in a typical channel. Zeros in it are passed over."""
+        """Return the ratio of the rms error to sqrt(noise), as a geometric mean over the channels that have both."""
         both = self.active & (noise > 0)
         return float(np.exp(np.log(self.variance[both] / noise[both]).mean() / 2))
 
@@ -104,5 +102,5 @@ class Residuals(NamedTuple):
 
 
 def rough_weighting(variation: np.ndarray) -> np.ndarray:
-    """Before any model exists: errors of 1% of each signal's spread are expected, and none is an outlier."""
+    """Return a weighting for use before any fit: errors of 1% of each signal's spread, and no outliers."""
     return np.array([100 / variation, np.full(len(variation), np.inf)])

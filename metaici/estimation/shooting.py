@@ -1,4 +1,4 @@
-"""Multiple shooting: one task as a least-squares problem in the weights and in each window's first state.
+"""Multiple shooting: one plant's data as a least-squares problem in the weights and in each window's initial state.
 
     cost(theta, x0) = sum over windows, time and channels of gain^2 huber(e) + |x0 / spread|^2
 
@@ -7,16 +7,17 @@ feedback does not bias the fit. A loop operator has no free x0, and starts from 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
 from closedloop_envs.system import System
 from metaici._util.threads import spread
 from metaici.data.alignment import Alignment
+from metaici.estimation.levenberg_marquardt import Normal
 from metaici.estimation.residuals import LAGS, huber, moments
 from metaici.estimation.windows import Table, Windows
 from metaici.operators.weights import Weights
@@ -25,54 +26,15 @@ from metaici.systems.loops import Trajectory, run
 from metaici.systems.sensitivities import sensitivities
 
 T = TypeVar("T")
+Runs = list[tuple[Trajectory, np.ndarray]]
 
 # The last simulation of a task of up to this many rows is kept, since its cost and derivatives are wanted in turn.
 KEPT_ROWS = 30_000
 
 
-class Normal(NamedTuple):
-    """Gauss-Newton's J'J and J'e in P unknowns, with N groups of n others eliminated (a Schur complement)."""
-
-    matrix: np.ndarray  # (P, P)
-    gradient: np.ndarray  # (P,)
-    solved: np.ndarray  # (N, n, 1 + P)
-    saving: float  # what moving the others alone would take off the cost
-
-    @classmethod
-    def of(cls, gram: np.ndarray, own: np.ndarray, damping: float = 0.0) -> "Normal":
-        """From the Gram matrix of [e, J], and each group's (N, n, n + 1 + P) products J_own' [J_own, e, J]."""
-        n = own.shape[1]
-        with np.errstate(all="ignore"):
-            block = own[..., :n].copy()
-            diagonal = block.reshape(len(own), n * n)[:, :: n + 1]
-            diagonal += (damping + 1e-11) * diagonal + 1e-200
-            if not np.isfinite(diagonal.sum()):  # One group's overflow must not stop the others.
-                block[~np.isfinite(block).all(axis=(1, 2))] = np.eye(n)
-            solved, shape = np.linalg.solve(block, own[..., n:]), (len(own) * n, len(gram))
-            removed = own[..., n:].reshape(shape).T @ solved.reshape(shape)
-            rest = gram - removed
-        return cls(rest[1:, 1:], rest[0, 1:], solved, float(removed[0, 0]))
-
-    def without_last(self, size: int, damping: float) -> "Normal":
-        """With the last `size` unknowns eliminated too, as one damped group."""
-        kept, matrix = len(self.gradient) - size, self.matrix
-        gram = np.zeros((1 + kept, 1 + kept))
-        gram[0, 1:], gram[1:, 1:] = self.gradient[:kept], matrix[:kept, :kept]
-        own = np.concatenate([matrix[kept:, kept:], self.gradient[kept:, None], matrix[kept:, :kept]], axis=1)
-        return Normal.of(gram, own[None], damping)
-
-    def own_step(self, step: np.ndarray, share: float = 1.0) -> np.ndarray:
-        """The move of the eliminated unknowns that goes with a `step` of the rest, and `share` of their own best."""
-        return -share * self.solved[..., 0] - self.solved[..., 1:] @ step
-
-    def gain(self, step: np.ndarray, share: float) -> float:
-        """The fall in cost that those moves promise."""
-        return self.saving * share * (2 - share) - float(step @ (2 * self.gradient + self.matrix @ step))
-
-
 @dataclass(frozen=True, eq=False)
 class MultipleShooting:
-    """A task's windows under its own dead times, with the current estimate of their (N, n) first states.
+    """One plant's windows under its own dead times, with the current estimate of their (N, n) initial states.
 
     A `weighting` is (2, ny + nu): each channel's gain, and the error beyond which its loss is linear.
     """
@@ -82,10 +44,11 @@ class MultipleShooting:
     dead_times: np.ndarray
     batches: list[Windows]
     starts: np.ndarray
+    _last_run: list[tuple[Weights, Runs]] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def of(cls, weights: Weights, table: Table, length: int) -> "MultipleShooting":
-        """Windows that start at the logged y, under the operator's alignment and dead times."""
+        """Cut the data under the operator's alignment and dead times, and start each window at its logged y."""
         table, dead_times = table.aligned(weights.operator.alignment), weights.operator.dead_times(table.u.shape[1])
         batches = require_windows(table.cut(length, dead_times), dead_times)
         y0 = table.y[first_rows(batches)]
@@ -93,17 +56,17 @@ class MultipleShooting:
         return cls(table, length, dead_times, batches, x0)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that a checkpoint must keep."""
+        """Return the arrays that a checkpoint must keep."""
         return {"length": np.array(self.length), "dead_times": self.dead_times, "starts": self.starts}
 
     @classmethod
     def from_arrays(cls, table: Table, arrays: dict[str, np.ndarray]) -> "MultipleShooting":
-        """The inverse of `arrays`."""
+        """Rebuild a problem from its `arrays`."""
         length, dead_times = int(arrays["length"]), arrays["dead_times"]
         return cls(table, length, dead_times, table.cut(length, dead_times), arrays["starts"])
 
     def recut(self, weights: Weights, length: int | None = None, dead_times: np.ndarray | None = None) -> Self:
-        """Windows of another length or under other dead times, each starting on the present trajectories."""
+        """Cut windows of another length or under other dead times, and start each on the present trajectories."""
         length, dead_times = length or self.length, self.dead_times if dead_times is None else dead_times
         batches = require_windows(self._cut(length, dead_times), dead_times)
         starts = self.states(weights)[rows := first_rows(batches), : self.order]
@@ -113,60 +76,65 @@ class MultipleShooting:
         return replace(self, length=length, dead_times=dead_times, batches=batches, starts=starts)
 
     def aligned(self, alignment: Alignment) -> Self:
-        """The same windows of the log under another alignment."""
+        """Return the same windows of the log under another alignment."""
         moved = replace(self, table=self.table.aligned(alignment))
         return replace(moved, batches=moved._cut(self.length, self.dead_times))
 
     def transform(self, matrix: np.ndarray, shift: np.ndarray) -> Self:
-        """For the same plant in the states `matrix` x + `shift`, of which there may be more."""
+        """Return the problem of the same plant in the states `matrix` x + `shift`, of which there may be more."""
         return replace(self, starts=self.starts @ matrix.T + shift)
 
     def move(self, start_step: np.ndarray, own_step: np.ndarray) -> Self:
-        """With the first states, and any further unknowns of its own, moved."""
+        """Add these steps to the initial states and to the parameters of any noise model."""
         return replace(self, starts=self.starts + start_step)
 
     def result(self, weights: Weights) -> Weights:
-        """The weights, with what this problem has found besides."""
+        """Return the weights with this problem's dead times and noise model."""
         return weights.with_dead_times(self.dead_times).with_noise_model(None)
 
     @property
     def order(self) -> int:
-        """The number of free coordinates in each first state."""
+        """The number of free coordinates in each initial state."""
         return self.starts.shape[1]
 
     @property
+    def plant_order(self) -> int:
+        """The number of those that belong to the plant, and not to a noise model."""
+        return self.order
+
+    @property
     def own_unknowns(self) -> int:
-        """How many unknowns of its own follow theta in the normal equations."""
+        """The number of the noise model's parameters, which follow theta in the normal equations."""
         return 0
 
     @property
     def own_freedom(self) -> int:
-        """How many of those are free."""
+        """The number of the noise model's parameters that are free."""
         return 0
 
     def start_cost(self, weights: Weights) -> float:
-        """The part of the cost that pays for fitting the first states, if the criterion has one."""
+        """Return the part of the cost that pays for fitting the initial states, if the criterion has one."""
         return 0.0
 
     def states(self, weights: Weights) -> np.ndarray:
-        """The state at each row of the table; NaN in rows that no window covers."""
+        """Return the state at each row of the table, and NaN in rows that no window covers."""
         return self._by_row([simulated.states for simulated, _ in self._runs(weights)])
 
     def errors(self, weights: Weights) -> np.ndarray:
-        """The error in y at each row of the table; NaN where there is none."""
+        """Return the error in y at each row of the table, and NaN where there is none."""
         found = self._by_row([errors[..., : self.table.y.shape[1]] for _, errors in self._runs(weights)])
         return np.where(self.table.seen, found, np.nan)
 
     def moments(self, weights: Weights) -> np.ndarray:
-        """The `residuals.moments` of (y, u)."""
-        total = np.zeros((3 + LAGS, len(self.table.variation)))
+        """Return the `residuals.moments` of the errors in (y, u)."""
+        total = np.zeros((2 + LAGS, len(self.table.variation)))
         for batch, (_, errors) in zip(self.batches, self._runs(weights), strict=True):
             sums = moments(errors[..., : self._matched], batch.scored[..., : self._matched])
             total[: len(sums), : sums.shape[1]] += sums
         return total
 
-    def opening(self, weights: Weights, rows: int, knee: np.ndarray) -> np.ndarray:
-        """The count and the sum of huber(e) for each channel of (y, u), in each episode's first `rows` rows."""
+    def first_losses(self, weights: Weights, rows: int, knee: np.ndarray) -> np.ndarray:
+        """Return the count and the sum of huber(e) for each channel of (y, u), in each episode's first `rows` rows."""
         total = np.zeros((2, len(knee)))
         if rows > self.dead_times.max():
             for batch, (_, errors) in zip(self.batches, self._runs(weights), strict=True):
@@ -176,11 +144,11 @@ class MultipleShooting:
         return total
 
     def cost(self, weights: Weights, weighting: np.ndarray) -> float:
-        """Infinite where the simulation diverges."""
+        """Return the cost of all the windows, which is infinite if the simulation diverges."""
         return float(self.costs(weights, weighting).sum() + weights.restraint[0] ** 2)
 
     def costs(self, weights: Weights, weighting: np.ndarray) -> np.ndarray:
-        """Each window's share."""
+        """Return each window's share of the cost."""
         parts = []
         with np.errstate(all="ignore"):
             for batch, (_, errors) in zip(self.batches, self._runs(weights), strict=True):
@@ -190,7 +158,7 @@ class MultipleShooting:
         return np.where(np.isnan(costs), np.inf, costs)
 
     def normal(self, weights: Weights, weighting: np.ndarray, of_weights: bool = True) -> Normal:
-        """The normal equations at these weights. Without `of_weights`, only those of the first states."""
+        """Return the normal equations at these weights. Without `of_weights`, they are in the initial states alone."""
         n, precision = self.order, self._precision(weights)
 
         def sums(index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -202,7 +170,7 @@ class MultipleShooting:
             return np.asarray(gram), np.asarray(own)
 
         if len(self.table.y) <= KEPT_ROWS:
-            self._runs(weights)
+            self._runs(weights)  # Once, before the threads ask for it.
         grams, owns = zip(*self._each(sums), strict=True)
         gram, own = sum(grams[1:], grams[0]), np.concatenate(owns)
         own[..., :n] += np.diag(precision)
@@ -218,10 +186,9 @@ class MultipleShooting:
     def jacobians(
         self, weights: Weights, weighting: np.ndarray, index: int, of_weights: bool = True
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """For each stretch of a batch's time, the weighted [de/dx0, de/dtheta, e] as (N, rows, channels, columns)."""
+        """Yield each stretch of a batch's time, with the weighted (N, rows, channels, [de/dx0, de/dtheta, e])."""
         batch, system = self.batches[index], self._system(weights)
-        known, runs = self.__dict__.get("_last", (None, []))
-        simulated, errors = runs[index] if known is weights else self._run(weights, index)
+        simulated, errors = self._runs(weights)[index] if len(self.table.y) <= KEPT_ROWS else self._run(weights, index)
         gain, knee = self._weighting(batch, weighting)
         # Under this weight, the square of an error has the slope of its Huber loss.
         share = np.sqrt(np.minimum(1.0, knee[:, None, None] / (np.abs(_channels_first(errors)) + 1e-300)))
@@ -240,7 +207,7 @@ class MultipleShooting:
     def reduced_jacobian(
         self, weights: Weights, weighting: np.ndarray, index: int, root: np.ndarray | None = None
     ) -> np.ndarray:
-        """A batch's weighted [e, de/dtheta root] as (N, T + 1, channels, columns), less what first states explain."""
+        """Return a batch's weighted (N, T + 1, channels, [e, de/dtheta root]), less what initial states explain."""
         n, parts = self.order, []
         for _, p in self.jacobians(weights, weighting, index):
             parts.append(
@@ -253,8 +220,8 @@ class MultipleShooting:
         left = flat[..., n:] - flat[..., :n] @ Normal.of(np.zeros((rows.shape[3] - n,) * 2), own).solved
         return left.reshape(*rows.shape[:3], -1)
 
-    def settle(self, weights: Weights, weighting: np.ndarray, iterations: int = 3) -> Self:
-        """Fit the first states alone. Windows are independent, so each keeps its own best step."""
+    def with_best_starts(self, weights: Weights, weighting: np.ndarray, iterations: int = 3) -> Self:
+        """Fit the initial states alone. Windows are independent, so each keeps its own best step."""
         if not self.order:
             return self
         problem, costs = self, self.costs(weights, weighting)
@@ -270,7 +237,7 @@ class MultipleShooting:
             costs, stride = np.minimum(trial, costs), np.where(better, 1.0, stride / 4)
         return problem
 
-    # What another criterion changes.
+    # `PredictionError` overrides the six methods below.
 
     def _system(self, weights: Weights) -> System:
         return weights.core
@@ -280,7 +247,7 @@ class MultipleShooting:
 
     @property
     def _matched(self) -> int | None:
-        """How many of a batch's first channels are logged signals; None for all."""
+        """The number of a batch's first channels that are logged signals, or None if all are."""
         return None
 
     def _weighting(self, batch: Windows, weighting: np.ndarray) -> np.ndarray:
@@ -290,7 +257,7 @@ class MultipleShooting:
         return weights.start_precision * np.ones(self.order)
 
     def _penalty_rows(self, weights: Weights) -> np.ndarray:
-        """Further errors in units of their standard deviations, each followed by its slopes."""
+        """Return the errors that are no data, in standard deviations, each in a row with its derivatives."""
         error, slopes = weights.restraint
         return np.zeros((0, 1 + len(weights.theta))) if slopes is None else np.append(error, slopes)[None]
 
@@ -303,7 +270,7 @@ class MultipleShooting:
         return spread(function, range(len(self.batches)))
 
     def _run(self, weights: Weights, index: int) -> tuple[Trajectory, np.ndarray]:
-        """A batch's simulation, and its errors, which are zero where nothing is scored."""
+        """Return a batch's simulation and its errors, which are zero where nothing is scored."""
         batch, system = self.batches[index], self._system(weights)
         with np.errstate(all="ignore"):
             x0 = system.init(self.table.y[batch.rows[:, 0]]) if self.table.as_loop else self._first_states[index]
@@ -313,12 +280,14 @@ class MultipleShooting:
             errors[:, :-1, outputs:] += simulated.u[..., : errors.shape[2] - outputs]
         return simulated, np.where(batch.scored, errors, 0.0)
 
-    def _runs(self, weights: Weights) -> list[tuple[Trajectory, np.ndarray]]:
-        known, runs = self.__dict__.get("_last", (None, []))
-        if known is not weights:
-            runs = self._each(lambda index: self._run(weights, index))
-            if len(self.table.y) <= KEPT_ROWS:
-                self.__dict__["_last"] = weights, runs
+    def _runs(self, weights: Weights) -> Runs:
+        """Return each batch's `_run`, from memory if these are the weights of the last call."""
+        for known, runs in self._last_run:
+            if known.operator is weights.operator and np.array_equal(known.theta, weights.theta):
+                return runs
+        runs = self._each(lambda index: self._run(weights, index))
+        if len(self.table.y) <= KEPT_ROWS:
+            self._last_run[:] = [(weights, runs)]
         return runs
 
     def _by_row(self, arrays: list[np.ndarray]) -> np.ndarray:
@@ -330,17 +299,17 @@ class MultipleShooting:
 
 
 def _channels_first(errors: np.ndarray) -> np.ndarray:
-    """NumPy broadcasts slowly over a short last axis."""
+    """Move the channels to the first axis, as NumPy broadcasts slowly over a short last one."""
     return np.ascontiguousarray(errors.transpose(2, 0, 1))
 
 
 def first_rows(batches: list[Windows]) -> np.ndarray:
-    """The row of the table at which each window starts."""
+    """Return the row of the table at which each window starts."""
     return np.concatenate([batch.rows[:, 0] for batch in batches])
 
 
 def require_windows(batches: list[Windows], dead_times: np.ndarray) -> list[Windows]:
-    """The batches, unless the dead time has left none."""
+    """Return the batches, or raise `ValueError` if the dead time has left none."""
     if not batches:
         raise ValueError(f"A dead time of {dead_times.max()} samples needs an episode longer than that. Record more.")
     return batches

@@ -15,7 +15,7 @@ WIDTH, SHARE = 120, 0.15
 
 
 class Subspace:
-    """Of a task under given dead times. `highest` is the largest order that its episodes allow, and may be 0."""
+    """One plant's state sequence under given dead times. `highest`, the largest order that fits, may be 0."""
 
     def __init__(self, table: Table, units: Arrays, dead_times: np.ndarray) -> None:
         y, u = (table.y - units["y_offset"]) / units["y_scale"], (table.u - units["v_offset"]) / units["v_scale"]
@@ -43,8 +43,8 @@ class Subspace:
         to_state = np.linalg.solve(past.T, np.linalg.svd(cross, full_matrices=False)[0])
         self.x, self.following = window[:, :size] @ to_state, window[:, m : size + m] @ to_state
 
-    def best_order(self, orders: list[int]) -> int:
-        """Of those up to `highest`, by Hannan and Quinn's criterion on the errors of y given the state; else 0."""
+    def best_order(self, orders: range) -> int:
+        """Return the best of these orders by Hannan and Quinn's criterion on y given the state, or 0 if none fits."""
         if not self.highest:
             return 0
         (rows, m), y = self.now.shape, (self.now - self.mean)[:, : self.ny]
@@ -57,7 +57,7 @@ class Subspace:
         return min((n for n in orders if n <= self.highest), key=cost, default=0)
 
     def estimate(self, order: int) -> np.ndarray:
-        """[A B c] of Euler's step, with y as the first states."""
+        """Return [A B c] of Euler's step, with y as the first states."""
         x, ny, centred = self.x[:, :order], self.ny, self.now - self.mean
         c = np.linalg.lstsq(x, centred[:, :ny])[0].T
         regressors = np.hstack([x, centred[:, ny:], centred[:, :ny] - x @ c.T])

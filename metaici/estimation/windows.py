@@ -43,10 +43,11 @@ class Table:
     closed: np.ndarray
     alignment: Alignment = field(default_factory=Alignment)
     logged: "Table | None" = None  # before that alignment
+    _aligned: dict[Alignment, "Table"] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, episodes: list[Episode], as_loop: bool = False) -> "Table":
-        """An input that lacks the last row of y repeats its own."""
+        """Join the episodes. An input that has one row fewer than y repeats its last row."""
 
         def column(name: str) -> np.ndarray:
             arrays = ((getattr(e, name), len(e.y)) for e in episodes)
@@ -59,24 +60,24 @@ class Table:
         return cls(episodes, as_loop, first, age, column("y_filled"), seen, *inputs)
 
     def aligned(self, alignment: Alignment) -> "Table":
-        """The logged episodes under this alignment."""
+        """Return the table of the logged episodes under this alignment."""
         if alignment == self.alignment:
             return self
-        logged = self.logged or self
-        known = logged.__dict__.setdefault("_aligned", {logged.alignment: logged})
-        if alignment not in known:
-            table = Table.of([alignment(episode) for episode in logged.episodes], self.as_loop)
-            known[alignment] = replace(table, alignment=alignment, logged=logged)
-        return known[alignment]
+        if self.logged:
+            return self.logged.aligned(alignment)
+        if alignment not in self._aligned:
+            table = Table.of([alignment(episode) for episode in self.episodes], self.as_loop)
+            self._aligned[alignment] = replace(table, alignment=alignment, logged=self)
+        return self._aligned[alignment]
 
     @property
     def driven(self) -> int:
-        """How many of the first inputs are no measured disturbances."""
+        """The number of inputs that can be driven. Any measured disturbances follow them."""
         return self.u.shape[1] - self.episodes[0].disturbances
 
     @cached_property
     def steps(self) -> np.ndarray:
-        """Of each episode."""
+        """The number of steps in each episode."""
         return np.diff(self.first, append=len(self.y)) - 1
 
     @cached_property
@@ -102,7 +103,7 @@ class Table:
         return found
 
     def cut(self, length: int, dead_times: np.ndarray | None = None, closed: bool = True) -> list[Windows]:
-        """Windows of up to `length` steps, under their controllers if `closed`.
+        """Return batches of windows of up to `length` steps, under their controllers if `closed`.
 
         An episode's first rows only fill the queue of inputs that `dead_times` need.
         """

@@ -8,9 +8,8 @@ from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.data.excitation import is_unexcited
-from metaici.estimation.criteria import can_simulate
-from metaici.estimation.diagnostics import residual_tests
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.diagnostics import can_simulate, residual_tests
+from metaici.estimation.fit import Fit
 from metaici.estimation.profiling import is_fragile, profile_of
 from metaici.estimation.staging import follow
 from metaici.estimation.windows import Table

@@ -81,10 +81,6 @@ class Operator(ABC):
         """An error in standard deviations that `Context` adds to the data's, and its gradient unless it is zero."""
         return 0.0, {}
 
-    def constraints(self, constants: Arrays) -> int:
-        """How many degrees of freedom the `restraint` takes away."""
-        return 0
-
     def first_states(self, system: System, y0: np.ndarray) -> np.ndarray:
         """A first guess of the (N, n) states of the system without its dead time, from their outputs."""
         return system.init(y0)

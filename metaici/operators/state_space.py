@@ -1,4 +1,4 @@
-"""The default operator: a linear plant with optional nonlinear terms, trained inside the known loop."""
+"""The black box with hidden states: a linear plant of any order, with optional nonlinear terms."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -109,7 +109,7 @@ class StateSpace(Operator):
         return params | {"friction": 0 * params["friction"]} if "friction" in params else params
 
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """A damped chain of integrators, in which the hidden states are the outputs' rates."""
+        """Start as a damped chain of integrators, in which the hidden states are the outputs' rates."""
         constants = standard_units(tasks)
         constants["h"] = np.array(pace(tasks))
         episodes = [episode for task in tasks for episode in task]
@@ -132,7 +132,7 @@ class StateSpace(Operator):
         return {"A": a, "B": b, "c": np.zeros(n)} | self.fresh_weights(n, constants, seed), constants
 
     def fresh_weights(self, n: int, constants: Arrays, seed: int) -> Arrays:
-        """Those of the terms, and V = 0 with W and b spread over the data.
+        """Return the first weights of the terms, and a tanh layer with V = 0 whose W and b are spread over the data.
 
         Some features see one coordinate, as most physics does.
         """
@@ -146,7 +146,7 @@ class StateSpace(Operator):
         return layer | first_weights(self.terms or (), n, constants)
 
     def build(self, params: Arrays, constants: Arrays) -> System:
-        """Works on NumPy arrays too."""
+        """Return the plant with its dead times. It runs on NumPy arrays as well as on tensors."""
         plant = _Plant(params, constants, self.method or "rk4")
         return Delayed(plant, self.delay, params["B"].shape[1], plant.rest_input) if self.delay else plant
 
@@ -154,7 +154,7 @@ class StateSpace(Operator):
         return self.build(params, constants)
 
     def first_states(self, system: System, y0: np.ndarray) -> np.ndarray:
-        """The hidden states are centred, so no search for rest is needed."""
+        """Return y0 with the hidden states at zero. They are centred, so no search for rest is needed."""
         return np.hstack([y0, np.zeros((len(y0), (self.order or 2 * y0.shape[1]) - y0.shape[1]))])
 
     def dead_times(self, nu: int) -> np.ndarray:
@@ -164,13 +164,13 @@ class StateSpace(Operator):
         return replace(self, delay=tuple(samples.tolist()))
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
-        """Loose on the linear part. W and b stay near their start, or weight decay would empty the layer."""
+        """Return a prior that is wide on the linear part. W and b stay near their start, or the layer would fade."""
         wide = max(3.0, 0.3 / float(constants["h"]))
         narrow = {"products": (0.0, 0.1), "V": (0.0, 1.0), "W": (params["W"], 0.3), "b": (params["b"], 0.3)}
         return {name: narrow.get(name, (value, wide)) for name, value in params.items()}
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
-        """Under `rates`, the outputs' rows; the limits that are none; and the scale of an overflow's level."""
+        """Mask the outputs' rows under `rates`, the limits that do not exist, and the scale of an overflow's level."""
         n, ny = len(params["A"]), len(constants["y_scale"])
         rows = (np.arange(n) < ny) & bool(self.rates)
         unlimited = np.abs(params.get("limits", 0)) > NO_LIMIT / 2
@@ -181,7 +181,7 @@ class StateSpace(Operator):
         return np.where(np.arange(len(params["A"])) < len(constants["y_scale"]), np.inf, 5.0)
 
     def growth(self, params: Arrays, constants: Arrays) -> tuple[float, np.ndarray]:
-        """The rate, in scaled time, at which the linear part's fastest mode grows; and its gradient in A.
+        """Return the rate, in scaled time, at which the linear part's fastest mode grows, and its gradient in A.
 
         That is Re(pole) + h |pole|^2 / 2, with h = 0 unless the step is Euler's.
         """
@@ -195,24 +195,19 @@ class StateSpace(Operator):
         return float(rates[i]), (along * u.conj()[:, None] * v).real
 
     def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
-        """How far `growth` exceeds constants["growth"], or differs from 0 in units of constants["integrating"].
+        """Return how far `growth` exceeds constants["growth"], in standard deviations, and the gradient of that.
 
-        The first is for a tanh layer. Far from the data tanh is flat and the linear part acts alone, though the data
-        say little about it. The second makes the slowest mode of a linear plant an integrator.
+        Far from the data tanh is flat and the linear part acts alone, though the data say little about it.
         """
-        if not ({"growth", "integrating"} & constants.keys() and np.isfinite(params["A"]).all()):
+        if "growth" not in constants or not np.isfinite(params["A"]).all():
             return 0.0, {}
         rate, slopes = self.growth(params, constants)
-        if "integrating" in constants:
-            return rate / float(constants["integrating"]), {"A": slopes / constants["integrating"]}
         return max(0.0, rate - float(constants["growth"])) / GROWTH_STD, {"A": slopes / GROWTH_STD}
 
-    def constraints(self, constants: Arrays) -> int:
-        return int("integrating" in constants)
-
     def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
-        """The plant is the same in any states x + E x + e that leave y alone. These entries of A and c fix E and e.
+        """Mask the entries of A and c that fix the coordinates of the hidden states.
 
+        The plant is the same in any states x + E x + e that leave y alone, and these entries fix E and e.
         The outputs' rows come first, so that a hidden state that is an output's rate stays so.
         """
         a, c, n, ny = params["A"], params["c"], len(params["A"]), len(constants["y_scale"])
@@ -227,7 +222,10 @@ class StateSpace(Operator):
         return {name: held.get(name, False) | fixed for name, fixed in self.fixed(params, constants).items()}
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """x+ = Phi x + Gamma (u, 1, the nonlinear terms of each stage): a linear system with a bounded input."""
+        """Prove a bound on y in open loop, if the linear part is stable.
+
+        A step is x+ = Phi x + Gamma (u, 1, the nonlinear terms of each stage): a linear system with a bounded input.
+        """
         if {"limits", "overflow"} & params.keys():
             return [Claim("bounded", "not proved", "The proof for the open loop does not cover limits or an overflow.")]
         (n, nu), ny, tableau = params["B"].shape, len(constants["y_scale"]), TABLEAUS[self.method or "rk4"]
@@ -272,7 +270,7 @@ class StateSpace(Operator):
 
 @dataclass(frozen=True)
 class _Plant:
-    """The state is y in the user's units, then the hidden states."""
+    """The equations of `StateSpace` without dead time. The state is y in the user's units, then the hidden states."""
 
     params: Arrays
     constants: Arrays
@@ -298,7 +296,7 @@ class _Plant:
         return y0 if y0.shape[-1] == len(self.params["A"]) else join(y0, self._rest(y0)[0])
 
     def rest_input(self, x: Array) -> Array:
-        """The input that holds the plant at the output of x."""
+        """Return the input that holds the plant at the output of x."""
         return self.constants["v_offset"] + self.constants["v_scale"] * self._rest(self.output(x))[1]
 
     def _scaled(self, value: Array, symbol: str) -> Array:
@@ -312,7 +310,10 @@ class _Plant:
         return slope if force is None else slope - force
 
     def _rest(self, y0: Array) -> tuple[Array, Array]:
-        """The hidden states and the scaled u that bring dx/dt nearest to zero at y0, by Levenberg-Marquardt."""
+        """Return the hidden states and the scaled u that bring dx/dt nearest to zero at y0.
+
+        The Levenberg-Marquardt step is written out in `_descend`, on any kind of array, so that it compiles.
+        """
         (n, nu), ny, xp, y = self.params["B"].shape, y0.shape[-1], namespace(y0), self._scaled(y0, "y")
         point, descend = join(y, y @ like(np.zeros((ny, n - ny + nu)), y0), 1e-3 + 0 * y[..., :1]), self._descend
         shapes = tuple((name, p.shape) for name, p in self.params.items())
@@ -326,7 +327,7 @@ class _Plant:
         return point[..., ny:n], point[..., n:-1]
 
     def _descend(self, point: Array) -> Array:
-        """One step of `_rest` from (x, u, damping). The square of the move that it tried follows the new point."""
+        """Take a step of `_rest` from (x, u, damping), and return the new point with the square of the move tried."""
         xp, (n, nu), ny = namespace(point), self.params["B"].shape, len(self.constants["y_scale"])
         z, damping, priority = point[..., :-1], point[..., -1:], like(np.where(np.arange(n) < ny, PRIORITY, 1.0), point)
         nudges, error = like(NUDGE * np.eye(n + nu)[ny:], z), priority * self._slope(z[..., :n], z[..., n:])
@@ -342,7 +343,7 @@ class _Plant:
 
 @cache
 def _descent(shapes: tuple[tuple[str, tuple[int, ...]], ...], ny: int) -> Program | None:
-    """`_Plant._descend` as machine code, since an env calls it at every reset. None if it is too large to pay."""
+    """Compile `_Plant._descend`, which an env calls at every reset. Return None if it is too large for that to pay."""
     sizes, (n, nu) = [int(np.prod(shape)) for _, shape in shapes], dict(shapes)["B"]
 
     def descend(point: Array, weights: Array) -> Array:

@@ -14,7 +14,7 @@ CREEP = 0.02
 
 
 def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Each has its term's name. Limits start at any `walls`, and the other terms do next to nothing."""
+    """Return each term's first weights, by its name. Limits start at any `walls`; other terms do next to nothing."""
     ny, nu = len(units["y_scale"]), len(units["v_scale"])
     weights: dict[str, np.ndarray] = {"products": np.zeros((n, (nu + n) * (nu + n + 1) // 2))}
     weights["friction"] = np.zeros((ny, 1 + nu))
@@ -24,14 +24,16 @@ def first_weights(terms: tuple[str, ...], n: int, units: dict[str, np.ndarray]) 
 
 
 def products(x: Array, u: Array) -> Array:
-    """z_i z_j for all j <= i, where z = (u, x). Those of a further state would come last."""
+    """Return z_i z_j for all j <= i, where z = (u, x). In this order, the products of a further state come last."""
     z = join(u, x).clip(-REACH, REACH)
     i, j = np.tril_indices(z.shape[-1])
     return z[..., i.tolist()] * z[..., j.tolist()]
 
 
 def dry_friction(levels: Array, rate: Array, acceleration: Array, u: Array, h: Array) -> Array:
-    """clip(rate / h + acceleration, -level, level),  level = F0 + F1 |u|, for the (ny, 1 + nu) `levels` [F0 F1].
+    """Return the force of dry friction, for the (ny, 1 + nu) `levels` [F0 F1].
+
+        force = clip(rate / h + acceleration, -level, level),    level = F0 + F1 |u|
 
     That is the force which would stop the load within this step, as far as friction can give it. So the load sticks
     at any h, where a smooth sign would creep or chatter. u is scaled but not centred: a gear's loss grows with it.
@@ -42,26 +44,27 @@ def dry_friction(levels: Array, rate: Array, acceleration: Array, u: Array, h: A
 
 
 def limited(limits: Array, y: Array) -> Array:
-    """clip(y, low, high), for the (ny, 2) limits."""
+    """Return clip(y, low, high), for the (ny, 2) limits."""
     xp = namespace(y)
     return xp.minimum(xp.maximum(y, limits[:, 0]), limits[:, 1])
 
 
-def spilled(brim: Array, x: Array, ny: int) -> Array:
-    """The hidden states, moved the least that keeps the level w'x at or below b, for the (1 + n,) `brim` [b w].
+def spilled(rim: Array, x: Array, ny: int) -> Array:
+    """Return the hidden states, moved the least that keeps the level w'x at or below b, for the (1 + n,) `rim` [b w].
 
     The level is any mix of the states, since the hidden ones have no meaning of their own.
     """
-    xp, hidden = namespace(x), brim[1 + ny :]
-    excess = xp.maximum(x @ brim[1:, None] - brim[0], like(np.zeros(1), x))
+    xp, hidden = namespace(x), rim[1 + ny :]
+    excess = xp.maximum(x @ rim[1:, None] - rim[0], like(np.zeros(1), x))
     return x[..., ny:] - excess * hidden / ((hidden**2).sum() + 1e-9)
 
 
 def walls(y: np.ndarray, u: np.ndarray, age: np.ndarray) -> np.ndarray:
-    """(ny, 2): each output's lowest and highest value if it comes to stay there while u moves on; else `NO_LIMIT`.
+    """Return the (ny, 2) limits at which each output comes to stay while u moves on, or `NO_LIMIT` where it does not.
 
-    Both are scaled, and `age` counts each episode's rows. These must not pass for one: the furthest setpoint; the rest
-    from which an episode starts; and a smooth peak, which spends 2.4 times as long in a band at its top as in the next.
+    y and u are scaled, and `age` counts each episode's rows. Three things must not pass for a limit: the furthest
+    setpoint; the rest from which an episode starts; and a smooth peak, which spends 2.4 times as long in a band at its
+    top as in the next band.
     """
     extremes = np.column_stack([y.min(axis=0), y.max(axis=0)])
     found, rows = np.tile([-NO_LIMIT, NO_LIMIT], (y.shape[1], 1)), np.arange(len(y))

@@ -38,7 +38,7 @@ class Learned(TypedDict, total=False):
     scale: np.ndarray  # the standard deviation of a new plant's z
     sources: np.ndarray  # (tasks, d): each source's z
     dead_times: np.ndarray  # (tasks, nu): and its dead times
-    error: np.ndarray  # see `cross_validation.own_error`
+    error: np.ndarray  # see `cross_validation.family_error`
     release: np.ndarray  # (P,): how far each parameter may go for a plant outside the family
     adaptable: np.ndarray  # the indices of those that differ between plants
     first_outputs: np.ndarray
@@ -215,9 +215,7 @@ class Weights:
     def restraint(self) -> tuple[float, np.ndarray | None]:
         """The operator's `restraint`, with its gradient in `theta`."""
         error, slopes = self.operator.restraint(self.params, self.constants)
-        return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error or (
-            slopes and self.operator.constraints(self.constants)
-        ) else None
+        return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error else None
 
     @cached_property
     def gauge(self) -> np.ndarray:

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from metaici._util.differences import jacobian
-from metaici.estimation.levenberg_marquardt import Damping
-from metaici.estimation.shooting import Normal
+from metaici.estimation.levenberg_marquardt import Damping, Normal
 from metaici.reduced.dynamics import Dynamics
 from metaici.reduced.recipe import Recipe
 from metaici.reduced.regression import RidgeEstimate, inverse

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
-from metaici.estimation.criteria import can_simulate, simulation_wins, with_best_loads
-from metaici.estimation.diagnostics import controllers_are_exact
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.comparison import advantage, best_of, improvements, probabilities
+from metaici.estimation.diagnostics import can_simulate, controllers_are_exact
+from metaici.estimation.fit import Fit
 from metaici.estimation.posterior import embed, greatest_gain, mixture, square_root, with_posterior
 from metaici.estimation.prediction import can_predict
 from metaici.estimation.priors import Member
 from metaici.estimation.residuals import rough_weighting
-from metaici.estimation.selection import DeadTimeSearch, advantage, best_of, is_white, probabilities
 from metaici.estimation.shooting import MultipleShooting
 from metaici.estimation.staging import best_predictor, require_convergence, window_lengths
 from metaici.estimation.windows import Table
-from metaici.learners.context.cross_validation import GAUGE_STD, WIDTHS, Remainder, error_at
+from metaici.learners.context.cross_validation import GAUGE_STD, WIDTHS, MarginalCost, error_at
+from metaici.learners.context.dead_times import dead_time_move, scan_dead_times
+from metaici.learners.context.linear import other_loads
 from metaici.operators.state_space import StateSpace
 from metaici.operators.weights import Weights
 
@@ -48,11 +49,11 @@ class Outcome(NamedTuple):
 
     @property
     def fit(self) -> Fit[Member]:
-        """That of the best."""
+        """The fit of the adapted plant."""
         return self.best.fit
 
     def weights(self) -> Weights:
-        """With their posterior, and with the rivals as alternatives."""
+        """Return the weights with their posterior, and with the rivals as alternatives."""
         found = [(self.best, 1.0), *((self.adaptation.refine(member), weight) for member, weight in self.rivals)]
         by_fit = {id(adapted.fit): adapted for adapted, _ in found}
         shares = probabilities([(adapted.fit, weight) for adapted, weight in found])
@@ -60,16 +61,16 @@ class Outcome(NamedTuple):
 
 
 def adapt(prior: Weights, table: Table) -> Outcome:
-    """By the family's own criterion. If that is the simulation error, a load or an unknown loop may overrule it."""
+    """Adapt by the family's own criterion, or by the prediction error if the plant has a load or an unknown loop."""
     if not can_predict(table):
         return Adaptation(prior, table, False).outcome()
     if prior.noise_model is not None or not controllers_are_exact(table):
         return Adaptation(prior, table, True).outcome()
     simulated = Adaptation(prior, table, False).outcome()
-    if is_white(simulated.fit) or simulated.best.member.residuals.excess(prior.learned["noise"]) < 1.3:
+    if simulated.fit.is_white or simulated.best.member.residuals.excess(prior.learned["noise"]) < 1.3:
         return simulated
     predicted = Adaptation(prior, table, True).outcome()
-    return simulated if can_simulate(predicted.fit) and simulation_wins(simulated.fit, predicted.fit) else predicted
+    return simulated if can_simulate(predicted.fit) and advantage(simulated.fit, predicted.fit) > 0 else predicted
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,19 +82,18 @@ class Adaptation:
     predicted: bool
 
     def outcome(self) -> Outcome:
-        """The best member, with its weights freed as far as the evidence asks."""
+        """Return the best member, with its weights freed as far as the evidence asks."""
         longest = int(self.table.steps.max()) // 3 * isinstance(self.prior.operator, StateSpace)
         known = np.unique(self.prior.learned["dead_times"], axis=0)
         picks = known[np.linspace(0, len(known) - 1, min(STARTS, len(known))).round().astype(int)]
         usual = best_of(map(self.member, picks[picks.max(axis=1) <= max(longest, picks.max(axis=1).min())]))
         rivals = []
         if len(known) > 1:
-            search = DeadTimeSearch(usual, longest)
-            usual, rivals = search.climb(), search.plausible()[1:]
+            rivals = scan_dead_times(usual := improvements(usual, [dead_time_move(longest)])[-1], longest)[1:]
         found = self.refine(usual)
         if len(known) == 1 and self._excess(usual) > 1.3:
             # Other misfits can pass for dead time, so it must do better than they do.
-            member = DeadTimeSearch(usual, longest).climb()
+            member = improvements(usual, [dead_time_move(longest)])[-1]
             if member is not usual and advantage((delayed := self.refine(member)).fit, found.fit) > 0:
                 found = delayed
         freed = found.member is not usual or found.width > 0
@@ -107,10 +107,11 @@ class Adaptation:
         return Outcome(self, found, rivals, outside)
 
     def member(self, dead_times: np.ndarray) -> Fit[Member]:
-        """The best member of the family under these dead times, from the source that suits the data best."""
+        """Fit a member of the family under these dead times, from the source that suits the data best."""
         form = self.prior.with_dead_times(dead_times)
         if self.predicted:
-            return with_best_loads(self._from_nearest(form, best_predictor(form, self.table)).minimise(20, 3e-4))
+            fit = self._from_nearest(form, best_predictor(form, self.table)).minimise(20, 3e-4)
+            return improvements(fit, [other_loads])[-1]
 
         def in_stages(lengths: list[int]) -> Fit[Member]:
             start = self._from_nearest(form, MultipleShooting.of(form, self.table, lengths[0]))
@@ -118,22 +119,22 @@ class Adaptation:
 
         lengths = window_lengths(form, self.table)
         whole = in_stages(lengths[-1:])
-        return whole if len(lengths) == 1 or self._excess(whole) < 1.2 else min(whole, in_stages(lengths), key=_size)
+        return whole if len(lengths) == 1 or self._excess(whole) < 1.2 else best_of([whole, in_stages(lengths)])
 
     def _from_nearest(self, form: Weights, problem: MultipleShooting) -> Fit[Member]:
         learned, weighting = self.prior.learned, rough_weighting(self.table.variation)
-        basis, problem = learned["basis"] * learned["scale"], problem.settle(form, weighting)
+        basis, problem = learned["basis"] * learned["scale"], problem.with_best_starts(form, weighting)
         starts = far_apart(learned["sources"], STARTS) / learned["scale"]
         z = min(starts, key=lambda z: problem.costs(form.at(form.theta + basis @ z), weighting).sum())
         return Fit(form, Member(form.theta, basis, z), [problem], self._greatest_gain, damping=1e-6)
 
     @property
     def _greatest_gain(self) -> np.ndarray | float:
-        """Innovations show their own size, which may well differ from the sources'."""
+        """The cap on each channel's weight. Innovations have none, as their size may well differ from the sources'."""
         return np.inf if self.predicted else greatest_gain(self.prior)
 
     def refine(self, member: Fit[Member]) -> Adapted:
-        """The member with the other weights freed as far as the evidence asks.
+        """Return the member with the other weights freed as far as the evidence asks.
 
         A misfit passes for noise and so hides itself. The first round therefore takes the noise to be no more
         than the sources'. Later ones see what is left of it, and may take the release back.
@@ -153,7 +154,7 @@ class Adaptation:
                 gain = np.where(learned["noise"] > 0, greatest_gain(self.prior), gain) * errors.active
             normal = fit.normals(np.array([gain, knee]))[0]
             pull = normal.gradient - normal.matrix @ (fit.point.thetas[0] - self.prior.theta)
-            costs = Remainder.of(normal.matrix, pull, known).costs(learned["release"], WIDTHS)
+            costs = MarginalCost.of(normal.matrix, pull, known).costs(learned["release"], WIDTHS)
             clear = costs.min() < costs[0] - RELEASE_EVIDENCE
             wanted = float(WIDTHS[costs.argmin()]) if clear else usual
             if width / 1.5 < wanted < 1.5 * width and (round_ != 1 or not clear):
@@ -163,11 +164,11 @@ class Adaptation:
         return Adapted(member, fit, width * (width > usual))
 
     def _excess(self, fit: Fit[Member]) -> float:
-        """The rms error over the sources', in a typical channel."""
+        """Return the ratio of the fit's rms error to that of the sources."""
         return fit.residuals.excess(self.prior.learned["noise"])
 
     def posterior(self, found: Adapted) -> Weights:
-        """The fit with its posterior. W and b are held there, so that the plant is linear in what is drawn."""
+        """Return the weights with their posterior. It holds W and b, so that the plant is linear in what is drawn."""
         member, fit, width = found
         require_convergence(fit)
         a, release = self.prior.learned["adaptable"], self.prior.learned["release"]
@@ -200,7 +201,7 @@ def _size(fit: Fit) -> float:
 
 
 def far_apart(points: np.ndarray, count: int) -> np.ndarray:
-    """The point nearest the origin, and then each time the one furthest from those chosen."""
+    """Return `count` points: the one nearest the origin, and then each time the one furthest from those chosen."""
     chosen, distance = [np.linalg.norm(points, axis=1).argmin()], np.full(len(points), np.inf)
     while len(chosen) < min(count, len(points)) and points.size:
         distance = np.minimum(distance, np.linalg.norm(points - points[chosen[-1]], axis=1))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from metaici._util.process_group import ProcessGroup
+from metaici.estimation.levenberg_marquardt import Normal
 from metaici.estimation.posterior import square_root
 from metaici.estimation.priors import GaussianPrior
-from metaici.estimation.shooting import Normal
 from metaici.learners.context.family import Family
 
 WIDTHS = np.geomspace(1e-5, 3, 40)
@@ -26,11 +26,11 @@ GAUGE_STD = 1e-3
 
 
 def is_sampled(source: int, ranks: ProcessGroup) -> bool:
-    """Whether this source is one of the few, evenly spread, that stand for them all."""
+    """Return whether this source is one of the few, evenly spread, that stand for them all."""
     return source in np.linspace(0, ranks.tasks - 1, MOST_SOURCES).round()
 
 
-class Remainder(NamedTuple):
+class MarginalCost(NamedTuple):
     """A quadratic cost 2 pull' d + d' matrix d in d = root z + rest, with z ~ N(0, I) integrated out.
 
     What remains of -2 log evidence is base + 2 pull' rest + rest' matrix rest.
@@ -41,7 +41,7 @@ class Remainder(NamedTuple):
     pull: np.ndarray
 
     @classmethod
-    def of(cls, matrix: np.ndarray, pull: np.ndarray, root: np.ndarray) -> "Remainder":
+    def of(cls, matrix: np.ndarray, pull: np.ndarray, root: np.ndarray) -> "MarginalCost":
         push, along = matrix @ root, root.T @ pull
         inner = root.T @ push + np.eye(root.shape[1])
         explained = np.linalg.solve(inner, np.column_stack([along, push.T]))
@@ -49,27 +49,27 @@ class Remainder(NamedTuple):
         return cls(float(base), matrix - push @ explained[:, 1:], pull - push @ explained[:, 0])
 
     def costs(self, spread: np.ndarray, widths: np.ndarray) -> np.ndarray:
-        """-2 log evidence under rest ~ N(0, w^2 diag(spread^2)), for each w of `widths`."""
+        """Return -2 log evidence under rest ~ N(0, w^2 diag(spread^2)), for each w of `widths`."""
         information, directions = np.linalg.eigh(self.matrix * np.outer(spread, spread))
         along = directions.T @ (spread * self.pull)
         growth = 1 + np.outer(widths**2, np.maximum(information, 0))
         return self.base + (np.log(growth) - np.outer(widths, along) ** 2 / growth).sum(axis=1)
 
 
-def _best_spread(remainders: list[Remainder], release: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
-    """One width for all of `release`, then one for each group by MacKay's rule; and the cost under them."""
-    spread = release * WIDTHS[sum(remainder.costs(release, WIDTHS) for remainder in remainders).argmin()]  # type: ignore[union-attr]
-    matrices, pulls = np.array([r.matrix for r in remainders]), np.array([r.pull for r in remainders])
+def _best_spread(marginals: list[MarginalCost], release: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the most likely spread and its cost: first as a multiple of `release`, then by group (MacKay's rule)."""
+    spread = release * WIDTHS[sum(marginal.costs(release, WIDTHS) for marginal in marginals).argmin()]  # type: ignore[union-attr]
+    matrices, pulls = np.array([r.matrix for r in marginals]), np.array([r.pull for r in marginals])
     for _ in range(12):
         covariance = np.linalg.inv(matrices * np.outer(spread, spread) + np.eye(len(spread)))
         moves = np.bincount(groups, ((covariance @ (spread * pulls)[..., None]) ** 2).sum(axis=(0, 2)))
         determined = np.bincount(groups, np.maximum(1 - np.einsum("tii->ti", covariance), 0).sum(axis=0))
         spread = np.minimum(spread * np.clip(np.sqrt(moves / (determined + 1e-12)), 0.3, 3)[groups], release)
-    return spread, float(sum(remainder.costs(spread, np.ones(1))[0] for remainder in remainders))
+    return spread, float(sum(marginal.costs(spread, np.ones(1))[0] for marginal in marginals))
 
 
-def own_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.ndarray:
-    """The covariance of the mean and each basis vector, in the adaptable parameters: (d + 1, a, d + 1, a)."""
+def family_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.ndarray:
+    """Return the (d + 1, a, d + 1, a) covariance of the mean and the basis vectors, in the adaptable parameters."""
     a, blocks = family.adaptable, family.size + 1
     index = np.concatenate([a, len(family.mean) + np.arange(family.basis.size)])
     matrix = family.shared(normals, 0.0, pull=1.0).matrix[index][:, index]
@@ -82,7 +82,7 @@ def own_error(family: Family, normals: list[Normal], release: np.ndarray) -> np.
 
 
 def error_at(error: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """E(z), from `own_error`."""
+    """Return E(z), the covariance of mean + basis z, from the result of `family_error`."""
     shares = np.append(1.0, z)
     return np.tensordot(shares, error, 1).transpose(0, 2, 1) @ shares
 
@@ -96,7 +96,7 @@ class Calibration(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sources:
+class SourceCosts:
     """Some sources' quadratic costs about their `family.thetas`, in the adaptable parameters alone."""
 
     family: Family
@@ -105,8 +105,8 @@ class Sources:
     groups: np.ndarray  # parameters of one name share a width
 
     @classmethod
-    def of(cls, family: Family, normals: list[Normal], release: np.ndarray, groups: np.ndarray) -> "Sources":
-        """Every rank gets the same ones."""
+    def of(cls, family: Family, normals: list[Normal], release: np.ndarray, groups: np.ndarray) -> "SourceCosts":
+        """Gather the costs of a sample of the sources, so that every rank has the same ones."""
         a, ranks = family.adaptable, family.ranks
         own = [
             (z, Normal(normal.matrix[a][:, a], normal.gradient[a], normal.solved[:0], 0.0))
@@ -119,15 +119,15 @@ class Sources:
         return cls(alone, list(kept), release[a], groups[a])
 
     def cross_validate(self, size: int) -> Calibration:
-        """For a family with a context of this size."""
+        """Leave out each fold of sources in turn, and calibrate a family whose context has this size."""
         tasks = len(self.normals)
         if tasks == 1:
             return Calibration(1.0, 0.03 * self.release, 0.0)
-        remainders, offset, squares, folds = [], 0.0, [], min(tasks, FOLDS)
+        marginals, offset, squares, folds = [], 0.0, [], min(tasks, FOLDS)
         for fold in range(folds):
             rest = np.flatnonzero(np.arange(tasks) % folds != fold)
             family, normals = self._refit(rest, min(size, len(rest) - 1))
-            error = own_error(family, normals, self.release)
+            error = family_error(family, normals, self.release)
             for i in range(fold, tasks, folds):
                 normal, shift = self._about(i, family.mean), family.mean - self.family.thetas[i]
                 own = family.basis.T @ normal.matrix @ family.basis + 1e-2 * np.eye(family.size)
@@ -135,10 +135,10 @@ class Sources:
                 # Whatever its z, so that `spread` answers only for what the basis cannot reach.
                 reach = max(1.0, float(z @ z) / max(family.size, 1)) ** 0.5
                 root = np.hstack([reach * family.basis, square_root(error_at(error, z))])
-                remainders.append(Remainder.of(normal.matrix, normal.gradient, root))
+                marginals.append(MarginalCost.of(normal.matrix, normal.gradient, root))
                 offset -= self.normals[i].gain(shift, 0)
                 squares += list(z**2)
-        spread, cost = _best_spread(remainders, self.release, self.groups)
+        spread, cost = _best_spread(marginals, self.release, self.groups)
         return Calibration(float(np.sqrt(max(1.0, np.mean(squares or [1.0])))), spread, cost + offset)
 
     def _about(self, i: int, theta: np.ndarray) -> Normal:

@@ -47,7 +47,7 @@ class Scenario:
         return run(plant, x, drive).y
 
     def judge(self, r: np.ndarray, deviation: np.ndarray, y_limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each of the (N, T, nu) signals, the information and how far y passes its limits."""
+        """Return the information in each of the (N, T, nu) signals r, and how far it takes y past its limits."""
         y = self.outputs(self.plants[0], self.x0[0], r)
         nudged = [self.outputs(self.plants[0], x0, r) for x0 in self.x0[1:]]
         nudged += [self.outputs(plant, self.x0[0], r) for plant in self.plants[1:]]
@@ -73,7 +73,7 @@ class Knowledge:
 
     @classmethod
     def of_family(cls, prior: Weights) -> "Knowledge":
-        """Sources from the middle and the edges of the family."""
+        """Return what a prior knows, with sources from the middle and the edges of the family as likely plants."""
         learned, ny = prior.learned, prior.learned["y_range"].shape[1]
         directions, points = (learned["basis"] * learned["scale"]).T, far_apart(learned["sources"], PLANTS)
         plants = [(prior.at(prior.theta + learned["basis"] @ point), directions) for point in points]
@@ -82,7 +82,7 @@ class Knowledge:
 
     @classmethod
     def of_plant(cls, draws: list[Weights], profile: Profile, setpoint: np.ndarray) -> "Knowledge":
-        """Draws from a posterior, each from rest at the setpoint."""
+        """Return what a model knows, with draws from its posterior as likely plants, at rest at the setpoint."""
         plants = []
         for draw in draws:
             axes, sizes, _ = np.linalg.svd(draw.learned["posterior"], full_matrices=False)
@@ -91,7 +91,7 @@ class Knowledge:
         return cls(plants, *data, draws[0].learned["noise"][: len(setpoint)] ** 0.5)
 
     def scenarios(self, controller: Any, nu: int, setpoint: np.ndarray, y0: np.ndarray | None) -> list[Scenario]:
-        """For a controller of the first `nu` inputs. The others are measured disturbances, and stay at their mean."""
+        """Return each likely plant under a controller of the first `nu` inputs. Other inputs stay at their mean."""
         starts, measured, found = self.first_outputs if y0 is None else y0[None], self.u_mean[nu:], []
         whole = widened(controller, len(setpoint), nu, len(measured)) if len(measured) else controller
         holding = np.ravel(self.u_mean[:nu] - self.bias[:nu] - feedforward(controller, measured[None], nu))
@@ -129,7 +129,7 @@ def design_excitation(
 
 
 def each(name: str, value: Any, channels: int) -> np.ndarray:
-    """A number, or one for each channel, as a (channels,) array."""
+    """Return a setting that is a number, or one for each channel, as a (channels,) array."""
     array = np.asarray(value, dtype=float)
     if array.shape not in ((), (channels,)) or np.isnan(array).any():
         raise ValueError(f"{name} must be a number, or one for each of {channels} channels; got {value!r}.")
@@ -139,7 +139,7 @@ def each(name: str, value: Any, channels: int) -> np.ndarray:
 def _search(
     cases: list[Scenario], steps: int, limit: np.ndarray, deviation: np.ndarray, y_limits: np.ndarray, seed: int
 ) -> np.ndarray:
-    """A (steps, nu) signal, by an evolutionary search from square waves. The optimum has jumps, and many rivals."""
+    """Return a (steps, nu) signal by an evolutionary search from square waves, as there are many local optima."""
     rng, shape = np.random.default_rng(seed), (CANDIDATES, steps, len(limit))
 
     def judge(r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

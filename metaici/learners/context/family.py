@@ -7,15 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from metaici._util.process_group import ProcessGroup
-from metaici.estimation.levenberg_marquardt import damped_solve
+from metaici.estimation.levenberg_marquardt import Normal, damped_solve
 from metaici.estimation.priors import GaussianPrior
-from metaici.estimation.shooting import Normal
 from metaici.operators.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """The basis moves only the parameters whose indices are in `adaptable`. z has this rank's tasks.
+    """The `Point` of a family. The basis moves the parameters at the indices `adaptable`, and z has this rank's plants.
 
     The prior cost is the mean of the plants' own under `prior`, so it does not depend on the scale of z.
     That leaves z free to be kept at zero mean and unit covariance.
@@ -30,7 +29,7 @@ class Family:
 
     @classmethod
     def copies(cls, start: Weights, tasks: int, ranks: ProcessGroup) -> "Family":
-        """The family in which each of this rank's plants is `start`."""
+        """Return the family in which each of this rank's plants is `start`."""
         prior = GaussianPrior.of(start)
         # Coordinates that vary with z can make the family more nearly affine, but a bend in them only overfits.
         a = np.flatnonzero(start.adaptable & ~(start.gauge & (prior.group > 0)))
@@ -58,15 +57,15 @@ class Family:
         return self.mean + self.z @ self.root.T
 
     @cached_property
-    def _square(self) -> np.ndarray:
+    def _mean_square(self) -> np.ndarray:
         return self._average((self.thetas - self.prior.mean) ** 2)
 
     @property
     def penalty(self) -> float:
-        return float(self._square @ self.prior.std**-2.0)
+        return float(self._mean_square @ self.prior.std**-2.0)
 
     def shared(self, normals: list[Normal], damping: float, pull: float = 0.0) -> Normal:
-        """The normal equations of the mean and then each basis vector. `own_step` is then that of z.
+        """Return the normal equations of the mean and of each basis vector. Their `own_step` is that of z.
 
         Each z is eliminated by a Schur complement, so the cost is linear in the number of tasks, and the
         ranks exchange one matrix. `pull` is the precision of a prior on z.
@@ -95,14 +94,14 @@ class Family:
 
     def reweight(self, normals: list[Normal]) -> "Family":
         information = self.ranks.sum(sum(normal.matrix for normal in normals))
-        return replace(self, prior=self.prior.reweight(self._square, information))
+        return replace(self, prior=self.prior.reweight(self._mean_square, information))
 
     def freedom(self, normals: list[Normal]) -> float:
         determined = self.prior.determined(self.ranks.sum(sum(normal.matrix for normal in normals)))
         return float(determined.sum() + self.size * (determined[self.adaptable].sum() + self.ranks.tasks - self.size))
 
     def standardise(self) -> "Family":
-        """The same plants, with z at zero mean and unit covariance."""
+        """Return the same plants with z at zero mean and unit covariance."""
         centre = self._average(self.z)
         z = self.z - centre
         covariance = self._average(z[:, :, None] * z[:, None])
@@ -114,10 +113,10 @@ class Family:
             self, mean=self.mean + self.root @ centre, basis=self.basis @ factor, z=np.linalg.solve(factor, z.T).T
         )
 
-    def grow(self, normals: list[Normal], share: float = 0.1) -> tuple["Family", float]:
-        """With one more direction, along which the tasks' gradients disagree most, and the cost it promises.
+    def with_direction(self, normals: list[Normal]) -> tuple["Family", float]:
+        """Add the direction along which the plants' gradients disagree most, and return the gain that it promises too.
 
-        The plants go only `share` of the way along it, so by default they hardly move until Gauss-Newton takes over.
+        The plants go only a tenth of the way along it, so they hardly move until Gauss-Newton takes over.
         """
         a = self.adaptable
         matrices, gradients = self._with_prior(normals)
@@ -136,11 +135,11 @@ class Family:
         direction *= np.sign(direction[np.abs(direction).argmax()])
         pull = gradients @ direction
         z = -pull / (matrices @ direction @ direction)
-        grown = replace(self, basis=np.column_stack([self.basis, share * direction]), z=np.column_stack([self.z, z]))
+        grown = replace(self, basis=np.column_stack([self.basis, 0.1 * direction]), z=np.column_stack([self.z, z]))
         return grown.standardise(), float(self.ranks.sum(-pull @ z))
 
     def truncate(self, normals: list[Normal], size: int) -> "Family":
-        """With the `size` directions that change the simulations most."""
+        """Keep only the `size` directions that change the simulations most."""
         a = self.adaptable
         effect = self._average(np.array([self.basis.T @ normal.matrix[a][:, a] @ self.basis for normal in normals]))
         directions = np.linalg.eigh(effect)[1][:, ::-1][:, :size]
@@ -150,7 +149,7 @@ class Family:
         return self.ranks.sum(per_task.sum(axis=0)) / self.ranks.tasks
 
     def _with_prior(self, normals: list[Normal]) -> tuple[np.ndarray, np.ndarray]:
-        """Each task's matrix and gradient, with its share of the prior's."""
+        """Return each plant's matrix and gradient, with its share of the prior's."""
         precision = self.prior.std**-2.0 / self.ranks.tasks
         matrices, gradients = np.array([n.matrix for n in normals]), np.array([n.gradient for n in normals])
         np.einsum("tii->ti", matrices)[...] += precision

@@ -1,4 +1,4 @@
-"""The default learner: related plants differ in a few numbers, found by Levenberg-Marquardt."""
+"""The learner of `StateSpace`: related plants differ in a few numbers, found by Levenberg-Marquardt."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,8 +7,8 @@ from closedloop_envs.checks import check_fields, count
 from metaici._util.errors import FitError
 from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
-from metaici.estimation.criteria import is_better
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.comparison import advantage
+from metaici.estimation.fit import Fit
 from metaici.estimation.staging import follow
 from metaici.estimation.windows import Table
 from metaici.learners.context import single
@@ -48,11 +48,11 @@ class Context:
             job.warnings.append(f"{steps} steps are too few to check a model on. Record more, or adapt a prior.")
         with serial_blas(first.theta.size):
             if saved := job.checkpoint.load():
-                drafts = single.drafts_in(saved, first)
+                found = single.candidates_in(saved, first)
             else:
-                drafts = single.drafts(first, table, job)
-                job.checkpoint.save(lambda: single.state_of(drafts), True)
-            return single.finish(drafts, first, table, job)
+                found = single.candidates(first, table, job)
+                job.checkpoint.save(lambda: single.state_of(found), True)
+            return single.finish(found, first, table, job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
         """See `Learner.meta_fit`."""
@@ -66,7 +66,7 @@ class Context:
             found = adapt(prior, Table.of(task, prior.operator.kind == "loop"))
             if not found.outside:
                 return found.weights()
-            alone = _rival(prior, found.fit, task, job)
+            alone = _fitted_alone(prior, found.fit, task, job)
             remedy = "The prior was loosened to fit it" if alone is None else "It was fitted alone, without the prior"
             job.warnings.append(
                 f"This plant is outside the family: {found.outside}. {remedy}, so it may need more data than usual."
@@ -74,14 +74,14 @@ class Context:
             return alone or found.weights()
 
 
-def _rival(prior: Weights, adapted: Fit, task: list[Episode], job: Job) -> Weights | None:
-    """The plant fitted alone, if that has more evidence than the loosened prior."""
+def _fitted_alone(prior: Weights, adapted: Fit, task: list[Episode], job: Job) -> Weights | None:
+    """Return the plant fitted without the prior, if that has more evidence than its fit under the loosened prior."""
     if not isinstance(prior.operator, StateSpace):
         return None
-    table = adapted.problems[0].table
+    table = adapted.table.logged or adapted.table
     first = Weights.first(StateSpace(prior.operator.order if table.steps.max() == 1 else None), [task], job.seed)
     try:
-        alone = single.finish(single.drafts(first, table, job), first, table, job)
+        alone = single.finish(single.candidates(first, table, job), first, table, job)
     except FitError:
         return None
-    return alone if is_better(follow(alone, table), adapted) else None
+    return alone if advantage(follow(alone, table), adapted) > 0 else None

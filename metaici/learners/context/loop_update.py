@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from metaici._util.threads import serial_blas
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.estimation.posterior import faded_posterior, greatest_gain, with_posterior
 from metaici.estimation.priors import Member
 from metaici.estimation.shooting import MultipleShooting
@@ -24,7 +24,7 @@ def update_loop(weights: Weights, table: Table, forgetting: float) -> Weights:
     with serial_blas(weights.theta.size):
         problem = MultipleShooting.of(weights, table, window_lengths(weights, table)[0])
         point = Member(weights.theta, root, np.zeros(root.shape[1]))
-        fit = train(Fit(weights, point, [problem], greatest_gain(weights), damping=1e-7).settle(), 20)
+        fit = train(Fit(weights, point, [problem], greatest_gain(weights), damping=1e-7).with_best_starts(), 20)
         require_convergence(fit)
         new = with_posterior(fit, root, float(weights.learned["memory"]))
     return replace(new, learned=new.learned | {"root": weights.learned["root"]})

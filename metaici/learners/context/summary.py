@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from metaici.estimation.levenberg_marquardt import Fit
+from metaici.estimation.fit import Fit
 from metaici.estimation.posterior import effective_memory, embed
 from metaici.estimation.priors import Member
-from metaici.learners.context.cross_validation import GAUGE_STD, Sources, is_sampled, own_error
+from metaici.learners.context.cross_validation import GAUGE_STD, SourceCosts, family_error, is_sampled
 from metaici.learners.context.family import Family
 from metaici.learners.contract import source_summary
 from metaici.operators.weights import Learned, Weights
@@ -17,7 +17,7 @@ SHARED_BIAS = 3.0
 
 
 def summarise(fit: Fit[Family], may_shrink: bool) -> Weights:
-    """The mean plant, with what `adapt` needs. With `may_shrink`, directions that left-out sources do not need go."""
+    """Return the mean plant with what `adapt` needs. `may_shrink` drops directions that no new plant needs."""
     family, ranks, a = fit.point, fit.ranks, fit.point.adaptable
     release = np.minimum(family.prior.pooled, np.maximum(1.0, np.abs(family.mean)))
     release[fit.form.at(family.mean).gauge & (family.prior.group == 0)] = GAUGE_STD
@@ -26,17 +26,18 @@ def summarise(fit: Fit[Family], may_shrink: bool) -> Weights:
     normals = fit.normals(weighting)
     # In a curved operator, a move that the sources seem to leave open changes the plant all the same.
     slack = np.full(len(release), GAUGE_STD) if fit.form.operator.curved else release
-    sources = Sources.of(family, normals, slack, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)}))
+    sources = SourceCosts.of(
+        family, normals, slack, fit.form.flatten({name: i for i, name in enumerate(fit.form.params)})
+    )
     found = sources.cross_validate(family.size)
     if may_shrink and 1 < family.size < ranks.tasks - 1 and sources.cross_validate(family.size - 1).cost < found.cost:
         smaller = replace(fit, point=family.truncate(normals, family.size - 1)).minimise(20, 1e-3)
         if not smaller.diverged:
             return summarise(smaller, True)
-    error = SHARED_BIAS * own_error(family, normals, slack)
+    error = SHARED_BIAS * family_error(family, normals, slack)
     error[0, :, 0] += np.diag(found.spread**2)
-    dead_times = np.array(ranks.gather([problem.dead_times for problem in fit.problems]))
     learned: Learned = {
-        "dead_times": dead_times,
+        "dead_times": fit.dead_times,
         "basis": family.root,
         "sources": np.array(ranks.gather(list(family.z))),
         "error": error,
@@ -50,11 +51,11 @@ def summarise(fit: Fit[Family], may_shrink: bool) -> Weights:
     mean = replace(fit.form.at(family.mean), learned=learned)
     typical = np.linalg.norm(learned["sources"], axis=1).argmin()
     noise_model = ranks.gather([getattr(problem, "noise", None) for problem in fit.problems])[typical]
-    return mean.with_dead_times(np.quantile(dead_times, 0.5, axis=0, method="lower")).with_noise_model(noise_model)
+    return mean.with_dead_times(np.quantile(fit.dead_times, 0.5, axis=0, method="lower")).with_noise_model(noise_model)
 
 
 def _memory(fit: Fit[Family], release: np.ndarray) -> float:
-    """The sources' mean `effective_memory`, and at least the `memory` of their errors."""
+    """Return the sources' mean `effective_memory`, and at least the `memory` of their errors."""
     family, ranks, a = fit.point, fit.ranks, fit.point.adaptable
     root = family.root if family.size else embed(np.diag(release[a]), a, len(release))
     alone = [

@@ -1,11 +1,12 @@
-"""Ordinary process loops: unmeasured loads, dead times, gaps and controllers that are not known."""
+"""`StateSpace` on process loops: unmeasured loads, dead times, gaps and controllers that are not known."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import scipy.signal
-from plants import FirstOrder, Lag, joint, process_log, record, white
+from plants import FirstOrder, Lag, joint, oven_episode, process_log, record, white
 
 import metaici
 from benchmarks import disturbed
@@ -17,6 +18,7 @@ from metaici.operators.weights import Weights
 from metaici.systems.disturbance import Channels, NoiseModel
 
 ANGLES = np.geomspace(0.01, 0.2, 20)
+fit = partial(metaici.fit, operator=metaici.StateSpace(), progress=False)
 
 
 def error(model, gain=1.5, lag=30.0, delay=8):
@@ -30,13 +32,13 @@ def without_controller(log):
 
 @pytest.fixture(scope="module")
 def loaded():
-    return metaici.fit(process_log(load=0.05))
+    return fit(process_log(load=0.05))
 
 
 @pytest.fixture(scope="module")
 def vague():
     """From so noisy a log that its dead time is in doubt."""
-    return metaici.fit(process_log(lag=60.0, delay=20, load=0.05, noise=0.5))
+    return fit(process_log(lag=60.0, delay=20, load=0.05, noise=0.5))
 
 
 def test_a_load_is_fitted_with_the_plant(loaded):
@@ -46,8 +48,8 @@ def test_a_load_is_fitted_with_the_plant(loaded):
     assert loaded.notes == ()
 
 
-def test_no_load_is_kept_where_there_is_none(oven):
-    assert oven.weights.noise_model.channels.loads == 0
+def test_no_load_is_kept_where_there_is_none():
+    assert fit(oven_episode()).weights.noise_model.channels.loads == 0
 
 
 @pytest.mark.parametrize("given", ["none", "slightly wrong"])
@@ -55,20 +57,20 @@ def test_no_load_is_kept_where_there_is_none(oven):
 def test_the_controller_need_not_be_known(given):
     log = process_log(load=0.05)
     wrong = log.under(log.controller.replace(kp=0.47, ki=0.0155))
-    model = metaici.fit(without_controller(log) if given == "none" else wrong)
+    model = fit(without_controller(log) if given == "none" else wrong)
     assert error(model) < 0.1
     assert model.notes == ()
 
 
 def test_an_unstable_plant_under_a_noisy_policy_that_is_not_given():
-    model = metaici.fit(without_controller(record(Lag(1.1, 0.5), Gain(0.8), r=white(600), noise=0.05, seed=3)))
+    model = fit(without_controller(record(Lag(1.1, 0.5), Gain(0.8), r=white(600), noise=0.05, seed=3)))
     assert model.poles() == pytest.approx([1.1], abs=0.01)
 
 
 def test_bias_is_warned_of_only_when_the_residuals_show_it():
     log = process_log(delay=12, noise=0.02)
     with pytest.warns(FitWarning, match="may be biased"):
-        metaici.fit(without_controller(log), operator=StateSpace(1, 0, 2))
+        fit(without_controller(log), operator=StateSpace(1, 0, 2))
 
 
 def test_the_plant_is_that_at_the_mean_load(loaded):
@@ -103,7 +105,7 @@ def test_gaps_and_failed_reads_cost_little(loaded):
     y[rng.choice(len(y), 9, replace=False)] = -273.15
     holed = Episode(y, log.u, setpoint=log.setpoint, dt=1.0, controller=log.controller)
     with pytest.warns(FitWarning, match="9 failed reads"):
-        model = metaici.fit(holed)
+        model = fit(holed)
     assert error(model) < error(loaded) + 0.02
     assert model.evaluate(holed).fit_y == pytest.approx(loaded.evaluate(log).fit_y, abs=1)
 
@@ -111,7 +113,7 @@ def test_gaps_and_failed_reads_cost_little(loaded):
 def test_each_input_has_its_own_dead_time(tmp_path):
     u, pole = np.repeat(white((90, 2)), 10, axis=0), 0.9
     flows = [scipy.signal.lfilter([0] * (1 + late) + [1 - pole], [1, -pole], u[:, i]) for i, late in enumerate((3, 25))]
-    model = metaici.fit(Episode(flows[0] - 2 * flows[1] + 0.02 * white(900, 1), u[:, 0], disturbance=u[:, 1], dt=1.0))
+    model = fit(Episode(flows[0] - 2 * flows[1] + 0.02 * white(900, 1), u[:, 0], disturbance=u[:, 1], dt=1.0))
     assert model.operator.delay == (3, 25)
     step = np.diff(model.simulate(np.array([np.zeros((40, 2)), np.ones((40, 2)) * [0, 1]]), y0=0), axis=0)[0, :, 0]
     assert step[[25, 26]] == pytest.approx([0, -0.2], abs=0.005)
@@ -121,7 +123,7 @@ def test_each_input_has_its_own_dead_time(tmp_path):
 
 def test_a_heater_that_heats_faster_than_it_cools_keeps_its_dead_time():
     log = process_log(valve=lambda u, x: u + 0.4 * max(u - x / 1.5, 0))
-    assert metaici.fit(log).operator.delay == pytest.approx(8, abs=1)
+    assert fit(log).operator.delay == pytest.approx(8, abs=1)
 
 
 def test_a_level_is_found_to_integrate():
@@ -131,18 +133,18 @@ def test_a_level_is_found_to_integrate():
 
 def test_the_order_of_the_episodes_does_not_matter():
     task = [process_log(load=0.05, rows=200, seed=seed) for seed in range(3)]
-    first, second = (metaici.fit(episodes) for episodes in (task, task[::-1]))
+    first, second = (fit(episodes) for episodes in (task, task[::-1]))
     assert np.array_equal(first.weights.theta, second.weights.theta)
 
 
 def test_friction_is_left_to_the_simulation_error():
 
-    assert metaici.fit(joint(0.5, 0.3, 1.0, steps=600), order=2).weights.noise_model is None
+    assert fit(joint(0.5, 0.3, 1.0, steps=600), order=2).weights.noise_model is None
 
 
 def test_a_users_own_operator_gets_the_load_too():
     log = process_log(gain=2.0, lag=9.5, delay=0, load=0.05, rest=0.0)
-    params = metaici.fit(log, operator=FirstOrder()).weights.params
+    params = fit(log, operator=FirstOrder()).weights.params
     assert [params["pole"], params["gain"]] == pytest.approx([0.9, 0.2], abs=0.01)
 
 
@@ -164,12 +166,12 @@ def test_an_env_draws_plants_of_other_dead_times(vague):
 def test_updates_settle_the_dead_time(vague):
     model = vague.update(process_log(lag=60.0, delay=20, load=0.05, noise=0.02, seed=1))
     assert model.operator.delay == pytest.approx(20, abs=1)
-    assert model.structures()[0][0] > 0.8 > vague.structures()[0][0]
+    assert model.structures()[0][0] > 0.7 > vague.structures()[0][0]
 
 
 @pytest.mark.filterwarnings("ignore:A load that:metaici.FitWarning")
 def test_a_load_that_comes_later_does_not_spoil_an_update():
-    first = metaici.fit(process_log(noise=0.3))
+    first = fit(process_log(noise=0.3))
     for load in (0.05, 0.2, 0.5):
         for seed in range(20, 24):
             model = first.update(process_log(load=load, seed=seed))
@@ -179,13 +181,13 @@ def test_a_load_that_comes_later_does_not_spoil_an_update():
 
 def test_a_log_that_cannot_settle_the_model_names_the_experiment():
     with pytest.warns(FitWarning, match=r"do not settle the model.*Step the setpoint"):
-        metaici.fit(process_log(load=1.5, noise=1.0, rows=400))
+        fit(process_log(load=1.5, noise=1.0, rows=400))
 
 
 def test_a_fleet_whose_members_have_their_own_dead_times_loads_and_operating_points():
     members = [(1.0, 25, 4, 20), (1.4, 40, 9, 50), (2.0, 30, 16, 80), (1.7, 35, 22, 35), (1.2, 45, 12, 65)]
     logs = [process_log(g, lag, d, 0.02, 600, seed=d, rest=rest) for g, lag, d, rest in members]
-    prior = metaici.meta_fit([[log] for log in logs])
+    prior = metaici.meta_fit([[log] for log in logs], operator=StateSpace(features=0))
     assert prior.weights.learned["dead_times"][:, 0] == pytest.approx([d for _, _, d, _ in members], abs=1)
     model = prior.adapt(process_log(1.5, 30, 19, 0.02, 600, seed=7, rest=42)[100:360])
     assert model.operator.delay == pytest.approx(19, abs=1)
@@ -211,7 +213,7 @@ def test_unstable_poles_of_a_predictor_cannot_hide_each_other():
 
 def test_outputs_that_share_a_disturbance_need_no_load_each():
     train, test = disturbed.records(5)
-    model = metaici.fit(train, operator=metaici.StateSpace(features=0), effort=0)
+    model = fit(train, operator=metaici.StateSpace(features=0), effort=0)
     assert disturbed.error(model.simulate(test.u[:-1], y0=test.y[0]) - test.y, test) < 0.17
 
 

@@ -13,8 +13,8 @@ from plants import ROOT, Lag, oven_episode, process_log, record, white
 import metaici
 from metaici import StateSpace
 from metaici.data.excerpts import excerpt
+from metaici.estimation.levenberg_marquardt import Normal
 from metaici.estimation.priors import GaussianPrior
-from metaici.estimation.shooting import Normal
 from metaici.learners import checkpoint
 from metaici.learners.context import meta, single
 from metaici.learners.context.family import Family
@@ -38,14 +38,15 @@ def test_two_ranks_load_their_own_tasks_and_give_the_result_of_one(alone, tmp_pa
     first, second = (metaici.load(tmp_path / rank) for rank in "01")
     assert [(tmp_path / f"{rank}.txt").read_text() for rank in "01"] == ["[0, 1]", "[2, 3, 4]"]
     assert np.array_equal(first.weights.theta, second.weights.theta)
-    assert np.allclose(prediction(first), prediction(alone), atol=1e-6)
+    # The ranks add in another order, and many iterations magnify that rounding. The noise is 0.01.
+    assert np.allclose(prediction(first), prediction(alone), atol=1e-3)
     assert (tmp_path / "0.network").read_bytes() == (tmp_path / "1.network").read_bytes()
     shared, single = (
         p.weights.learned["variance"] for p in (metaici.load(tmp_path / "0.network"), context_run.network())
     )
     assert shared == pytest.approx(single, rel=0.05)
     # The checkpoint of two ranks serves one process too.
-    assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "checkpoint")), prediction(alone), atol=1e-6)
+    assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "checkpoint")), prediction(first), atol=1e-6)
 
 
 def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
@@ -57,7 +58,7 @@ def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoint.Checkpoint, "save", killed)
         context_run.prior(checkpoint=tmp_path / "run")
-    monkeypatch.delattr(meta, "draft_family")
+    monkeypatch.delattr(meta, "best_family")
     assert np.allclose(prediction(context_run.prior(checkpoint=tmp_path / "run")), prediction(alone), atol=1e-9)
     with pytest.raises(ValueError, match="not a checkpoint of this run"):
         context_run.prior(checkpoint=tmp_path / "run", seed=1)
@@ -65,9 +66,9 @@ def test_a_killed_run_resumes_to_the_same_result(alone, tmp_path, monkeypatch):
 
 def test_fit_resumes_without_searching_again(tmp_path, monkeypatch):
     log = process_log(load=0.1)
-    whole = metaici.fit(log, checkpoint=tmp_path / "run")
-    monkeypatch.delattr(single, "select")
-    resumed = metaici.fit(log, checkpoint=tmp_path / "run")
+    whole = metaici.fit(log, operator=StateSpace(), checkpoint=tmp_path / "run")
+    monkeypatch.delattr(single, "best_fit")
+    resumed = metaici.fit(log, operator=StateSpace(), checkpoint=tmp_path / "run")
     assert np.array_equal(resumed.weights.theta, whole.weights.theta)
     assert np.array_equal(resumed.weights.noise_model.gain, whole.weights.noise_model.gain)
 

@@ -100,7 +100,7 @@ def test_an_overflow_holds_its_level_and_lets_go_at_once():
 @pytest.mark.parametrize("inputs", [False, True])
 def test_a_step_up_leaves_the_plant_as_it_is(step, inputs):
     small = drawn(order=2, features=3, rates=True, input_features=inputs, terms=("products",))
-    large, u = starts.extend(small, 0, **step), NOISE[0].u[:40]
+    large, u = starts.restructure(small, 0, **step), NOISE[0].u[:40]
     assert large.theta.size > small.theta.size
     x0 = np.pad([3.0, 0.2], (0, len(large.params["A"]) - 2))
     np.testing.assert_allclose(run(large.system, x0, u)[:, :2], run(small.system, x0[:2], u), atol=1e-10)
