@@ -51,16 +51,16 @@ class ProcessFit:
     @cached_property
     def filter(self) -> Filter:
         """The Kalman filter of the disturbances."""
-        main, record = self.paths[0], self.record
+        (main, *_), record = self.paths, self.record
+        dead_time = main.delay / record.size if any(part.needs_dead_time for part in self.disturbances) else 0.0
 
         def make() -> Filter:
-            unit = (main.rate + 0.1 / main.response_time) * record.size
-            model = DisturbanceModel(record, main.matrices(record.size), unit, main.delay / record.size)
+            model = DisturbanceModel(record, main.matrices(record.size), main.rate * record.size, dead_time)
             for part in self.disturbances:
                 part.add_to(model)
             return model.filter()
 
-        return self.record.cached((main, self.disturbances), make)
+        return record.cached((main.shape, *main.values.values(), dead_time, self.disturbances), make)
 
     def responses(self, path: Path) -> np.ndarray:
         """Return the (degree, blocks) responses along a path."""
@@ -109,13 +109,17 @@ class ProcessFit:
         """The variance of the sensor's noise in a block, which is also that of the `errors`."""
         return float(self._variance_of(self.errors @ self.errors))
 
+    @cached_property
+    def _dither(self) -> np.ndarray:
+        return self.filter.whiten(self.record.dither).ravel()
+
     def _variance_of(self, squares: Array) -> Array:
-        return np.maximum(squares / self.record.count, self.record.least_variance)
+        return np.maximum((squares + self._dither @ self._dither) / self.record.count, self.record.least_variance)
 
     def _cost_of(self, squares: Array) -> Array:
         """Return -2 log likelihood under the present filter, for this sum of squared errors."""
         variance = self._variance_of(squares)
-        return squares / variance + self.record.count * np.log(variance * self.filter.inflation**2)
+        return (squares + self._dither @ self._dither) / variance + self.record.count * np.log(variance * self.filter.inflation**2)
 
     @cached_property
     def cost(self) -> float:
@@ -180,9 +184,9 @@ class ProcessFit:
         The cost's log determinant enters as a factor on errors whose squares add up to the number of blocks.
         """
         errors = self.filter.whiten((self.record.y - about.coefficients @ self.columns)[None])[0] / about.variance**0.5
-        shortfall = max(self.record.count - about.errors @ about.errors / about.variance, 0.0) ** 0.5
+        shortfall = max(self.record.count - (about.errors @ about.errors + about._dither @ about._dither) / about.variance, 0.0) ** 0.5
         factor = self.filter.inflation / about.filter.inflation
-        return np.concatenate([factor * errors, [factor * shortfall], self._prior_errors(about.coefficients)])
+        return np.concatenate([factor * errors, factor * self._dither / about.variance**0.5, [factor * shortfall], self._prior_errors(about.coefficients)])
 
     @cached_property
     def normal_equations(self) -> tuple[np.ndarray, np.ndarray]:
@@ -191,7 +195,7 @@ class ProcessFit:
         slopes = np.zeros((k + len(self.unknowns), len(residuals)))
         slopes[:k, :blocks] = -self.white[:-1] / self.variance**0.5
         if self.prior is not None:
-            slopes[: self.gain_count, blocks + 1 :] = self.prior.whitener[:, : self.gain_count].T
+            slopes[: self.gain_count, -len(self.prior.mean) :] = self.prior.whitener[:, : self.gain_count].T
         for row, (part, unknown) in zip(slopes[k:], self.unknowns, strict=True):
             step = NUDGE * unknown.stride
             nudged = self.exchanged(part, part.at(**{unknown.name: getattr(part, unknown.name) + step}))
@@ -219,7 +223,7 @@ class ProcessFit:
     def refined(self, iterations: int = 12, rival: float = np.inf) -> "ProcessFit":
         """Return the fit after Levenberg-Marquardt. It gives up once it has no hope of reaching the score `rival`."""
         fit, damping = self, Damping(1e-3)
-        for done in range(iterations):
+        for done in range(iterations if self.unknowns else 0):
             if fit.cost == np.inf or not (found := damping.descend(fit._step, fit._gain_of, TOLERANCE)):
                 break
             fit, gain, _ = found

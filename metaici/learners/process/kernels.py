@@ -5,6 +5,9 @@ import numpy as np
 from metaici.codegen.jit import inner, jit
 from metaici.systems.recursions import correct, innovation, predict
 
+# A gain has settled once it changes by less than this share in a block.
+SETTLED = 1e-9
+
 
 @inner
 def _multiply(f: np.ndarray, x: np.ndarray, result: np.ndarray) -> None:
@@ -60,8 +63,15 @@ def filter_gains(
     """
     (blocks, n), nothing = variances.shape, np.empty(0)
     gains, totals = np.zeros((blocks, n)), np.full(blocks, np.inf)
-    p, work, z = np.zeros((n, n)), np.empty((n, n)), np.zeros(n)
+    p, work, z, is_steady = np.zeros((n, n)), np.empty((n, n)), np.zeros(n), False
     for k in range(blocks):
+        # Once the gain has settled, it stays as it is until the variances change.
+        is_steady &= not first[k] and sensor[k] == sensor[k - 1]
+        for i in range(n if is_steady else 0):
+            is_steady &= variances[k, i] == variances[k - 1, i]
+            gains[k, i], totals[k] = gains[k - 1, i], totals[k - 1]
+        if is_steady:
+            continue
         if first[k]:
             p[:] = 0.0
         else:
@@ -71,8 +81,11 @@ def filter_gains(
         if sensor[k] < np.inf:
             _, totals[k] = innovation(h, 0.0, sensor[k], z, p, work[0])
             correct(0.0, totals[k], work[0], z, p)
-            for i in range(n):
-                gains[k, i] = work[0, i]
+        change = size = 0.0
+        for i in range(n):
+            gains[k, i] = work[0, i] if sensor[k] < np.inf else 0.0
+            change, size = change + abs(gains[k, i] - gains[k - 1, i]), size + abs(gains[k, i])
+        is_steady = change < SETTLED * size
     return gains, totals
 
 

@@ -12,14 +12,11 @@ from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
 from metaici.learners.process import findings
-from metaici.learners.process.misfit import misfit
+from metaici.learners.process.misfit import is_explained
 from metaici.learners.process.search import Found, search
 from metaici.learners.process.weights import with_rivals
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
-
-# A fit explains its data if no output's `misfit` exceeds this. No other form of model need then be tried.
-NEGLIGIBLE_MISFIT = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,7 @@ class BoxJenkins:
 def _finished(first: Weights, found: Found, has_rivals: bool) -> Weights:
     """Return the weights of these fits, with what they found in the log and whether they explain it."""
     weights = with_rivals(first, found.fits, has_rivals)
-    is_explained = all(misfit(fit) <= NEGLIGIBLE_MISFIT for fit in found.fits)
-    learned: Any = {"findings": findings.as_array(*found), "explained": np.array(is_explained)}
+    learned: Any = {"findings": findings.as_array(*found), "explained": np.array(all(map(is_explained, found.fits)))}
     return replace(weights, learned=weights.learned | learned)
 
 

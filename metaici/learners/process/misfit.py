@@ -3,10 +3,14 @@
 import numpy as np
 
 from metaici.learners.process.fitting import ProcessFit
+from metaici.learners.process.loads.events import Event
+from metaici.learners.process.loads.steps import Step
 from metaici.learners.process.paths import Path
 
 # The innovations' memory is judged over this many lags.
 LAGS = 20
+# A fit that explains its data has at most this `misfit`, and this many steps of load.
+NEGLIGIBLE, FEW_STEPS = 0.02, 8
 
 
 def misfit(fit: ProcessFit) -> float:
@@ -28,6 +32,12 @@ def misfit(fit: ProcessFit) -> float:
     ]
     savings = [fit.savings(group[None])[0] - fit.price * len(group) for group in groups]
     return max(0.0, *savings, record.count * np.sum(autocorrelations(fit) ** 2) - LAGS - 6 * fit.price) / record.count
+
+
+def is_explained(fit: ProcessFit) -> bool:
+    """Return whether the fit leaves only noise. Events and many steps of load may be hiding what it cannot explain."""
+    kinds = [type(part) for part in fit.disturbances]
+    return Event not in kinds and kinds.count(Step) <= FEW_STEPS and misfit(fit) <= NEGLIGIBLE
 
 
 def autocorrelations(fit: ProcessFit) -> np.ndarray:

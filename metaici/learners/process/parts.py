@@ -12,6 +12,8 @@ from metaici.learners.process.record import Record
 # Every disturbance model starts with these two states. The load acts through the plant, and the offset adds to y.
 LOAD, OFFSET = 0, 1
 MOST_STATES = 16
+# On an integrator, a load of unit size moves y by 1 in this many blocks.
+RAMP_BLOCKS = 40
 
 
 class Unknown(NamedTuple):
@@ -44,6 +46,11 @@ class Part:
 class Disturbance(Part):
     """A part of what moves y besides the inputs."""
 
+    @property
+    def needs_dead_time(self) -> bool:
+        """Whether the part depends on the plant's dead time. If none does, one filter serves every dead time."""
+        return False
+
     def add_to(self, model: "DisturbanceModel") -> None:
         """Put the part's states and variances into the model."""
         raise NotImplementedError
@@ -67,8 +74,8 @@ class DisturbanceModel:
     dead_time: that of the plant, in blocks.
     """
 
-    def __init__(self, record: Record, plant: tuple[np.ndarray, ...], load_unit: float, dead_time: float) -> None:
-        (f, g, h), self.record, self.load_unit, self.dead_time = plant, record, load_unit, dead_time
+    def __init__(self, record: Record, plant: tuple[np.ndarray, ...], rate: float, dead_time: float) -> None:
+        (f, g, h), self.record, self.load_unit, self.dead_time = plant, record, rate + 1 / RAMP_BLOCKS, dead_time
         self.n, self.plant_states, room = 2, slice(2, 2 + len(g)), MOST_STATES
         self._f, self._h, self.start = np.eye(room), np.eye(room)[OFFSET], np.zeros(room)
         self.variances, self.sensor = np.zeros((len(record.y), room)), np.where(record.seen, 1.0, np.inf)

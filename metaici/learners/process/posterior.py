@@ -12,6 +12,8 @@ STRIDES = 3.0
 # Rivals pay only this share of the price of their further parameters. The full price is for choosing one model, and
 # would hide that a plant may well have one more lag than the data can prove.
 RIVALS_PRICE = 0.4
+# This many other shapes are refined.
+TRIED = 5
 # A rival whose odds against the best fit are below this is refuted.
 LEAST_ODDS = 0.04
 
@@ -31,8 +33,8 @@ def rivals(fit: ProcessFit) -> list[tuple[float, ProcessFit]]:
     """Return the fits with another shape of the main path that the data do not refute, each with its odds."""
     found, reach = [], 2 * np.log(1 / LEAST_ODDS) * dependence(fit)
     others = [shape for shape in SHAPES if shape != fit.paths[0].shape]
-    for start in dynamics.reshaped(fit, fit.paths[0], others):
-        rival = start.refined(rival=fit.score + reach + 2 * fit.price)
+    for start in sorted(dynamics.reshaped(fit, fit.paths[0], others), key=lambda fit: fit.score)[:TRIED]:
+        rival = start.refined(8, rival=fit.score + reach + fit.price)
         extra_price = (rival.score - rival.cost) - (fit.score - fit.cost)
         excess = (rival.cost - fit.cost) / dependence(fit) + RIVALS_PRICE * extra_price
         found.append((float(np.exp(-max(excess, 0.0) / 2)), rival))

@@ -27,40 +27,55 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """Stretches of a log end to end, each cut to a whole number of blocks.
+    """One output along stretches of a log, which lie end to end and are each cut to a whole number of blocks.
 
+    units: the scales of the operator.
     size: the number of rows in a block.
-    y: (blocks,), less the first block of its stretch. It is 0 where no row of a block was measured.
-    weights: (blocks, size), with which the measured rows of each block are averaged.
-    inputs: (nu, rows).
-    ends: the row at which each stretch starts, and then the number of rows.
-    main: the input along whose path the loads act.
-    kept: which rows of the table the blocks hold.
+    tolerance: errors of a row that are below this share of y's range are not worth explaining.
+    clues: signals along the table's rows that show a load. They follow the plant's inputs, as further ones.
     """
 
     table: Table
     units: Arrays
     output: int
-    size: int
-    y: np.ndarray
-    weights: np.ndarray
-    inputs: np.ndarray
-    ends: np.ndarray
-    main: int
-    kept: np.ndarray
-    cache: dict[Any, Any] = field(default_factory=dict)
+    size: int = 1
+    tolerance: float = 0.0
+    clues: tuple[np.ndarray, ...] = ()
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    @classmethod
-    def of(cls, table: Table, units: Arrays, output: int, size: int) -> "Record":
-        """Return one output's record in blocks of `size` rows, in the scales `units` of the operator."""
-        lengths = (table.steps + 1) // size * size
-        kept = table.age < np.repeat(lengths, table.steps + 1)
-        seen, ends = table.seen[kept, output].reshape(-1, size), np.append(0, np.cumsum(lengths[lengths > 0]))
-        weights = seen / np.maximum(seen.sum(axis=1, keepdims=True), 1)
-        y = table.y[kept, output] / units["y_scale"][output]
-        y = np.sum((y - np.repeat(y[ends[:-1]], np.diff(ends))).reshape(-1, size) * weights, axis=1)
-        inputs = np.ascontiguousarray(((table.u[kept] - units["v_offset"]) / units["v_scale"]).T)
-        return cls(table, units, output, size, y, weights, inputs, ends, output if output < table.driven else 0, kept)
+    @property
+    def main(self) -> int:
+        """The input along whose path the loads act."""
+        return self.output if self.output < self.table.driven else 0
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The row at which each stretch starts, and then the number of rows."""
+        return np.unique(np.append(0, np.cumsum((self.table.steps + 1) // self.size * self.size)))
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """Which rows of the table the blocks hold."""
+        return self.table.age < np.repeat((self.table.steps + 1) // self.size * self.size, self.table.steps + 1)
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        """The (channels, rows) inputs, and then the `clues`."""
+        u = (self.table.u - self.units["v_offset"]) / self.units["v_scale"]
+        return np.ascontiguousarray(np.vstack([u.T, *self.clues])[:, self.kept])
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The (blocks, size) weights with which the measured rows of each block are averaged."""
+        seen = self.table.seen[self.kept, self.output].reshape(-1, self.size)
+        return seen / np.maximum(seen.sum(axis=1, keepdims=True), 1)
+
+    @cached_property
+    def y(self) -> np.ndarray:
+        """The (blocks,) output, less its first value in each stretch. It is 0 where no row of a block was measured."""
+        y = self.table.y[self.kept, self.output] / self.units["y_scale"][self.output]
+        changes = y - np.repeat(y[self.ends[:-1]], np.diff(self.ends))
+        return np.sum(changes.reshape(-1, self.size) * self.weights, axis=1)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gives, which must depend on this record and on the key alone."""
@@ -123,11 +138,22 @@ class Record:
         return float(is_rounded * resolution**2 / 12 / changes + (LEAST_ERROR * self.spread) ** 2)
 
     @cached_property
+    def dither(self) -> np.ndarray:
+        """The (1, blocks) white noise of the size of the `tolerance`, or no rows if that is 0.
+
+        Its whitened squares add to those of the errors. So the filter is the one that y would need if it had this
+        noise too, and yet the noise cannot move the estimate.
+        """
+        size = self.tolerance * np.ptp(self.table.y[:, self.output]) / self.units["y_scale"][self.output]
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (int(size > 0), len(self.y)))
+        return size / np.sqrt(self.size) * signs
+
+    @cached_property
     def wide_variance(self) -> float:
         """The variance of y, as a multiple of that of its noise. It is the prior variance of whatever is unknown."""
         bends = np.abs(np.diff(self.y[self.seen], 2))
         noise = np.mean(np.minimum(bends, np.quantile(bends, 0.9)) ** 2) / 5 if len(bends) else 0.0
-        return float(min(self.spread**2 / max(noise, self.least_variance), MOST_VARIANCE))
+        return float(min(self.spread**2 / max(noise + np.sum(self.dither**2) / len(self.y), self.least_variance), MOST_VARIANCE))
 
     def logged_row(self, block: int) -> tuple[int, int]:
         """Return the stretch that holds this block, and the block's first row within it."""

@@ -1,20 +1,20 @@
 """The search for the process model of one plant: the choice of data, and then the fit of each output."""
 
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from metaici._util.errors import ADVICE, FitError, NotApplicable
 from metaici.data.episode import Episode
-from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.contract import Job
 from metaici.learners.process import stretches
 from metaici.learners.process.fitting import ProcessFit
-from metaici.learners.process.loads.shared import unexplained_part, with_further_inputs
+from metaici.learners.process.loads.shared import unexplained_part
 from metaici.learners.process.misfit import misfit
 from metaici.learners.process.record import Record
-from metaici.learners.process.structure import BLOCKS, a_path_from_a_load, best_fit, first_fit, moves_of, suitable_size
+from metaici.learners.process.structure import BLOCKS, first_fit, suitable_size, trusted_fit
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
 
@@ -44,34 +44,37 @@ def search(first: Weights, task: list[Episode], job: Job) -> Found:
     """Return the best fit of each output of one plant. `first` gives the operator's settings and its scales."""
     if not (task[0].nu and is_long_enough(task)):
         raise FitError(f"A Process needs an input, and episodes of {FEWEST_STEPS} steps or more. Try StateSpace.")
-    operator, shutdowns, outputs = cast(Process, first.operator), stretches.shutdowns(task), task[0].ny
-    steps = [episode.steps for episode in task]
-    size = max(1, min(sum(steps) // FEWEST_BLOCKS, int(np.median(steps)) // FEWEST_IN_EPISODE, LONGEST_BLOCK))
-    while True:  # A faster plant needs shorter blocks, and its fit then needs fewer rows.
-        table = Table.of(stretches.cut(task, used := stretches.informative(task, BLOCKS * size, shutdowns)))
-        starts = [first_fit(Record.of(table, first.constants, output, size), operator) for output in range(outputs)]
-        if size == (size := min(map(suitable_size, starts))):
-            break
-    fits = []
-    for output, start in enumerate(starts):
-        job.progress.report(0.8 * output / outputs)
-        fit = best_fit(start, moves_of(operator))
+    operator, shutdowns = cast(Process, first.operator), stretches.shutdowns(task)
+    starts, used = _first_fits(first, task, shutdowns)
+    fits: dict[int, ProcessFit] = {}
+    # The output that responds soonest shows a shared load first, so it lends that clue to the slower ones.
+    for start in sorted(starts, key=lambda fit: fit.paths[0].response_time):
+        job.progress.report(0.8 * len(fits) / len(starts))
+        if fits:
+            start = first_fit(replace(start.record, clues=tuple(map(unexplained_part, fits.values()))), operator)
+        fit = fits[start.record.output] = trusted_fit(start, operator)
         if fit.cost == np.inf:
-            raise FitError(f"No process model could be fitted to y[:, {output}]. {ADVICE}")
+            raise FitError(f"No process model could be fitted to y[:, {start.record.output}]. {ADVICE}")
         if job.has_rivals and misfit(fit) > HOPELESS:
             raise NotApplicable("Lags and dead times leave much of these data unexplained.")
-        fits.append(fit)
-    return Found(with_loads_in_common(fits, operator), used, shutdowns)
+    return Found([fits[output] for output in sorted(fits)], used, shutdowns)
 
 
-def with_loads_in_common(fits: list[ProcessFit], operator: Process) -> list[ProcessFit]:
-    """Return each output's fit after a further search, if the other outputs show part of its load in advance."""
-    if len(fits) == 1:
-        return fits
-    left = [unexplained_part(fit) for fit in fits]
-    wider = [with_further_inputs(fit, left[:i] + left[i + 1 :]) for i, fit in enumerate(fits)]
-    helped = [improve(fit, [a_path_from_a_load]) for fit in wider]
-    return [
-        old if new is old else improve(new, moves_of(operator)).refined()
-        for old, new in zip(wider, helped, strict=True)
-    ]
+def _first_fits(
+    first: Weights, task: list[Episode], shutdowns: list[stretches.Stretch]
+) -> tuple[list[ProcessFit], list[stretches.Stretch]]:
+    """Return a first fit of each output, in the longest blocks that suit it, and the stretches that they use.
+
+    A faster plant needs shorter blocks, and its fit then needs fewer rows.
+    """
+    steps, operator = [episode.steps for episode in task], cast(Process, first.operator)
+    longest = min(sum(steps) // FEWEST_BLOCKS, int(np.median(steps)) // FEWEST_IN_EPISODE, LONGEST_BLOCK)
+    sizes, fits, used = [max(1, longest)] * task[0].ny, [], []
+    while sizes != [fit.record.size for fit in fits]:
+        if used != (used := stretches.informative(task, BLOCKS * min(sizes), shutdowns)):
+            table, fits = Table.of(stretches.cut(task, used)), []
+        done = {(fit.record.output, fit.record.size): fit for fit in fits}
+        records = (Record(table, first.constants, output, size) for output, size in enumerate(sizes))
+        fits = [done.get((record.output, record.size)) or first_fit(record, operator) for record in records]
+        sizes = [suitable_size(fit) for fit in fits]
+    return fits, used

@@ -9,12 +9,14 @@ from metaici.estimation.improve import Move, improve
 from metaici.learners.process import dynamics
 from metaici.learners.process.fitting import ProcessFit, best_of
 from metaici.learners.process.loads.colour import with_colour
-from metaici.learners.process.loads.drift import Drift, with_drift, with_other_memory
+from metaici.learners.process.loads.drift import Drift, calmed, with_drift, with_other_memory
 from metaici.learners.process.loads.events import with_event
 from metaici.learners.process.loads.start import Start, with_other_start
 from metaici.learners.process.loads.steps import with_moved_steps, with_steps
 from metaici.learners.process.loads.waves import with_wave
-from metaici.learners.process.parts import LOAD
+from metaici.learners.process.misfit import is_explained
+from metaici.learners.process.parts import LOAD, OFFSET
+from metaici.learners.process.paths import Path
 from metaici.learners.process.record import Record
 from metaici.learners.process.valves import with_other_valve
 from metaici.operators.process.operator import Process
@@ -39,6 +41,10 @@ BLOCKS_TO_RESPOND = 4
 # The loads may add this much to the log of an innovation's deviation. Loads that move more within a block make the
 # controller move too, and the blocks would then mix up cause and effect.
 MOST_INFLATION = 0.2
+# Few real plants follow a few lags any better than to this share of y's range.
+TOLERANCE = 0.01
+# A fit is refuted if its cost exceeds that of another by the price of this many parameters.
+REFUTED = 1.5
 
 
 def finalists(proposals: Iterable[ProcessFit], rival: ProcessFit, most: int = 3) -> list[ProcessFit]:
@@ -72,12 +78,6 @@ def other_paths(fit: ProcessFit) -> list[ProcessFit]:
     return finalists(filter(dynamics.can_rest, trials), fit)
 
 
-def a_path_from_a_load(fit: ProcessFit) -> list[ProcessFit]:
-    """Return the best fits with a path from one more of the signals that follow the plant's own inputs."""
-    unused = set(range(fit.record.table.u.shape[1], len(fit.record.inputs))) - {path.input for path in fit.paths}
-    return finalists((dynamics.with_path(fit, channel) for channel in sorted(unused)), fit)
-
-
 def other_curves(fit: ProcessFit) -> list[ProcessFit]:
     """Return the best fit with another static curve."""
     return [trial for trial in finalists(dynamics.with_other_curve(fit), fit, 1) if dynamics.is_monotonic(trial)]
@@ -96,7 +96,7 @@ def moves_of(operator: Process) -> list[Move[ProcessFit]]:
 
     def other_shapes(fit: ProcessFit) -> Iterator[ProcessFit]:
         for path in fit.paths:
-            yield from finalists(dynamics.reshaped(fit, path, SHAPES), fit, 6 if path is fit.paths[0] else 2)
+            yield from finalists(dynamics.reshaped(fit, path, SHAPES), fit, 4 if path is fit.paths[0] else 2)
 
     if operator.paths is not None:
         return [*DISTURBANCE_MOVES, *[other_valves] * operator.actuator]
@@ -105,22 +105,31 @@ def moves_of(operator: Process) -> list[Move[ProcessFit]]:
 
 
 def first_fit(record: Record, operator: Process) -> ProcessFit:
-    """Return the best paths under a drifting load, from a grid of first-order lags, dead times and sizes of drift."""
-    starts, inputs = [], range(len(record.inputs))
+    """Return the best paths from a grid of first-order lags and dead times, under a few guesses of the disturbances.
+
+    One guess is a drifting load on a moving plant. The other is almost no load, on a plant that starts from rest.
+    """
+    drifting, calm = [], []
     for time in np.geomspace(record.duration / 10, 2 * record.size, 4):
         grid = dynamics.lag_grid(record, record.main, [time])
-        for speed in (1, 5):
-            drift = Drift(LOAD, 4 * np.log(min(speed * record.size / time, 1)))
-            fit = dynamics.best_path(fit := ProcessFit(record, (grid[0],), (Start(False), drift)), grid[0], grid)
-            for channel in (channel for channel in inputs if channel != record.main):
-                fit = dynamics.with_path(fit, channel)
-            starts.append(fit if len(inputs) == 1 else dynamics.best_path(fit, fit.paths[0], grid))
-    fit = best_of(start.refined(6) for start in sorted(starts, key=lambda fit: fit.score)[:3])
-    # A periodic load comes first, or a swinging plant would take its place for good.
-    fit = improve(fit, [a_wave])
-    if operator.shape is None and operator.paths is None:
-        return best_of([fit, *finalists(dynamics.reshaped(fit, fit.paths[0], SHAPES), fit, 6)])
-    return in_given_form(fit, operator)
+        drifts = [Drift(LOAD, 4 * np.log(min(speed * record.size / time, 1))) for speed in (1, 5)]
+        drifting += [_on_grid(ProcessFit(record, (grid[0],), (Start(False), drift)), grid) for drift in drifts]
+        parts = Start(True), Drift(OFFSET, -3.0)
+        calm += [_on_grid(ProcessFit(record, (grid[0],), parts, was_off), grid) for was_off in (False, True)]
+    # A periodic load comes before the shapes, or a swinging plant would take its place for good.
+    fit = improve(best_of(start.refined(6) for start in sorted(drifting, key=lambda fit: fit.score)[:2]), [a_wave])
+    fits = [fit, best_of(calm).refined(6)]
+    if operator.shape is not None or operator.paths is not None:
+        return best_of(in_given_form(fit, operator) for fit in fits)
+    return best_of([*fits, *finalists((trial for fit in fits for trial in dynamics.reshaped(fit, fit.paths[0], SHAPES)), fit, 8)])
+
+
+def _on_grid(fit: ProcessFit, grid: list[Path]) -> ProcessFit:
+    """Return the fit with the best main path of the grid, and the best first-order path from each other input."""
+    fit = dynamics.best_path(fit, fit.paths[0], grid)
+    for channel in (channel for channel in range(len(fit.record.inputs)) if channel != fit.record.main):
+        fit = dynamics.with_path(fit, channel)
+    return fit if len(fit.paths) == 1 else dynamics.best_path(fit, fit.paths[0], grid)
 
 
 def in_given_form(fit: ProcessFit, operator: Process) -> ProcessFit:
@@ -140,9 +149,9 @@ def in_given_form(fit: ProcessFit, operator: Process) -> ProcessFit:
 def suitable_size(fit: ProcessFit) -> int:
     """Return the length of block that this plant needs: the present one, unless that is clearly too long."""
     size = fit.record.size
-    wanted = min(fit.paths[0].response_time / BLOCKS_TO_RESPOND, *(path.delay / 1.5 + 0.5 for path in fit.paths))
-    if any(path.delay < fit.record.least_delay + 0.1 for path in fit.paths):  # The true dead time may be far shorter.
-        wanted = min(wanted, size / 2)
+    wanted = fit.paths[0].response_time / BLOCKS_TO_RESPOND
+    # No dead time can be shorter than a block. That only matters if it is a fair part of the response time.
+    wanted = min(wanted, *(max(path.delay / 2 + 0.5, path.response_time / 15) for path in fit.plant_paths))
     return max(1, int(wanted), size // 4) if wanted < size / 1.4 else size
 
 
@@ -155,7 +164,27 @@ def best_fit(fit: ProcessFit, moves: list[Move[ProcessFit]]) -> ProcessFit:
         wanted = max(1, min(wanted, suitable_size(fit)), record.size // 3, len(record.table.y) // BLOCKS)
         if wanted >= record.size / 1.4:
             return fit.refined()
-        fit = in_blocks(fit, Record.of(record.table, record.units, record.output, wanted)).refined()
+        fit = in_blocks(fit, replace(record, size=wanted)).refined()
+
+
+def trusted_fit(start: ProcessFit, operator: Process) -> ProcessFit:
+    """Return the best fit of all the record's detail, unless the record's large moves refute it.
+
+    The finest detail of a real log holds effects that no model here states, such as crosstalk and a logger's jitter.
+    To fit those, a search may give the plant a dead time that is far too short, and leave the large moves to a drifting
+    load. So the plant is checked on the same record with a tolerance. Feedback biases that criterion where the loads
+    are large, so it only gets a search of its own if there is a reason for doubt.
+    """
+    fine = best_fit(start, moves_of(operator))
+    record, margin = replace(fine.record, tolerance=TOLERANCE), REFUTED * fine.price
+    options = (replace(fit, record=record, has_fixed_paths=True) for fit in (fine, calmed(fine)))
+    held = best_of(options).refined()
+    free = replace(held, has_fixed_paths=False).refined(rival=held.score - margin)
+    if is_explained(fine) and free.cost > held.cost - margin:
+        return fine
+    rough = improve(best_of([free, first_fit(record, operator)]), moves_of(operator)).refined()
+    again = replace(rough, paths=fine.paths, was_off=fine.was_off, has_fixed_paths=True).refined(rival=rough.score)
+    return fine if min(held.cost, again.cost) < rough.cost + margin else rough
 
 
 def in_blocks(fit: ProcessFit, record: Record) -> ProcessFit:

@@ -46,7 +46,7 @@ class FilterNoise(NamedTuple):
 def filter_noise(fit: ProcessFit) -> FilterNoise:
     """Return the noise that serves a filter best. It cannot foresee steps or waves, so it takes them as drift."""
     table, units, output = fit.record.table, fit.record.units, fit.record.output
-    record = Record.of(Table.of(excerpt(table.episodes, NOISE_ROWS)), units, output, 1)
+    record = Record(Table.of(excerpt(table.episodes, NOISE_ROWS)), units, output, 1)
     main, scale = fit.paths[0], float(units["y_scale"][output]) ** 2
     times = main.response_time * np.array([0.3, 2.0, 20.0])
     drifts = [Drift(LOAD, level) for level in 2 * np.log((1 / times + main.rate) / times)]
@@ -72,7 +72,7 @@ def bias(fit: ProcessFit) -> float:
     paths start at rest, so the load must also have balanced their first drives.
     """
     table, units, output, rate = fit.record.table, fit.record.units, fit.record.output, fit.paths[0].rate
-    record, left, lengths = Record.of(table, units, output, 1), unexplained_part(fit), table.steps + 1
+    record, left, lengths = Record(table, units, output, 1), unexplained_part(fit), table.steps + 1
     first_y = (table.y[table.first, output] - units["y_offset"][output]) / units["y_scale"][output]
     loads = (left[table.first + table.steps] - left[table.first]) / lengths
     loads += rate * (first_y + np.add.reduceat(left, table.first) / lengths)

@@ -22,6 +22,11 @@ class Start(Disturbance):
 
     is_at_rest: bool
 
+    @property
+    def needs_dead_time(self) -> bool:
+        """The inputs that are under way last for the dead time."""
+        return not self.is_at_rest
+
     def add_to(self, model: DisturbanceModel) -> None:
         """Set the variances of the first state."""
         record: Record = model.record
