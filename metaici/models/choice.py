@@ -14,6 +14,7 @@ from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.estimation.profiling import settling_rows
 from metaici.learners.process.search import is_long_enough
+from metaici.learners.process.stretches import is_step_test
 from metaici.models.evaluation import forecasts
 from metaici.models.model import Model
 from metaici.models.network_choice import LARGE, may_need_network, needs_network
@@ -61,8 +62,11 @@ def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]
     found = [Candidate(StateSpace(), 1.0, SMALL_ERROR) if is_family else Candidate(StateSpace(), CLEARLY)]
     if effort and first.ny < LARGE and sum(episode.steps for task in tasks for episode in task) >= FEWEST_STEPS:
         found.insert(0, Candidate(Sparse()))
-    if not is_family and _suits_process(tasks):
-        found.insert(0, Candidate(Process(), CLEARLY**2))
+    if _suits_process(tasks):
+        if all(map(is_step_test, tasks)):
+            found.insert(0, Candidate(Process(), CLEARLY**2))
+        else:
+            found.insert(-1, Candidate(Process(), found[-1].handicap, found[-1].needed_above))
     if is_family and may_need_network(tasks):
         found.append(Candidate(Network(), 1 / CLEARLY, LARGE_ERROR))
     return found

@@ -29,6 +29,7 @@ from metaici.models.model import Model
 from metaici.models.prior import Prior
 from metaici.operators.contract import Operator
 from metaici.operators.network import Network
+from metaici.operators.process.operator import Process
 from metaici.operators.state_space import StateSpace
 from metaici.operators.suitability import prepare, require_measured_state
 from metaici.operators.weights import Weights
@@ -133,6 +134,8 @@ def meta_fit(
         section = kept.section(operator) if given is own else Checkpoint()
         with progress_bar("meta_fit", progress and ranks.rank == 0) as bar:
             job = Job(seed, bar, require_device(device), ranks, section, effort=effort)
+            # Sparse terms make a prior of a linear family too, so only a Process may give up early.
+            job = replace(job, has_rivals=len(options) > 1 and isinstance(operator, Process))
             return Prior(learner.meta_fit(first, tasks, job), signature, learner)
 
     def is_judged_apart(operator: Operator) -> bool:

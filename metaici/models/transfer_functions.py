@@ -41,7 +41,7 @@ def _transfer_function(model: LearnedPlant, path: PathForm) -> str:
     """Write a path such as "1.5 exp(-10 s) / ((80 s + 1) (12 s + 1))"."""
     params, units, dt, shape = model.weights.params, model.weights.constants, model.dt, SHAPES[path.shape]
     values = {name: float(value) for name, value in path.values(params).items()}
-    rate, second = values.get("rate", 0.0), np.exp(values.get("log_second", -np.inf))
+    rate, second = values.get("rate", 0.0), abs(values.get("second", 0.0))
     gain = params[path.key("gain")][0] * units["y_scale"][path.output] / units["v_scale"][path.input] / (rate or dt)
     if shape.equal_lags > 1:
         factors = [f"{_lag(dt / rate / shape.equal_lags)}^{shape.equal_lags}"]
@@ -50,7 +50,7 @@ def _transfer_function(model: LearnedPlant, path: PathForm) -> str:
     else:
         root = (1 + np.sqrt(1 - 4 * rate * second)) / 2
         factors = [_lag(dt * root / rate) if rate else "s", *[_lag(dt * second / root)] * bool(second)]
-    factors += [_lag(dt * np.exp(values["log_third"]))] if "log_third" in values else []
+    factors += [_lag(dt * abs(values["third"]))] if "third" in values else []
     zero = f" {_lag(dt * values['lead'])}" if "lead" in values else ""
     delay = max(path.delay + float(params[path.key("late")]), 0.0) * dt
     denominator = factors[0] if len(factors) == 1 else f"({' '.join(factors)})"

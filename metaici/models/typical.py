@@ -14,8 +14,10 @@ from metaici.learners.bayes.noise import Noise, has_noise_variances
 from metaici.learners.bayes.profile import start_covariance
 from metaici.learners.context.cross_validation import error_at
 from metaici.learners.network.profile import WARMUP, filter_variances
+from metaici.learners.process import profile as process_profile
 from metaici.models.model import Model
 from metaici.operators.network import Network, trusted_range
+from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
 from metaici.systems.loops import split_delay
 from metaici.systems.profile import Profile
@@ -33,7 +35,11 @@ def typical_model(prior: Weights, signature: Signature) -> Model:
             f"Network; got one for {prior.operator}. Adapt it to an episode first, or learn a prior with the default."
         )
     if not isinstance(prior.operator, Network):
-        root = learned["root"] if has_noise_variances(prior) else _context_root(prior)
+        root = (
+            learned["root"]
+            if has_noise_variances(prior) or isinstance(prior.operator, Process)
+            else _context_root(prior)
+        )
         prior = replace(prior, learned=learned | {"root": root, "posterior": root})
     return Model(prior, signature, None, _profile(prior, signature))
 
@@ -78,6 +84,8 @@ def _profile(prior: Weights, signature: Signature) -> Profile:
 
 def _state_scale(prior: Weights, y_mean: np.ndarray, y_scale: np.ndarray, n: int) -> np.ndarray:
     """Return the typical variation of each state: that which the outputs imply, or else the operator's own guess."""
+    if isinstance(prior.operator, Process):
+        return process_profile.state_scale(prior, y_scale, prior.constants["v_scale"])
     if has_noise_variances(prior):
         return prior.learned["state_spread"] / 3  # type: ignore[typeddict-item]
     implied = np.abs(jacobian(prior.core.init, y_mean, y_scale)) @ y_scale
@@ -89,6 +97,8 @@ def _variances(prior: Weights, scale: np.ndarray, y_scale: np.ndarray, u_scale: 
     """Return the fields of a profile that belong to its Kalman filter."""
     if isinstance(prior.operator, Network):
         return filter_variances(prior)
+    if isinstance(prior.operator, Process):
+        return process_profile.filter_variances(prior, scale)
     if has_noise_variances(prior):
         noise = Noise.from_arrays(prior.learned)
         sensor, process, start = noise.variance("sensor"), noise.process_variance, start_covariance(noise, scale)

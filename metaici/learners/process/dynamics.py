@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from metaici.learners.process.fitting import ProcessFit
-from metaici.learners.process.paths import LONGEST_DEAD_TIME, SHORTEST_LAG, Path
+from metaici.learners.process.paths import LONGEST_DEAD_TIME, Path
 from metaici.learners.process.record import Record
-from metaici.operators.process.shapes import SHAPES
+from metaici.operators.process.shapes import SHAPES, SHORTEST_LAG
 
 HIGHEST_DEGREE = 3
 # The shares of the present dead time with which another shape is tried. What is left of it goes into the lags.
@@ -44,12 +44,12 @@ def starts_in(shape: str, path: Path, record: Record) -> list[Path]:
         lags = max(total + path.delay - delay, n * SHORTEST_LAG)
         new = Path(path.input, shape, delay, ("rate" in parameters) / lags, degree=path.degree, valve=path.valve)
         new = replace(new, first_gap=path.first_gap)
-        if "log_second" not in parameters:
+        if "second" not in parameters:
             found.append(new)
             continue
         for second in (freed, lags / 4, 1.5 * lags) if "rate" in parameters else (freed, 3 * freed):
-            second = max(second / (1 + ("log_third" in parameters)), SHORTEST_LAG)
-            bent = replace(new, log_second=np.log(second), log_third=np.log(max(freed / 2, SHORTEST_LAG)))
+            second = max(second / (1 + ("third" in parameters)), SHORTEST_LAG)
+            bent = replace(new, second=second, third=max(freed / 2, SHORTEST_LAG))
             found += [replace(bent, lead=lead * second) for lead in ((-1, 2.5) if "lead" in parameters else (0,))]
     return found
 

@@ -119,7 +119,9 @@ class ProcessFit:
     def _cost_of(self, squares: Array) -> Array:
         """Return -2 log likelihood under the present filter, for this sum of squared errors."""
         variance = self._variance_of(squares)
-        return (squares + self._dither @ self._dither) / variance + self.record.count * np.log(variance * self.filter.inflation**2)
+        return (squares + self._dither @ self._dither) / variance + self.record.count * np.log(
+            variance * self.filter.inflation**2
+        )
 
     @cached_property
     def cost(self) -> float:
@@ -184,9 +186,19 @@ class ProcessFit:
         The cost's log determinant enters as a factor on errors whose squares add up to the number of blocks.
         """
         errors = self.filter.whiten((self.record.y - about.coefficients @ self.columns)[None])[0] / about.variance**0.5
-        shortfall = max(self.record.count - (about.errors @ about.errors + about._dither @ about._dither) / about.variance, 0.0) ** 0.5
+        shortfall = (
+            max(self.record.count - (about.errors @ about.errors + about._dither @ about._dither) / about.variance, 0.0)
+            ** 0.5
+        )
         factor = self.filter.inflation / about.filter.inflation
-        return np.concatenate([factor * errors, factor * self._dither / about.variance**0.5, [factor * shortfall], self._prior_errors(about.coefficients)])
+        return np.concatenate(
+            [
+                factor * errors,
+                factor * self._dither / about.variance**0.5,
+                [factor * shortfall],
+                self._prior_errors(about.coefficients),
+            ]
+        )
 
     @cached_property
     def normal_equations(self) -> tuple[np.ndarray, np.ndarray]:
@@ -205,7 +217,7 @@ class ProcessFit:
     def _step(self, damping: float) -> tuple["ProcessFit", float]:
         """Return the fit after one damped Gauss-Newton step, and the fall in cost that the step promises."""
         (normal, gradient), k = self.normal_equations, len(self.coefficients)
-        value, stride, low, high = np.array([(getattr(p, u.name), *u[1:]) for p, u in self.unknowns]).T
+        value, stride, low, high = np.array([(getattr(p, u.name), u.stride, u.low, u.high) for p, u in self.unknowns]).T
         # The coefficients are projected out, and an unknown that presses on its bound is held there.
         mixed = damped_solve(normal[:k, :k], normal[:k, k:], 0.0)
         normal, gradient = normal[k:, k:] - normal[k:, :k] @ mixed, gradient[k:] - mixed.T @ gradient[:k]

@@ -12,11 +12,14 @@ from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
 from metaici.learners.contract import Job
 from metaici.learners.process import findings
-from metaici.learners.process.misfit import is_explained
-from metaici.learners.process.search import Found, search
+from metaici.learners.process.family import family_prior, member
+from metaici.learners.process.misfit import is_explained, needs_no_rival
+from metaici.learners.process.search import Found, is_long_enough, search
 from metaici.learners.process.weights import with_rivals
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
+
+OUTSIDE = "This plant is outside the family: no member of the family explains its data."
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,30 @@ class BoxJenkins:
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
         """Return the prior of a family: the structure that suits its sources best, and a Gaussian over its numbers."""
-        raise NotImplementedError
+        with _numerics():
+            return family_prior(first, tasks, job)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """Return the weights of one more plant of the family."""
-        raise NotImplementedError
+        first = replace(prior, params={}, learned={})
+        with _numerics():
+            found, is_outside = member(prior, task, job)
+            is_doubtful = is_outside or (prior.learned["explained"] and not all(map(is_explained, found.fits)))
+            if is_doubtful and is_long_enough(task):
+                free = replace(first, operator=replace(cast(Process, prior.operator), paths=None))
+                alone = search(free, task, job)
+                if is_outside or all(map(is_explained, alone.fits)):
+                    job.warnings.append(f"{OUTSIDE} It was fitted alone, so it may need more data than usual.")
+                    return _finished(free, alone, has_rivals=True)
+            if is_outside:
+                job.warnings.append(f"{OUTSIDE} Record for longer, so that it can be fitted alone.")
+            return _finished(first, found, has_rivals=False)
 
 
 def _finished(first: Weights, found: Found, has_rivals: bool) -> Weights:
     """Return the weights of these fits, with what they found in the log and whether they explain it."""
     weights = with_rivals(first, found.fits, has_rivals)
-    learned: Any = {"findings": findings.as_array(*found), "explained": np.array(all(map(is_explained, found.fits)))}
+    learned: Any = {"findings": findings.as_array(*found), "explained": np.array(all(map(needs_no_rival, found.fits)))}
     return replace(weights, learned=weights.learned | learned)
 
 

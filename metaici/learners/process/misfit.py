@@ -4,8 +4,11 @@ import numpy as np
 
 from metaici.learners.process.fitting import ProcessFit
 from metaici.learners.process.loads.events import Event
+from metaici.learners.process.loads.start import Start
 from metaici.learners.process.loads.steps import Step
+from metaici.learners.process.loads.waves import Wave
 from metaici.learners.process.paths import Path
+from metaici.learners.process.stretches import is_step_test
 
 # The innovations' memory is judged over this many lags.
 LAGS = 20
@@ -16,7 +19,8 @@ NEGLIGIBLE, FEW_STEPS = 0.02, 8
 def misfit(fit: ProcessFit) -> float:
     """Return what a richer model would take off the cost beyond its price, for each block. It is 0 if nothing.
 
-    The richer models have further linear dynamics, or products of the outputs, their rates and the input.
+    The richer models have further lags; feedback from y, which may make them unstable; or products of the outputs,
+    their rates and the input.
     """
     record, size = fit.record, fit.record.size
     y = ((record.table.y[record.kept] - record.units["y_offset"]) / record.units["y_scale"]).T
@@ -28,6 +32,7 @@ def misfit(fit: ProcessFit) -> float:
     lags = [Path(0, "lag", record.least_delay, 1 / time) for time in np.geomspace(size, record.duration / 4, 6)]
     groups = [
         early.responses(record, False, terms),
+        early.responses(record, False, np.array([own, rate])),
         np.concatenate([lag.responses(record, False, record.inputs[: record.table.u.shape[1]]) for lag in lags]),
     ]
     savings = [fit.savings(group[None])[0] - fit.price * len(group) for group in groups]
@@ -38,6 +43,18 @@ def is_explained(fit: ProcessFit) -> bool:
     """Return whether the fit leaves only noise. Events and many steps of load may be hiding what it cannot explain."""
     kinds = [type(part) for part in fit.disturbances]
     return Event not in kinds and kinds.count(Step) <= FEW_STEPS and misfit(fit) <= NEGLIGIBLE
+
+
+def needs_no_rival(fit: ProcessFit) -> bool:
+    """Return whether the fit explains its data so well that no other form of model need be tried.
+
+    A drift can imitate a nonlinear or unstable plant, and the tests of `misfit` may not show that. A few steps cannot
+    show it to any other form either, but rich data can. Only a wave is safe there, and other forms would take it for
+    a mode of the plant.
+    """
+    kinds = {type(part) for part in fit.disturbances}
+    is_safe = not fit.record.tolerance and (kinds == {Start} or Wave in kinds)
+    return is_explained(fit) and (is_safe or is_step_test(fit.record.table.episodes))
 
 
 def autocorrelations(fit: ProcessFit) -> np.ndarray:

@@ -17,12 +17,16 @@ RAMP_BLOCKS = 40
 
 
 class Unknown(NamedTuple):
-    """A number that is fitted: the name of its field, the size of a bold step in it, and its bounds."""
+    """A number that is fitted: the name of its field, the size of a bold step in it, and its bounds.
+
+    doubt: its standard deviation before any data, in strides.
+    """
 
     name: str
     stride: float
     low: float
     high: float
+    doubt: float = 3.0
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from metaici.learners.process import kernels
 from metaici.learners.process.parts import Part, Unknown
 from metaici.learners.process.record import Record
 from metaici.operators.process.actuator import Valve, curve_terms
-from metaici.operators.process.shapes import SHAPES, next_states, output_of
+from metaici.operators.process.shapes import SHAPES, SHORTEST_LAG, matrices_of
 
-# The trapezoidal rule rings on a lag of less than half a sample.
-SHORTEST_LAG = 0.5
 # A dead time may be up to this share of a stretch.
 LONGEST_DEAD_TIME = 0.3
 # A lead may be up to this many times the shorter lag. A longer one would only imitate a plant of lower order.
 LONGEST_LEAD = 10.0
+# Two short lags can trade off against each other without limit. This share of its size bounds the doubt of each.
+LAG_DOUBT = 0.7
 # An integrator saves only this share of a parameter's price, since most plants do settle in the end.
 RATE_PRICE = 0.6
 
@@ -38,8 +38,8 @@ class Path(Part):
     shape: str
     delay: float
     rate: float = 0.0
-    log_second: float = 0.0
-    log_third: float = 0.0
+    second: float = SHORTEST_LAG
+    third: float = SHORTEST_LAG
     lead: float = 0.0
     degree: int = 1
     valve: Valve | None = None
@@ -48,12 +48,12 @@ class Path(Part):
     def unknowns(self, record: Record) -> list[Unknown]:
         """List the dead time, and the parameters of the shape."""
         shape, rows = SHAPES[self.shape], record.duration
-        lags, lead = (np.log(SHORTEST_LAG), np.log(rows)), LONGEST_LEAD * np.exp(self.log_second)
+        lead = LONGEST_LEAD * self.second
         known = {
             "rate": (self.rate + 1 / rows, 0.01 / rows, 1 / (SHORTEST_LAG * shape.equal_lags)),
-            "log_second": (1.0, *lags),
-            "log_third": (1.0, *lags),
-            "lead": (abs(self.lead) + np.exp(self.log_second), -lead, lead),
+            "second": (self.second, SHORTEST_LAG, rows, LAG_DOUBT),
+            "third": (self.third, SHORTEST_LAG, rows, LAG_DOUBT),
+            "lead": (abs(self.lead) + self.second, -lead, lead),
         }
         delay = Unknown("delay", record.size + self.response_time / 4, record.least_delay, LONGEST_DEAD_TIME * rows)
         return [delay, *(Unknown(name, *known[name]) for name in shape.parameters)]
@@ -73,13 +73,12 @@ class Path(Part):
     def response_time(self) -> float:
         """About the rows that pass before y moves the right way in earnest. No loop can act any faster."""
         values, n = self.values, SHAPES[self.shape].equal_lags
-        lags = sum(np.exp(values[name]) for name in ("log_second", "log_third") if name in values)
+        lags = values.get("second", 0.0) + values.get("third", 0.0)
         return float(self.delay + 0.5 + max(lags - values.get("lead", 0.0), 0) + (n - 1) / (2 * n * self.rate + 1e-9))
 
     def matrices(self, size: int = 1) -> tuple[np.ndarray, ...]:
         """Return f, g and h of x+ = f x + g w,  y = h x, for steps of `size` rows and without the dead time."""
-        shift = np.log(size)
-        values = self.rate * size, self.log_second - shift, self.log_third - shift, self.lead / size
+        values = self.rate * size, self.second / size, self.third / size, self.lead / size
         return _matrices(self.shape, values)
 
     def responses(self, record: Record, was_off: bool, positions: np.ndarray | None = None) -> np.ndarray:
@@ -113,15 +112,9 @@ class Path(Part):
 
 
 @lru_cache(256)
-def _matrices(name: str, numbers: tuple[float, ...]) -> tuple[np.ndarray, ...]:
-    """Return the matrices of a shape. Its step is linear, so stepping each unit vector gives a column."""
-    shape, everything = (
-        SHAPES[name],
-        dict(zip(("rate", "log_second", "log_third", "lead"), np.array(numbers), strict=True)),
-    )
-    values, (*states, w) = {key: everything[key] for key in shape.parameters}, np.eye(shape.order + 1)
-    step = np.array(next_states(shape, values, states, w))
-    return step[:, :-1].copy(), step[:, -1].copy(), output_of(shape, values, states)[:-1].copy()
+def _matrices(shape: str, numbers: tuple[float, ...]) -> tuple[np.ndarray, ...]:
+    values = dict(zip(("rate", "second", "third", "lead"), numbers, strict=True))
+    return matrices_of(SHAPES[shape], {name: values[name] for name in SHAPES[shape].parameters})
 
 
 def stems(record: Record, channel: int, valves: np.ndarray) -> np.ndarray:

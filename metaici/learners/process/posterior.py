@@ -1,14 +1,15 @@
 """What the data leave open about one output's paths: the spread of their numbers, and rivals of other shapes."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from metaici.learners.bayes.innovations import Quadratic
 from metaici.learners.process import dynamics
 from metaici.learners.process.fitting import ProcessFit
 from metaici.learners.process.misfit import dependence
 from metaici.operators.process.shapes import SHAPES
 
-# Before any data, each unknown is taken to lie within about this many of its strides.
-STRIDES = 3.0
 # Rivals pay only this share of the price of their further parameters. The full price is for choosing one model, and
 # would hide that a plant may well have one more lag than the data can prove.
 RIVALS_PRICE = 0.4
@@ -18,15 +19,35 @@ TRIED = 5
 LEAST_ODDS = 0.04
 
 
+def likelihood(fit: ProcessFit) -> Quadratic:
+    """Return the cost of the data alone as a quadratic in the fit's `plant_vector`."""
+    alone = replace(fit, prior=None)
+    return Quadratic(alone.plant_vector(alone.coefficients), *_marginal(alone))
+
+
 def covariance(fit: ProcessFit) -> np.ndarray:
     """Return the covariance of the fit's `plant_vector` (Laplace's), whatever the disturbances' numbers are."""
-    information, k = fit.normal_equations[0] / dependence(fit), len(fit.coefficients)
-    strides = np.array([unknown.stride for _, unknown in fit.unknowns])
-    information = information + np.diag(np.append(np.zeros(k), (STRIDES * strides) ** -2.0))
-    scale = np.sqrt(np.diag(information)) + 1e-100
-    inverse = np.linalg.inv(information / scale / scale[:, None] + 1e-12 * np.eye(len(scale))) / scale / scale[:, None]
-    own = np.append(np.arange(fit.gain_count), k + np.arange(len(fit.plant_vector(fit.coefficients)) - fit.gain_count))
-    return inverse[np.ix_(own, own)]
+    information = _marginal(fit)[0]
+    return _solve(information, np.eye(len(information)))
+
+
+def _marginal(fit: ProcessFit) -> tuple[np.ndarray, np.ndarray]:
+    """Return the information and the gradient in the `plant_vector`, with all the other unknowns eliminated."""
+    (information, gradient), k = (part / dependence(fit) for part in fit.normal_equations), len(fit.coefficients)
+    doubts = np.array([unknown.stride * unknown.doubt for _, unknown in fit.unknowns])
+    information = information + np.diag(np.append(np.zeros(k), doubts**-2.0))
+    shapes = len(fit.plant_vector(fit.coefficients)) - fit.gain_count
+    own = np.isin(np.arange(len(gradient)), np.append(np.arange(fit.gain_count), k + np.arange(shapes)))
+    mixed = _solve(information[np.ix_(~own, ~own)], information[np.ix_(~own, own)]).T
+    return information[np.ix_(own, own)] - mixed @ information[np.ix_(~own, own)], gradient[own] - mixed @ gradient[
+        ~own
+    ]
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve with a positive semidefinite matrix, whose entries may differ in size by many orders."""
+    scale = np.sqrt(np.abs(np.diag(matrix)))[:, None] + 1e-100
+    return np.linalg.solve(matrix / scale / scale.T + 1e-11 * np.eye(len(scale)), right / scale) / scale
 
 
 def rivals(fit: ProcessFit) -> list[tuple[float, ProcessFit]]:

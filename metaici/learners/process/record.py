@@ -153,7 +153,9 @@ class Record:
         """The variance of y, as a multiple of that of its noise. It is the prior variance of whatever is unknown."""
         bends = np.abs(np.diff(self.y[self.seen], 2))
         noise = np.mean(np.minimum(bends, np.quantile(bends, 0.9)) ** 2) / 5 if len(bends) else 0.0
-        return float(min(self.spread**2 / max(noise + np.sum(self.dither**2) / len(self.y), self.least_variance), MOST_VARIANCE))
+        return float(
+            min(self.spread**2 / max(noise + np.sum(self.dither**2) / len(self.y), self.least_variance), MOST_VARIANCE)
+        )
 
     def logged_row(self, block: int) -> tuple[int, int]:
         """Return the stretch that holds this block, and the block's first row within it."""

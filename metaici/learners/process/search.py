@@ -1,5 +1,6 @@
 """The search for the process model of one plant: the choice of data, and then the fit of each output."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -10,11 +11,12 @@ from metaici.data.episode import Episode
 from metaici.estimation.windows import Table
 from metaici.learners.contract import Job
 from metaici.learners.process import stretches
-from metaici.learners.process.fitting import ProcessFit
+from metaici.learners.process.fitting import PlantPrior, ProcessFit
 from metaici.learners.process.loads.shared import unexplained_part
 from metaici.learners.process.misfit import misfit
 from metaici.learners.process.record import Record
-from metaici.learners.process.structure import BLOCKS, first_fit, suitable_size, trusted_fit
+from metaici.learners.process.structure import BLOCKS, first_fit, fit_under_prior, suitable_size, trusted_fit
+from metaici.operators.contract import Arrays
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
 
@@ -40,18 +42,25 @@ def is_long_enough(task: list[Episode]) -> bool:
     return bool(np.median([episode.steps for episode in task]) >= FEWEST_STEPS and np.min(measured) >= FEWEST_STEPS)
 
 
-def search(first: Weights, task: list[Episode], job: Job) -> Found:
-    """Return the best fit of each output of one plant. `first` gives the operator's settings and its scales."""
-    if not (task[0].nu and is_long_enough(task)):
+def search(first: Weights, task: list[Episode], job: Job, priors: Sequence[PlantPrior] = ()) -> Found:
+    """Return the best fit of each output of one plant. `first` gives the operator's settings and its scales.
+
+    priors: that of a family, for each output.
+    """
+    if not (priors or (task[0].nu and is_long_enough(task))):
         raise FitError(f"A Process needs an input, and episodes of {FEWEST_STEPS} steps or more. Try StateSpace.")
     operator, shutdowns = cast(Process, first.operator), stretches.shutdowns(task)
-    starts, used = _first_fits(first, task, shutdowns)
+
+    def begin(record: Record) -> ProcessFit:
+        return fit_under_prior(record, operator, priors[record.output]) if priors else first_fit(record, operator)
+
+    starts, used = _first_fits(begin, first.constants, task, shutdowns)
     fits: dict[int, ProcessFit] = {}
     # The output that responds soonest shows a shared load first, so it lends that clue to the slower ones.
     for start in sorted(starts, key=lambda fit: fit.paths[0].response_time):
         job.progress.report(0.8 * len(fits) / len(starts))
         if fits:
-            start = first_fit(replace(start.record, clues=tuple(map(unexplained_part, fits.values()))), operator)
+            start = begin(replace(start.record, clues=tuple(map(unexplained_part, fits.values()))))
         fit = fits[start.record.output] = trusted_fit(start, operator)
         if fit.cost == np.inf:
             raise FitError(f"No process model could be fitted to y[:, {start.record.output}]. {ADVICE}")
@@ -61,20 +70,20 @@ def search(first: Weights, task: list[Episode], job: Job) -> Found:
 
 
 def _first_fits(
-    first: Weights, task: list[Episode], shutdowns: list[stretches.Stretch]
+    begin: Callable[[Record], ProcessFit], units: Arrays, task: list[Episode], shutdowns: list[stretches.Stretch]
 ) -> tuple[list[ProcessFit], list[stretches.Stretch]]:
     """Return a first fit of each output, in the longest blocks that suit it, and the stretches that they use.
 
     A faster plant needs shorter blocks, and its fit then needs fewer rows.
     """
-    steps, operator = [episode.steps for episode in task], cast(Process, first.operator)
+    steps = [episode.steps for episode in task]
     longest = min(sum(steps) // FEWEST_BLOCKS, int(np.median(steps)) // FEWEST_IN_EPISODE, LONGEST_BLOCK)
     sizes, fits, used = [max(1, longest)] * task[0].ny, [], []
     while sizes != [fit.record.size for fit in fits]:
         if used != (used := stretches.informative(task, BLOCKS * min(sizes), shutdowns)):
             table, fits = Table.of(stretches.cut(task, used)), []
         done = {(fit.record.output, fit.record.size): fit for fit in fits}
-        records = (Record(table, first.constants, output, size) for output, size in enumerate(sizes))
-        fits = [done.get((record.output, record.size)) or first_fit(record, operator) for record in records]
+        records = (Record(table, units, output, size) for output, size in enumerate(sizes))
+        fits = [done.get((record.output, record.size)) or begin(record) for record in records]
         sizes = [suitable_size(fit) for fit in fits]
     return fits, used

@@ -17,6 +17,8 @@ NEIGHBOURS = (0.4, 1.0, 0.6, 0.3)
 IDLE = 1e-3
 # y has left normal operation if it lies this many times the setpoints' range outside that range.
 FAR = 3.0
+# In a step test, this share of the rows holds nearly all the bends of the signals that were set from outside.
+FEW_MOVES = 0.025
 FEWEST_ROWS = 20
 
 
@@ -80,13 +82,21 @@ def informative(task: list[Episode], rows: int, left_out: list[Stretch]) -> list
     ]
 
 
-def _moves(episode: Episode, setpoint_scale: np.ndarray, u_scale: np.ndarray) -> np.ndarray:
-    """Return the squared size of what was moved from outside in each row: the setpoint, r, and u while in manual."""
+def is_step_test(task: list[Episode]) -> bool:
+    """Return whether the plant was moved from outside only now and then, by steps or ramps, or not at all."""
+    scales = [variation(stack(task, name)) for name in ("setpoint", "u")]
+    bends = np.sort(np.concatenate([_moves(episode, *scales, order=2) for episode in task]))[::-1]
+    return bool(bends[int(FEW_MOVES * len(bends)) :].sum() <= 0.1 * bends.sum() + IDLE**2 * len(bends))
+
+
+def _moves(episode: Episode, setpoint_scale: np.ndarray, u_scale: np.ndarray, order: int = 1) -> np.ndarray:
+    """Return the squared differences of what was set from outside in each row: the setpoint, r, and u in manual."""
     has_feedback = episode.closed if episode.controller is not None else np.full(len(episode), episode.referenced)
     pushed = np.where(has_feedback[:, None], episode.r, episode.u)
     signals = np.hstack([episode.setpoint / setpoint_scale, pushed / u_scale])
-    moves = np.sum(np.diff(signals, axis=0, prepend=signals[:1]) ** 2, axis=1)
-    return np.where(np.diff(has_feedback, prepend=has_feedback[:1]), 0.0, moves)
+    moves = np.sum(np.diff(signals, order, axis=0, prepend=signals[[0] * order]) ** 2, axis=1)
+    switches = np.diff(has_feedback, prepend=has_feedback[:1])
+    return np.where(switches | np.roll(switches, order - 1), 0.0, moves)
 
 
 def cut(task: list[Episode], stretches: list[Stretch]) -> list[Episode]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from metaici.estimation.improve import Move, improve
 from metaici.learners.process import dynamics
-from metaici.learners.process.fitting import ProcessFit, best_of
+from metaici.learners.process.fitting import PlantPrior, ProcessFit, best_of
 from metaici.learners.process.loads.colour import with_colour
 from metaici.learners.process.loads.drift import Drift, calmed, with_drift, with_other_memory
 from metaici.learners.process.loads.events import with_event
@@ -36,6 +36,8 @@ PROPOSERS = (
 
 # A long log is cut down to about this many blocks.
 BLOCKS = 5000
+# A record needs this many blocks to be fitted without a prior.
+FEWEST_ALONE = 30
 # The plant's response time spans at least this many blocks.
 BLOCKS_TO_RESPOND = 4
 # The loads may add this much to the log of an innovation's deviation. Loads that move more within a block make the
@@ -86,17 +88,16 @@ def other_curves(fit: ProcessFit) -> list[ProcessFit]:
 DISTURBANCE_MOVES: list[Move[ProcessFit]] = [more_disturbances, fewer_disturbances]
 
 
-def other_valves(fit: ProcessFit) -> Iterator[ProcessFit]:
-    """Yield the fit without its valve, and with the best one."""
-    return with_other_valve(fit, lambda trial: improve(trial, DISTURBANCE_MOVES))
-
-
 def moves_of(operator: Process) -> list[Move[ProcessFit]]:
     """List the moves that the operator's settings allow."""
 
     def other_shapes(fit: ProcessFit) -> Iterator[ProcessFit]:
         for path in fit.paths:
             yield from finalists(dynamics.reshaped(fit, path, SHAPES), fit, 4 if path is fit.paths[0] else 2)
+
+    def other_valves(fit: ProcessFit) -> Iterator[ProcessFit]:
+        is_free = operator.shape is None and operator.paths is None
+        return with_other_valve(fit, lambda trial: improve(trial, DISTURBANCE_MOVES), is_free)
 
     if operator.paths is not None:
         return [*DISTURBANCE_MOVES, *[other_valves] * operator.actuator]
@@ -121,7 +122,9 @@ def first_fit(record: Record, operator: Process) -> ProcessFit:
     fits = [fit, best_of(calm).refined(6)]
     if operator.shape is not None or operator.paths is not None:
         return best_of(in_given_form(fit, operator) for fit in fits)
-    return best_of([*fits, *finalists((trial for fit in fits for trial in dynamics.reshaped(fit, fit.paths[0], SHAPES)), fit, 8)])
+    return best_of(
+        [*fits, *finalists((trial for fit in fits for trial in dynamics.reshaped(fit, fit.paths[0], SHAPES)), fit, 8)]
+    )
 
 
 def _on_grid(fit: ProcessFit, grid: list[Path]) -> ProcessFit:
@@ -135,15 +138,31 @@ def _on_grid(fit: ProcessFit, grid: list[Path]) -> ProcessFit:
 def in_given_form(fit: ProcessFit, operator: Process) -> ProcessFit:
     """Return the fit with the shapes, and any paths and curves, that the operator prescribes."""
     forms = {form.input: form for form in operator.paths or () if form.output == fit.record.output}
-    for channel in [path.input for path in fit.paths]:
-        old = next(path for path in fit.paths if path.input == channel)
+    for channel in range(fit.record.table.u.shape[1]):
         if operator.paths is not None and channel not in forms:
-            fit = fit.exchanged(old, None)
+            fit = fit.with_parts(part for part in fit.parts if not (isinstance(part, Path) and part.input == channel))
             continue
-        shape, degree = (forms[channel].shape, forms[channel].degree) if forms else (operator.shape, 1)
-        starts = dynamics.starts_in(str(shape), replace(old, degree=degree), fit.record)
-        fit = dynamics.best_path(fit, old, starts).refined()
-    return fit
+        if channel not in [path.input for path in fit.paths]:
+            fit = dynamics.with_path(fit, channel)
+        old = next(path for path in fit.paths if path.input == channel)
+        shape, degree = (forms[channel].shape, forms[channel].degree) if forms else (str(operator.shape), 1)
+        if (old.shape, old.degree) != (shape, degree):
+            fit = dynamics.best_path(fit, old, dynamics.starts_in(shape, replace(old, degree=degree), fit.record))
+            fit = fit.refined()
+    return fit.refined()
+
+
+def fit_under_prior(record: Record, operator: Process, prior: PlantPrior) -> ProcessFit:
+    """Return a first fit under a family's prior, from the family's mean or else from the record alone."""
+    forms = [form for form in operator.paths or () if form.output == record.output]
+    values, paths = iter(prior.mean[sum(form.degree for form in forms) :].tolist()), []
+    for form in forms:
+        delay, numbers = next(values), {name: next(values) for name in SHAPES[form.shape].parameters}
+        paths.append(Path(form.input, form.shape, max(delay, record.least_delay), degree=form.degree).at(**numbers))
+    drift = Drift(LOAD, 4 * np.log(min(0.3 * record.size / paths[0].response_time, 1)))
+    starts = [ProcessFit(record, tuple(paths), (Start(False), drift), prior=prior)]
+    starts += [replace(first_fit(record, operator), prior=prior)] if record.count >= FEWEST_ALONE else []
+    return best_of(start.refined() for start in starts)
 
 
 def suitable_size(fit: ProcessFit) -> int:
@@ -176,6 +195,8 @@ def trusted_fit(start: ProcessFit, operator: Process) -> ProcessFit:
     are large, so it only gets a search of its own if there is a reason for doubt.
     """
     fine = best_fit(start, moves_of(operator))
+    if fine.prior is not None:  # The family holds the plant in place.
+        return fine
     record, margin = replace(fine.record, tolerance=TOLERANCE), REFUTED * fine.price
     options = (replace(fit, record=record, has_fixed_paths=True) for fit in (fine, calmed(fine)))
     held = best_of(options).refined()

@@ -35,10 +35,13 @@ SPREADS, DRAWS = (0.2, 0.08, 0.03, 0.01), 48
 VALLEY_DRAWS = 600
 
 
-def with_other_valve(fit: ProcessFit, with_best_loads: Callable[[ProcessFit], ProcessFit]) -> Iterator[ProcessFit]:
+def with_other_valve(
+    fit: ProcessFit, with_best_loads: Callable[[ProcessFit], ProcessFit], may_reshape: bool = True
+) -> Iterator[ProcessFit]:
     """Yield the refined fit without the main path's valve, if it has one, and then with the best valve.
 
     with_best_loads: searches the disturbances of a trial. Those of `fit` have had such a search already.
+    may_reshape: whether the main path may also get another shape.
     """
     if (path := fit.paths[0]).input >= fit.record.table.driven:
         return
@@ -52,7 +55,7 @@ def with_other_valve(fit: ProcessFit, with_best_loads: Callable[[ProcessFit], Pr
     pairs = [*product(bands, [0.0]), *product(wide_bands, FIRST_GAPS)]
     grid = np.array([(band, share * band, slides, gap * band) for band, gap in pairs for share, slides in FORMS])
 
-    trials = [_with_best(fit, grid).refined(3), *_afresh(fit, grid[grid[:, 0] >= wide_bands[0]])]
+    trials = [_with_best(fit, grid).refined(3), *_afresh(fit, grid[grid[:, 0] >= wide_bands[0]], may_reshape)]
     found = []
     for trial in sorted(trials, key=lambda trial: trial.score)[:2]:
         is_wide = _candidate(trial)[0] >= wide_bands[0]
@@ -72,7 +75,7 @@ def _band_limits(fit: ProcessFit) -> tuple[float, float]:
     return max(0.01 * np.ptp(u), DITHER * noise), 0.9 * np.ptp(u)
 
 
-def _afresh(fit: ProcessFit, valves: np.ndarray) -> Iterator[ProcessFit]:
+def _afresh(fit: ProcessFit, valves: np.ndarray, may_reshape: bool) -> Iterator[ProcessFit]:
     """Yield the fit with the best of these valves under plain loads, and then ahead of a fresh plant too.
 
     A fit that lacks the valve has made up for it. It takes a hunting loop for a periodic load, the stem's jumps for
@@ -83,6 +86,8 @@ def _afresh(fit: ProcessFit, valves: np.ndarray) -> Iterator[ProcessFit]:
     )
     if plain.parts != fit.parts:
         yield _with_best(plain.refined(3), valves).refined(3)
+    if not may_reshape:
+        return
     record, colour = fit.record, [part for part in fit.disturbances if isinstance(part, Colour)]
     delays, trials = (record.least_delay + record.size * np.array(DEAD_TIMES)).tolist(), []
     extremes = valves[(valves[:, 1] == 0) | (valves[:, 1] == valves[:, 0])]  # No slip, or a whole one.

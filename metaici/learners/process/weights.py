@@ -82,11 +82,17 @@ def bias(fit: ProcessFit) -> float:
     return float(np.average(loads, weights=lengths))
 
 
+def forms_of(fit: ProcessFit) -> list[PathForm]:
+    """Return the structure of each of the plant's paths to the fit's output."""
+    output = fit.record.output
+    return [PathForm(output, p.input, p.shape, int(p.delay), p.degree, p.valve is not None) for p in fit.plant_paths]
+
+
 def plant_weights(first: Weights, fits: list[ProcessFit], noises: list[FilterNoise]) -> Weights:
     """Return the weights of one structure, from a fit of each output."""
     forms, params, keys = [], {"bias": np.array([bias(fit) for fit in fits])}, []
-    for output, fit in enumerate(fits):
-        own = [PathForm(output, p.input, p.shape, int(p.delay), p.degree, p.valve is not None) for p in fit.plant_paths]
+    for fit in fits:
+        own = forms_of(fit)
         for form, path in zip(own, fit.plant_paths, strict=True):
             values = {"gain": fit.coefficients[fit.columns_of(path)], "late": path.delay % 1, **path.values}
             values |= {"valve": path.valve} if path.valve else {}
@@ -98,11 +104,13 @@ def plant_weights(first: Weights, fits: list[ProcessFit], noises: list[FilterNoi
     weights = Weights(replace(first.operator, paths=tuple(forms)), params, first.constants, traced=first.traced)  # type: ignore[type-var]
     places = weights.unflatten(np.arange(weights.theta.size))
     order = np.concatenate([places[key] for key in (*keys, "bias")], axis=None)
-    bias_variances = [_bias_variance(fit) for fit in fits]
-    known = scipy.linalg.block_diag(*map(posterior.covariance, fits), np.diag(bias_variances))
+    # The bias moves with the other numbers, as the plant must still pass through the middle of its data.
+    slopes = scipy.linalg.block_diag(*map(_bias_slopes, fits))
+    mixing = np.block([[np.eye(len(slopes.T)), 0 * slopes.T], [slopes, np.eye(len(fits))]])
+    known = scipy.linalg.block_diag(*map(posterior.covariance, fits), *map(_bias_variance, fits))
     spread = np.concatenate([*map(_first_spread, fits), [_bias_spread(fit) for fit in fits]])
     roots = np.zeros((2, weights.theta.size, len(order)))
-    roots[0, order], roots[1, order] = _root(known), _root(known + np.diag(spread**2))
+    roots[0, order], roots[1, order] = mixing @ _root(known), mixing @ _root(known + np.diag(spread**2))
     ny, nu = len(fits), len(first.constants["v_scale"])
     columns = FilterNoise(*np.transpose(noises))
     states = weights.core.init(first.constants["y_offset"]).size + 2 * ny
@@ -117,6 +125,25 @@ def _root(covariance: np.ndarray) -> np.ndarray:
     scale = np.sqrt(np.diag(covariance))
     values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
     return scale[:, None] * vectors * np.sqrt(values.clip(0))
+
+
+def _bias_slopes(fit: ProcessFit) -> np.ndarray:
+    """Return the derivatives of the `bias` in the `plant_vector`, from the balance of the paths at the data's mean."""
+    record, (main, *_), of_gains, of_rates = fit.record, fit.plant_paths, [], {}
+    level = (record.table.y[:, record.output].mean() - record.units["y_offset"][record.output]) / record.units[
+        "y_scale"
+    ][record.output]
+    for path in fit.plant_paths:
+        terms = path.terms_before(record, False, record.inputs[[path.input]]).mean(axis=1)
+        of_gains.append(-terms * (main.rate / path.rate if path.rate else 1.0))
+        if path is not main and path.rate:
+            share = fit.coefficients[fit.columns_of(path)] @ terms / path.rate
+            level, of_rates[path] = level - share, main.rate * share / path.rate
+    of_rates[main] = level
+    of_shapes = [
+        of_rates[path] if name == "rate" else 0.0 for path in fit.plant_paths for name in ("delay", *path.values)
+    ]
+    return np.concatenate([*of_gains, of_shapes])
 
 
 def _bias_variance(fit: ProcessFit) -> float:

@@ -13,7 +13,7 @@ from metaici.data.checks import stack
 from metaici.data.episode import Episode
 from metaici.operators.contract import Arrays, Operator
 from metaici.operators.process.actuator import Valve, curve_terms
-from metaici.operators.process.shapes import SHAPES, next_states, output_of
+from metaici.operators.process.shapes import SHAPES, SHORTEST_LAG, next_states, output_of, peak_gain
 from metaici.operators.scaling import standard_units
 from metaici.systems.certificate import Claim
 from metaici.systems.profile import data_range
@@ -122,10 +122,19 @@ class Process(Operator):
         return replace(self, paths=tuple(path._replace(delay=int(samples[place])) for path, place in places))
 
     def normalised(self, params: Arrays) -> tuple["Process", Arrays]:
-        """Return the same plant with the whole samples of each "late" moved into the dead time."""
+        """Return about the same plant with the whole samples of each "late" moved into the dead time.
+
+        A posterior's draw may have a short lag or a dead time below its least value. The other then gives way, since
+        their sum is what the data determine.
+        """
         paths, moved = [], dict(params)
         for path in self.paths or ():
-            whole, part = divmod(max(path.delay + float(params[path.key("late")]), 0.0), 1)
+            lags = [path.key(name) for name in ("second", "third") if name in SHAPES[path.shape].parameters]
+            delay = path.delay + float(params[path.key("late")])
+            for key in lags:
+                moved[key] = np.maximum(params[key] + min(delay, 0.0), SHORTEST_LAG)
+                delay += float(params[key] - moved[key])
+            whole, part = divmod(max(delay, 0.0), 1)
             paths.append(path._replace(delay=int(whole)))
             moved[path.key("late")] = np.array(part)
         return replace(self, paths=tuple(paths)), moved
@@ -136,14 +145,30 @@ class Process(Operator):
         return params | {key: 0 * params[key] for key in valves} if any(params[key].any() for key in valves) else params
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """Return the claim that a bounded input gives a bounded output, if every path's lags are stable."""
-        if not all(path.values(params).get("rate", 0) > 0 for path in self.paths or ()):
-            return [Claim("bounded", "not proved", "In open loop a path integrates or is unstable, so y can ramp.")]
+        """Return the claim that a bounded input gives a bounded output, if every path is stable."""
+        gain, bound = np.zeros((self.taps, len(constants["v_scale"]))), np.zeros(self.taps)
+        for path in self.paths or ():
+            if (peak := peak_gain(SHAPES[path.shape], path.values(params))) == np.inf:
+                return [Claim("bounded", "not proved", "In open loop a path integrates or is unstable, so y can ramp.")]
+            # The curve is 0 at the centre, and nowhere steeper than this. A stem stays within its band of u.
+            reach, powers = np.abs(constants["v_range"][:, path.input]).max(), np.arange(path.degree)
+            slope = np.abs(params[path.key("gain")]) @ ((powers + 1) * reach**powers)
+            late, band = params[path.key("late")], params[path.key("valve")][0] if path.has_valve else 0.0
+            gain[path.output, path.input] = peak * slope * (abs(late) + abs(1 - late))
+            is_main = path is next(other for other in self.paths or () if other.output == path.output)
+            bound[path.output] += gain[path.output, path.input] * band + is_main * peak * abs(
+                params["bias"][path.output]
+            )
         statement = (
-            "In open loop a bounded u gives a bounded y. Every path is a chain of stable lags, which the trapezoidal "
-            "rule keeps stable, behind an actuator whose output is bounded whenever u is."
+            "In open loop every path is stable and its actuator is bounded by u, so from any start "
+            "limsup |y - y_centre| <= bound + gain sup |u - u_centre|. The bound may be loose."
         )
-        return [Claim("bounded", "proved", statement)]
+        found = {"y_centre": constants["y_offset"], "u_centre": constants["v_offset"]}
+        found |= {
+            "bound": bound * constants["y_scale"],
+            "gain": gain * np.outer(constants["y_scale"], 1 / constants["v_scale"]),
+        }
+        return [Claim("bounded", "proved", statement, found)]
 
 
 class ProcessPlant:

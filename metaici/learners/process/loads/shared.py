@@ -4,7 +4,6 @@ The controllers answer such a load. So without this part, the inputs would seem 
 cascade, the inner loop's valve would seem to do nothing to the outer measurement.
 """
 
-
 import numpy as np
 
 from metaici.learners.process.fitting import ProcessFit

@@ -50,7 +50,7 @@ def with_wave(fit: ProcessFit) -> Iterator[ProcessFit]:
     stretches = np.split(fit.errors, np.flatnonzero(record.first)[1:])
     length = 2 ** (4 * max(map(len, stretches))).bit_length()
     power = sum(np.abs(np.fft.rfft(errors, length)) ** 2 for errors in stretches) * 2 / (record.count * fit.variance)
-    angles, (*_, low, high) = 2 * np.pi * np.fft.rfftfreq(length, record.size), Wave(0.0).unknowns(record)[0]
+    angles, (_, _, low, high, _) = 2 * np.pi * np.fft.rfftfreq(length, record.size), Wave(0.0).unknowns(record)[0]
     power = np.where((low < angles) & (angles < high), power, 0.0)
     if power.max() > PROMISING * 4 * fit.price:
         yield best_of(base.exchanged(None, Wave(float(angles[power.argmax()]))) for base in (fit, calmed(fit)))
