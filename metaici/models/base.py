@@ -1,6 +1,6 @@
-"""What a model holds, and the plant and the posterior that follow from it."""
+"""The fields of a model, and the plant, the state estimator and the posterior that follow from them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -20,7 +20,7 @@ from metaici.systems.profile import Profile
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LearnedPlant:
-    """The state of a `Model`, on which its methods work.
+    """The fields of a `Model`, and the quantities that follow directly from them.
 
     controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
     notes: what was assumed, and any reason for doubt.
@@ -50,40 +50,46 @@ class LearnedPlant:
 
     @property
     def dt(self) -> float:
-        """The sample time."""
+        """The sample time, in seconds."""
         return self.signature.dt
 
     @property
     def operator(self) -> Operator:
-        """The operator, with every setting that was left open as it was chosen."""
+        """The model's structure, such as a `Sparse` or a `StateSpace`, with every setting as the fit chose it."""
         return self.weights.operator
 
     @cached_property
     def plant(self) -> System:
-        """The plant as `init`, `output` and `step` on NumPy arrays. Any unmeasured load is at its mean in the data."""
+        """The model as a `System` on NumPy arrays, with any unmeasured load at its mean in the data."""
         return plant_of(self.weights, self.weights.system, self.controller, self.profile.setpoint)
 
     @cached_property
     def sliding(self) -> Self:
-        """The model without any dry friction, as linear analysis needs it."""
+        """The same model without dry friction or a sticking valve, which is what linear analysis needs."""
         params = self.operator.sliding(self.weights.params)
         return self if params is self.weights.params else replace(self, weights=replace(self.weights, params=params))
 
     @cached_property
     def estimator(self) -> KalmanFilter:
-        """The filter behind `history`, `evaluate` and MPC. Its plant has any loads as further states."""
+        """The Kalman filter that estimates this model's state and loads, for `history`, `evaluate` and MPC."""
         noise = self.weights.noise_model
         if isinstance(self.operator, Network) and (wrap := self.weights.constants["wrap"]).any():
-            return _WrappingFilter(**vars(self.profile.filter(self.plant)), wrap=wrap)
+            plain = self.profile.filter(self.plant)
+            return _WrappingFilter(**{part.name: getattr(plain, part.name) for part in fields(plain)}, wrap=wrap)
         return self.profile.filter(self.weights.loaded_system, noise.gain) if noise else self.profile.filter(self.plant)
 
     @property
     def has_posterior(self) -> bool:
-        """Whether `sample`, `band` and `update` work. Of the built-in learners, `Context` and `Minibatch` give one."""
+        """Whether the model knows its own uncertainty, as `sample`, `band` and `update` need.
+
+        The default's models do.
+        """
         return "posterior" in self.weights.learned or "head_precision" in self.weights.learned
 
     def structures(self) -> list[tuple[float, Self]]:
-        """The model itself, and then those of other orders or dead times that the data allow; with probabilities."""
+        """Return pairs (probability, model): this model, and then any of other forms or dead times that
+        fit the data.
+        """
         pairs = zip(self.weights.alternatives, self.other_profiles, strict=True)
         others = [
             (share, replace(self, weights=w, profile=profile, other_profiles=())) for (share, w), profile in pairs
@@ -101,9 +107,11 @@ class LearnedPlant:
         return replace(self, weights=weights, profile=self.profile.with_longer_queue(longer), other_profiles=())
 
     def sample(self, n: int, *, seed: int = 0) -> list[Self]:
-        """n models from the posterior: a structure by its probability, and then theta ~ N(its estimate, L L')."""
+        """Draw n models from the posterior. Each takes a structure by its probability, and then Gaussian parameters."""
         if not self.has_posterior:
-            raise ValueError("This model has no posterior. Of the built-in learners, Context and Minibatch give one.")
+            raise ValueError(
+                "This model has no posterior. The default learners give one, and the MAML learners do not."
+            )
         rng, (shares, models), found = np.random.default_rng(seed), zip(*self.structures(), strict=True), []
         if "posterior" not in self.weights.learned:
             return [replace(self, weights=weights) for weights in draws(self.weights, count("n", n), rng)]
@@ -115,7 +123,7 @@ class LearnedPlant:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _WrappingFilter(KalmanFilter):
-    """Takes a y that wraps at the turn nearest to its prediction. `wrap` is each output's period, or 0."""
+    """A Kalman filter that takes each measured angle at the turn nearest its prediction. `wrap` holds the periods."""
 
     wrap: np.ndarray
 
@@ -124,5 +132,5 @@ class _WrappingFilter(KalmanFilter):
 
 
 def plant_of(weights: Weights, system: System, controller: Controller | None, setpoint: np.ndarray) -> System:
-    """The plant u -> y: the operator's own system, or the one rebuilt from its loop."""
+    """Return the plant u -> y: the operator's own system, or the one that is rebuilt from a learned closed loop."""
     return system if weights.operator.kind == "plant" or controller is None else open_loop(system, controller, setpoint)

@@ -1,5 +1,7 @@
 """The two ways to learn: one plant alone, or the prior of a family."""
 
+from __future__ import annotations
+
 import os
 import re
 import warnings
@@ -52,17 +54,23 @@ def fit(
     device: str = "cpu",
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """The model of one plant from its episodes, with no prior.
+    """Identify the open-loop dynamics of one plant from its episodes, with no prior, and return a `Model`.
 
-    operator: the form of the model. By default the data choose between `Sparse()`, `StateSpace()` and `Network()`.
-    learner: by default the operator's usual one.
-    order: the number of states. None leaves it to the operator; `StateSpace` chooses it from the data.
-    effort: bounds the search for nonlinear terms. 1 allows the work of a minute or two, which only a long, clean,
-        nonlinear record uses up; 0 leaves that search out. It counts work and not time, so results repeat.
-    device: where `HybridMAML` trains, such as "cuda". Learners whose CPU kernels are faster stay on the CPU.
-    checkpoint: a file that keeps the run's state. The same call resumes from it, to the same result.
+        model = metaici.fit(metaici.read_log("oven.csv", time="t", y="temp", u="pwm", setpoint="target"))
 
-    Raises `FitError` if the model diverges in closed loop, and gives a `FitWarning` if it is doubtful.
+    episodes: one `Episode` or a list of them, recorded in closed or in open loop at one sample time.
+    operator: the model's structure. By default the data choose among `Process`, `Sparse`, `StateSpace` and `Network`.
+    learner: the estimation method. The default is the operator's usual one.
+    order: the number of states. Giving it selects `StateSpace`, unless you also give an operator.
+    effort: a factor on the work that the search for nonlinear terms may do, which at 1 can be minutes. 0 leaves that
+        search out. It counts work and not time, so results repeat.
+    seed: seeds the initial weights, and anything else that is random.
+    progress: whether to show a progress bar once the fit has taken a second.
+    device: the torch device on which `HybridMAML` trains, such as "cuda". The default learners stay on the CPU.
+    checkpoint: a file that keeps the run's progress. The same call resumes from it, and reaches the same result.
+
+    Raises `FitError` if the model diverges in closed loop. A doubtful model gives a `FitWarning`, which is also kept in
+    `model.notes`.
     """
     task, seed = as_episodes(episodes), count("seed", seed, least=0)
     is_default, method = operator is None and learner is None and order is None, _method(operator, learner, order)
@@ -104,10 +112,16 @@ def meta_fit(
     device: str = "cpu",
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Prior:
-    """The prior of a family, from one list of episodes for each source plant. Settings are as in `fit`.
+    """Learn what a family of similar plants has in common, and return it as a `Prior` that adapts to a new plant.
 
-    Under `torchrun` the ranks share out the tasks, and each returns the same prior. A task may be a function
-    that returns its episodes; only the rank that holds it calls it.
+        prior = metaici.meta_fit([episodes_of_plant_1, episodes_of_plant_2, episodes_of_plant_3])
+        model = prior.adapt(episodes_of_a_new_plant)
+
+    tasks: one list of episodes for each source plant, all with the same channels and sample time. In place of a list
+        you may give a function that returns it.
+
+    The other arguments are those of `fit`. Under `torchrun` the processes share out the source plants, each calls only
+    the functions of its own, and all return the same prior.
     """
     listed, seed = _listed(tasks), count("seed", seed, least=0)
     is_default, method = operator is None and learner is None and order is None, _method(operator, learner, order)
@@ -139,7 +153,9 @@ def meta_fit(
             return Prior(learner.meta_fit(first, tasks, job), signature, learner)
 
     def is_judged_apart(operator: Operator) -> bool:
-        """A network can learn its data by heart, so it is judged without them, and learns from all only if it wins."""
+        """Return whether the operator must be judged on held-out data, as a network must, which can
+        memorise its own.
+        """
         return isinstance(operator, Network) and len(options) > 1
 
     prior = best_form(
@@ -155,10 +171,12 @@ def meta_fit(
 
 
 def _overview(tasks: list[list[Episode]], ranks: ProcessGroup) -> list[list[Episode]]:
+    """Return an excerpt of every source plant's episodes, gathered from all the processes."""
     return ranks.gather([excerpt(task, max(100, SETUP_ROWS // ranks.tasks)) for task in tasks])
 
 
 def _first(operator: Operator, tasks: list[list[Episode]], seed: int) -> Weights:
+    """Return the operator's initial weights for these plants."""
     return Weights.first(operator.chosen(tasks) if isinstance(operator, Network) else operator, tasks, seed)
 
 
@@ -175,7 +193,7 @@ def _listed(tasks: Any) -> list[Any]:
 
 
 def _checksum(tasks: list[Any]) -> int:
-    """Of the tasks that are at hand. Those that are loaded on demand cannot be compared."""
+    """Return a checksum of the episodes that are in memory. Those that a function loads on demand are left out."""
     total = 0
     for episode in (episode for task in tasks if isinstance(task, list | tuple) for episode in task):
         for name in ("y", "u", "r", "setpoint") if isinstance(episode, Episode) else ():
@@ -190,7 +208,7 @@ def _settings(call: str, operator: Operator, learner: Learner, seed: int, effort
 
 
 def _method(operator: Any, learner: Any, order: int | None) -> tuple[Operator, Learner]:
-    """The operator and the learner, checked against each other."""
+    """Return the operator and the learner that these arguments select, after checking that they suit each other."""
     if operator is None:
         operator = Network() if isinstance(learner, Minibatch) else StateSpace()
     if not isinstance(operator, Operator):

@@ -1,4 +1,6 @@
-"""A learned plant."""
+"""The `Model` that `fit` and `adapt` return, with the methods that simulate, score, analyse and export it."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterable
@@ -45,25 +47,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(LearnedPlant):
-    """The open-loop dynamics of one plant, in the units of its data. Made by `fit`, `Prior.adapt` or `load`.
+    """The learned open-loop dynamics of one plant, in the units of its data. `fit`, `Prior.adapt` and `load` make one.
 
-    controller: that of the last episode, and the default for `simulate_loop` and `certificate`.
-    notes: what was assumed, and any reason for doubt.
-    names: of the channels, where the episodes had them.
+        y = model.simulate(u, y0=20.0)
+        print(model.evaluate(test_episodes))
+
+    A model is immutable. Its attributes include:
+
+    controller: the controller of its last episode, which is the default for `simulate_loop` and `certificate`.
+    notes: sentences on what was assumed, and on any reason to doubt the model.
+    names: the names of the channels, where the episodes had them.
     disturbances: how many of the last inputs are measured disturbances, which no controller moves.
     """
 
     def simulate(
         self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, device: str = "cpu"
     ) -> np.ndarray:
-        """The plant without its controller: (T, nu) inputs give (T + 1, ny) outputs.
+        """Simulate the plant without its controller, and return the (T + 1, ny) outputs.
 
-        y0: the first output. Hidden states start at rest with it, and any unmeasured load is at its mean in the
-            data. The default is the data's mean.
-        history: in place of y0, an episode whose last y is row 0 of the result, as the estimator sees it. Any
-            load then starts as that episode leaves it.
-        device: a torch device, such as "cuda", for a large batch. The result is NumPy all the same.
-        A leading batch axis on u or y0, or a list of histories, gives a batch. Nothing is clamped.
+        u: the (T, nu) inputs, each held for one sample. Any measured disturbances are its last channels.
+        y0: the (ny,) first output; by default the data's mean. Hidden states start at rest, and any unmeasured load is
+            at its mean in the data.
+        history: in place of y0, an episode that leads up to the run. The state and the load are estimated from it, and
+            row 0 of the result is the estimate of its last y.
+        device: a torch device, such as "cuda", for a large batch. The result is a NumPy array all the same.
+
+        A leading batch axis on u or y0, or a list of histories, gives a batch of runs. An unstable run is not clamped.
         """
         return simulation.simulate(self, u, y0, history, require_device(device))
 
@@ -78,19 +87,25 @@ class Model(LearnedPlant):
         history: History = None,
         device: str = "cpu",
     ) -> LoopResponse:
-        """The plant under its own or another controller; the result has `.y` and `.u`.
+        """Simulate the plant under a controller, and return the (T + 1, ny) outputs `.y` and the (T, nu) inputs `.u`.
 
-        r and setpoint are signals or constants; with constants alone, give `steps`. r defaults to 0, or to the
-        data's constant bias, and the setpoint to the history's last or the data's median. An integrator starts at
-        the input that holds y0, or takes over from the history without a bump. Starts and batches are as in `simulate`.
+            y, u = model.simulate_loop(setpoint=60.0, steps=300, controller=metaici.PID(2.0, 0.1, dt=model.dt))
+
+        r: the (T, nu) excitation, or a constant. The default is 0, or the data's r if that was a constant bias.
+        setpoint: the (T, ny) setpoint, or a constant. The default is the history's last one, or the data's median.
+        steps: the length T, which is needed if r and the setpoint are both constants.
+        controller: the default is that of the data.
+        y0, history, device: as in `simulate`. An integrator starts at the input that holds y0, or takes over from the
+            history without a bump.
         """
         return simulation.simulate_loop(self, r, setpoint, steps, controller, y0, history, require_device(device))
 
     def evaluate(self, episodes: Episode | Iterable[Episode], *, warmup: int | None = None) -> Evaluation:
-        """Score free runs, in closed and in open loop, against recorded episodes.
+        """Simulate recorded episodes in closed and in open loop, and return an `Evaluation` with the
+        FIT of each channel.
 
-        The state is estimated from the first `warmup` samples, which are not scored. 0 starts at rest with
-        the first y. The default suits the plant's speed, and is at most 100 samples or a fifth of an episode.
+        warmup: the number of first samples from which the state is estimated, and which are not scored. 0 starts at
+            rest with the first y. The default suits the plant's speed, and is at most a fifth of an episode.
         """
         records = as_episodes(episodes)
         self.signature.require(records[0], "episodes[0]", "the model")
@@ -98,7 +113,10 @@ class Model(LearnedPlant):
         return evaluate(self, cleaned(self.operator, records)[0], skipped)
 
     def certificate(self, *, controller: Controller | None = None, setpoint: ArrayLike | None = None) -> Certificate:
-        """What stability is proved for this model, under its own or another controller, and what is not."""
+        """Return a `Certificate` of what is and is not proved about this model's stability.
+
+        controller, setpoint: the closed loop to check. The defaults are those of the data.
+        """
         claims = self.operator.certificate(self.weights.params, self.weights.constants)
         controller = simulation.controller_of(self, controller)
         if controller is None:
@@ -110,7 +128,7 @@ class Model(LearnedPlant):
         return Certificate((loop.local_claim(), *claims, loop.settling_claim()))
 
     def poles(self, y: ArrayLike | None = None) -> np.ndarray:
-        """The discrete-time poles of the plant at rest with output y (the data's mean by default).
+        """Return the discrete-time poles of the plant at rest with the (ny,) output y, by default the data's mean.
 
         A pole outside the unit circle is unstable, and log(pole) / dt is its rate.
         """
@@ -120,7 +138,10 @@ class Model(LearnedPlant):
     def band(
         self, u: ArrayLike, *, y0: ArrayLike | None = None, history: History = None, level: float = 0.9, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(low, high), shaped like `simulate`: at each step the noise-free output lies between with chance `level`."""
+        """Return arrays (low, high) between which the noise-free output lies with probability `level` at each step.
+
+        They have the shape of the result of `simulate`, whose arguments u, y0 and history they take.
+        """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
         runs = np.array([model.simulate(u, y0=y0, history=history) for model in self.sample(DRAWS, seed=seed)])
@@ -130,12 +151,13 @@ class Model(LearnedPlant):
             runs = runs + spread * np.random.default_rng(seed).permuted(normal_scores(runs.shape), axis=0)
         return band(list(runs), level)
 
-    def update(self, episodes: Episode | Iterable[Episode], *, forgetting: float = 1.0) -> "Model":
-        """A new model with these data folded in. The cost depends on them alone, and not on earlier data.
+    def update(self, episodes: Episode | Iterable[Episode], *, forgetting: float = 1.0) -> Model:
+        """Return a new model that also accounts for these episodes. The cost does not grow with the earlier data.
 
-        forgetting: in (0, 1], the weight that all earlier data keep. Below 1, the model follows a drifting plant.
-        It follows a sudden change in any case, and notes it. An episode that begins where the last one ended carries
-        on from there, so a record may come in batches of any length. A `Network` and a loop operator do neither.
+        forgetting: the weight, in (0, 1], that all earlier data keep. Below 1, the model follows a drifting plant.
+
+        A sudden change of the plant is followed in any case, and noted. An episode that begins where the last one ended
+        continues it, so a record may come in batches of any length. Neither holds for a `Network` or a loop operator.
         """
         self.sample(1)  # Refuses a model that has no posterior.
         if not 0 < forgetting <= 1:
@@ -166,7 +188,7 @@ class Model(LearnedPlant):
         y0: ArrayLike | None = None,
         seed: int = 0,
     ) -> np.ndarray:
-        """The excitation r, with |r| <= limit, that teaches most about what this model's data left open.
+        """Return the (steps, nu) excitation r, with |r| <= limit, that would reduce this model's uncertainty most.
 
         It has a column for each input that `controller` drives, and adds to any bias. Measured disturbances are held
         at their mean. The rest is as in `Prior.design_excitation`, with plants drawn from the posterior; the setpoint
@@ -179,8 +201,9 @@ class Model(LearnedPlant):
         signature = self.signature._replace(nu=self.nu - self.disturbances)
         return design_excitation(known, signature, controller, steps, limit, y_limits, level, y0, seed)
 
-    def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> "control.StateSpace":
-        """The discrete python-control system of small deviations about an operating point.
+    def linearize(self, y: ArrayLike | None = None, u: ArrayLike | None = None) -> control.StateSpace:
+        """Return the linearised model at an operating point, as a discrete python-control `StateSpace`
+        of deviations.
 
         Give the output y at rest, the input u, or both. The default is the data's mean y.
         """
@@ -189,10 +212,13 @@ class Model(LearnedPlant):
         return linearize(self, y, u)
 
     def process_model(self, y: ArrayLike | None = None, *, output: int = 0, input: int = 0) -> ProcessModel:
-        """The nearest gain, one or two lags, zero and dead time from one input to one output, with 90% intervals.
+        """Describe the path from one input to one output by a gain, lags, a zero and a dead time, with 90% intervals.
 
-        y is the operating point, and the data's mean by default. The form is the simplest whose frequency response
-        is within 5% of the model's, from the slowest motion that the data could show up to 180 degrees of lag.
+        y: the (ny,) operating point; by default the data's mean.
+        output, input: the indices of the two channels.
+
+        The result is a `ProcessModel`, with times in seconds. Its form is the simplest whose frequency response is
+        within 5% of the model's, from the slowest motion that the data could show up to 180 degrees of lag.
         """
         return process_model(self, y, output, input)
 
@@ -213,13 +239,14 @@ class Model(LearnedPlant):
         return valves(self.weights)
 
     def findings(self) -> list[LogFinding]:
-        """Return what the fit of a `Process` made of its log: the rows that it used or left out, and the disturbances.
+        """Return what the fit of a `Process` found in its log: the rows that it used or left out, and
+        the disturbances.
 
         Each has a `kind`, its rows as `episode`, `start` and `stop`, and prints as a sentence.
         """
         return from_array(self.weights.learned.get("findings", np.zeros((0, 6))), channel_names(self)[0], self.dt)
 
-    def parameters(self) -> "pd.DataFrame":
+    def parameters(self) -> pd.DataFrame:
         """Return the named parameters of `Equations` or of your own operator, with a row for each.
 
         The columns are `value`, and `low` and `high`, which bound the 90% interval. Parameters that the data cannot
@@ -227,20 +254,20 @@ class Model(LearnedPlant):
         """
         return parameter_table(self)
 
-    def to_control(self) -> "control.NonlinearIOSystem":
-        """The whole model as a discrete python-control system."""
+    def to_control(self) -> control.NonlinearIOSystem:
+        """Return the whole nonlinear model as a discrete python-control system."""
         from metaici.models.export import to_control
 
         return to_control(self)
 
-    def to_torch(self) -> "PlantModule":
-        """One step of the model, (x, u) -> (next x, next y), as a differentiable `torch.nn.Module`."""
+    def to_torch(self) -> PlantModule:
+        """Return one step of the model, (x, u) -> (next x, next y), as a differentiable `torch.nn.Module`."""
         from metaici.models.module import PlantModule
 
         return PlantModule(self)
 
     def export_c(self, path: str | os.PathLike[str]) -> None:
-        """Write the model's first state, step and output as one C99 file, which needs <math.h> alone."""
+        """Write the model's initial state, step and output functions as one C99 file, which needs only <math.h>."""
         export_c(self, path)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
@@ -250,7 +277,10 @@ class Model(LearnedPlant):
         export_onnx(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically. `metaici.load` reads it."""
+        """Write the model to one safetensors file, which `metaici.load` reads.
+
+        A failed write leaves any old file whole.
+        """
         save_model(self, path)
 
     def __repr__(self) -> str:

@@ -1,4 +1,6 @@
-"""What a family of plants has in common."""
+"""The `Prior` that `meta_fit` returns: what a family of plants has in common, and how its members differ."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterable
@@ -27,7 +29,12 @@ from metaici.operators.weights import Weights
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prior:
-    """Made by `meta_fit` or `load`. It holds no controller, and adapting leaves it unchanged."""
+    """The structure that a family of plants shares, and the distribution of its members' parameters.
+
+    `meta_fit` and `load` make one. It holds no controller, and adapting leaves it unchanged.
+
+        model = prior.adapt(metaici.collect(new_plant, episodes=1))
+    """
 
     weights: Weights
     signature: Signature
@@ -35,11 +42,15 @@ class Prior:
 
     @property
     def operator(self) -> Operator:
-        """The operator, with every setting that was left open as it was chosen."""
+        """The family's model structure, such as a `Sparse` or a `StateSpace`, with every setting as the
+        fit chose it.
+        """
         return self.weights.operator
 
     def adapt(self, episodes: Episode | Iterable[Episode], *, progress: bool = True) -> Model:
-        """The model of one more plant, from its episodes.
+        """Return the `Model` of a new plant of the family, from its episodes. One short episode is often enough.
+
+        The episodes need the sources' channels and sample time, and may have run under any controller.
 
         Raises `FitError` if that model diverges. Gives a `FitWarning` if the plant lies outside the family, or
         the data show too little of it.
@@ -75,7 +86,8 @@ class Prior:
         y0: ArrayLike | None = None,
         seed: int = 0,
     ) -> np.ndarray:
-        """The (steps, nu) excitation r, with |r| <= limit, that teaches most about a new plant under `controller`.
+        """Return the (steps, nu) excitation r, with |r| <= limit, that tells most about a new plant
+        under `controller`.
 
         y_limits: (low, high), each a number or one for each output. The default is the range of the sources'
             data. They hold in the noise-free simulation of plants from the middle and the edges of the family.
@@ -99,7 +111,10 @@ class Prior:
         return design_excitation(known, signature, controller, steps, limit, y_limits, setpoint, y0, seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically. `metaici.load` reads it."""
+        """Write the prior to one safetensors file, which `metaici.load` reads.
+
+        A failed write leaves any old file whole.
+        """
         save_prior(self.weights, self.signature, self.learner, path)
 
     def __repr__(self) -> str:
