@@ -71,9 +71,9 @@ def _sparse_moves(
 ) -> list[Move[LikelihoodFit]]:
     """List the moves of the search for terms. Each physical effect comes before the moves that could imitate it."""
     fewer_disturbances, *more_disturbances = DISTURBANCE_MOVES
-    usual: list[Move[LikelihoodFit]] = [fewer_disturbances, moves.more_substeps, a_curve, moves.other_terms, *timing]
+    usual: list[Move[LikelihoodFit]] = [fewer_disturbances, moves.more_substeps, moves.other_terms, *timing]
     if not has_memory:
-        return [*usual, *more_disturbances, moves.tanh_terms]
+        return [*usual, a_curve, *more_disturbances, moves.tanh_terms]
 
     def a_larger_plant(fit: LikelihoodFit) -> Iterable[LikelihoodFit]:
         """Yield a plant with hidden states, once. This move starts afresh, so it would fail again on a better fit."""
@@ -90,7 +90,7 @@ def _sparse_moves(
         a_mass_matrix,
         a_larger_plant,
     ]
-    return [*usual, *physical, *more_disturbances, moves.masked_terms, moves.later_inputs, moves.tanh_terms]
+    return [*usual, *physical, a_curve, *more_disturbances, moves.masked_terms, moves.later_inputs, moves.tanh_terms]
 
 
 def _state(fit: LikelihoodFit, history: History) -> State:
