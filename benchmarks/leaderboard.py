@@ -27,9 +27,7 @@ KEYS = ["protocol", "method", "split", "family"]
 TITLES = {
     "true_equations": "True equations",
     "default": "Default",
-    "default_0.3.0": "Default of 0.3.0",
     "unadapted": "Default, not adapted",
-    "unadapted_0.3.0": "0.3.0, not adapted",
     "arx": "ARX",
     "network": "Network",
     "meta_ici": "Meta-ICI",
@@ -142,7 +140,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--keep", action="store_true", help="skip what the file already holds, as after an interruption"
     )
-    parser.add_argument("--suffix", default="", help="added to each method's name in the file, such as _0.3.0")
+    parser.add_argument("--suffix", default="", help="added to each method's name in the file, such as _trial")
     parser.add_argument("--results", type=Path, default=RESULTS, help="write to this file, and leave the page alone")
     parser.add_argument("--merge", type=Path, metavar="FILE", help="first take over the rows of another results file")
     args = parser.parse_args()
