@@ -76,7 +76,7 @@ class Moves:
         path = improvements(start, self.listed(), self.history)
         self.history.work, self.history.steps, self.history.failures = self.history.work + work / 2, 0, {}
         if work and not self.wanted.features and not (self.predicted or path[-1].is_white):
-            for black_box in self.finalist(self.with_features(start, FEATURES), start):
+            for black_box in self.black_box(start):
                 other = improvements(black_box, self.listed(), self.history)
                 path = path + other if advantage(other[-1], path[-1]) > 0 else path
         return path
@@ -85,6 +85,17 @@ class Moves:
     def wanted(self) -> StateSpace:
         """The operator as the user gave it."""
         return self.linear.wanted
+
+    def black_box(self, fit: Fit) -> Iterable[Fit]:
+        """Yield a linear fit with a whole tanh layer, and with any further states that had the evidence on their side.
+
+        Such states gained too little to be kept in a linear plant, but its distortion may have hidden their worth.
+        """
+        order, alignment = fit.problems[0].plant_order, fit.table.alignment
+        larger = [linear for n in range(order, order + 3) if (linear := self.linear.known.get((n, alignment)))]
+        if larger and (best := best_of(larger)).problems[0].plant_order > order:
+            fit = self.with_terms_of(self.wanted, self.start(self.in_form(best, bool(self.wanted.rates))))
+        return self.finalist(self.with_features(fit, FEATURES), fit)
 
     def more_iterations(self, fit: Fit) -> Iterator[Fit]:
         """Yield the fit nearer its minimum, or another move would get the credit for mere iterations."""
