@@ -53,7 +53,9 @@ def needs_no_rival(fit: ProcessFit) -> bool:
     a mode of the plant.
     """
     kinds = {type(part) for part in fit.disturbances}
-    is_safe = not fit.record.tolerance and (kinds == {Start} or Wave in kinds)
+    # With no setpoint the inputs may be the weather, and a wave can then stand in for their effect.
+    has_setpoint = any(e.controller is not None or e.referenced for e in fit.record.table.episodes)
+    is_safe = not fit.record.tolerance and (kinds == {Start} or (Wave in kinds and has_setpoint))
     return is_explained(fit) and (is_safe or is_step_test(fit.record.table.episodes))
 
 
