@@ -10,6 +10,7 @@ from closedloop_envs.controllers import as_controller, check_controller, count_i
 from closedloop_envs.system import Controller
 from closedloop_envs.wrappers import Limited
 from metaici._util import archive
+from metaici._util.notes import NOTE_KINDS
 from metaici.data.checks import Signature
 from metaici.data.disturbances import widened
 from metaici.learners.contract import Learner
@@ -66,7 +67,9 @@ def load(
         own = archive.group(arrays, str(i))
         alternatives.append((saved["probability"], _weights(replace(parts["operator"], **saved["settings"]), own)))
         profiles.append(Profile(**archive.group(own, "profile")))
-    weights, notes = replace(weights, alternatives=tuple(alternatives)), tuple(description["notes"])
+    kinds = description.get("note_kinds", ["lasting"] * len(description["notes"]))  # They came with version 6.
+    notes = tuple(NOTE_KINDS[kind](note) for kind, note in zip(kinds, description["notes"], strict=True))
+    weights = replace(weights, alternatives=tuple(alternatives))
     return Model(weights, signature, whole, profiles[0], notes, description["names"], extra, tuple(profiles[1:]))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.ndimage import median_filter
 
+from metaici._util.notes import PassingNote
 from metaici.data.arrays import hold_gaps
 from metaici.data.episode import Episode
 from metaici.data.replay import anchored_replay
@@ -50,8 +51,10 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
             found, names = values[failed[:, channel], channel], task[0].names.get(name)
             label = names[channel] if names else name if values.shape[1] == 1 else f"{name}[:, {channel}]"
             notes.append(
-                f"{label} has {len(found)} failed read{'s' * (len(found) > 1)} in {len(values)} rows, such as "
-                f"{np.sort(found)[len(found) // 2]:g}. {'They were' if len(found) > 1 else 'It was'} {remedy}."
+                PassingNote(
+                    f"{label} has {len(found)} failed read{'s' * (len(found) > 1)} in {len(values)} rows, such as "
+                    f"{np.sort(found)[len(found) // 2]:g}. {'They were' if len(found) > 1 else 'It was'} {remedy}."
+                )
             )
 
     y, inputs, setpoint = (column([getattr(e, name) for e in task]) for name in ("y", "u", "setpoint"))

@@ -5,6 +5,7 @@ import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
 from metaici._util.differences import variation
+from metaici._util.notes import PoorDataNote
 from metaici.data.checks import stack
 from metaici.data.episode import Episode, same_controller, saturated
 
@@ -44,7 +45,7 @@ def shortcomings(task: list[Episode]) -> list[str]:
         found.append(
             f"u is saturated in {share:.0%} of the rows, so the data hardly show its effect inside the limits."
         )
-    return [f"{sentence} {REMEDY}" for sentence in found]
+    return [PoorDataNote(f"{sentence} {REMEDY}") for sentence in found]
 
 
 def _external_signals(episode: Episode) -> np.ndarray:

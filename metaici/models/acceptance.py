@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from metaici._util.errors import ADVICE, FitError, FitWarning
+from metaici._util.notes import PassingNote
 from metaici.data.checks import Signature
 from metaici.data.episode import Episode
 from metaici.data.excitation import REMEDY, is_unexcited
@@ -52,9 +53,10 @@ def accept(
 
 def _doubts(model: LearnedPlant, result: Trial, task: list[Episode]) -> list[str]:
     """Say if the model explains little of its data, if they leave it open, or if its closed loop is unstable."""
-    found, worst = identifiability_notes(model.weights), 100 * (1 - result.error.max())
+    found: list[str] = [*map(PassingNote, identifiability_notes(model.weights))]
+    worst = 100 * (1 - result.error.max())
     if worst >= POOR_FIT:
-        found += filter(None, [unsettled(model)])
+        found += map(PassingNote, filter(None, [unsettled(model)]))
     elif is_unexcited(task):
         raise FitError(f"Neither r nor the setpoint varies and y is mostly noise, so there is no model. {REMEDY}")
     else:
@@ -72,7 +74,8 @@ def _doubts(model: LearnedPlant, result: Trial, task: list[Episode]) -> list[str
             "exactly. Give each episode the controller that it ran under, or recover that with fit_controller."
         )
     if model.controller is not None:
-        found += check_loop(loop_of(model), leading(task).referenced, sum(episode.steps for episode in task))
+        steps = sum(episode.steps for episode in task)
+        found += map(PassingNote, check_loop(loop_of(model), leading(task).referenced, steps))
     return found
 
 
@@ -90,7 +93,8 @@ def _network_doubts(model: LearnedPlant, result: Trial) -> list[str]:
         distance = np.abs(y - profile.y_mean) * (model.weights.constants["period"] == 0)
         width = np.maximum(np.ptp(profile.y_range, axis=0), 4 * profile.state_scale)
         if np.mean(~(distance < 10 * width).all(axis=(1, 2))) > 0.5:
-            found.append("The model's closed loop drifts far from the data when it runs on. Trust only short runs.")
+            drifts = "The model's closed loop drifts far from the data when it runs on. Trust only short runs."
+            found.append(PassingNote(drifts))
     return found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from closedloop_envs.wrappers import Limited
 from metaici._util import archive
+from metaici._util.notes import NOTE_KINDS
 from metaici.data.checks import Signature
 from metaici.data.disturbances import Widened
 from metaici.learners.contract import Learner
@@ -26,6 +27,7 @@ def save_model(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
         found = _arrays(own.weights) | archive.prefixed(profile=asdict(own.profile))
         arrays |= archive.prefixed(**{str(i): found}) if i else found
     description = {name: getattr(model, name) for name in ("notes", "names", "disturbances")} | {
+        "note_kinds": [{kind: name for name, kind in NOTE_KINDS.items()}[type(note)] for note in model.notes],
         "signature": model.signature._asdict(),
         "operator": _describe("operator", model.operator),
         "controller": _describe("controller", controller),

@@ -1,24 +1,23 @@
 """A model after further data, and the notes that still hold for it."""
 
-import warnings
 from dataclasses import replace
 
-from metaici._util.errors import FitError, FitWarning
+from metaici._util.errors import FitError
+from metaici._util.notes import PassingNote, PoorDataNote
 from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
-from metaici.data.excitation import REMEDY, SHORTEST, shortcomings
+from metaici.data.excitation import SHORTEST, shortcomings
 from metaici.estimation.posterior import mixture
 from metaici.estimation.windows import Table
 from metaici.learners.context.loop_update import update_loop
 from metaici.learners.network.adaptation import condition
 from metaici.learners.online.tracker import Cause, Tracker
 from metaici.learners.online.updating import update
-from metaici.models.acceptance import ASSUMED, M, accept, check_loop
+from metaici.models.acceptance import M, accept, announce, check_loop, loop_of
 from metaici.models.parameters import identifiability_notes
 from metaici.models.uncertainty import unsettled
 from metaici.operators.network import Network
 from metaici.systems.profile import leading
-from metaici.systems.stability import Loop
 
 CHANGES = {
     Cause.PARAMETERS: "The plant has changed: its later data contradicted the earlier model. The model is that of the "
@@ -32,10 +31,6 @@ DIVERGES = (
     "The model's closed loop diverges when it runs on past the data. Do not use the model yet: update it with more "
     "data, and check that the episodes have the controller that they ran under."
 )
-# A saved note is only its text. Notes with these words concern the last batch alone, or are judged anew at each update.
-RENEWED = ("failed read", "The data do not settle", "The data cannot tell", "The data say", "The model's closed loop")
-# Notes with these words say that the data were too poor, and lapse once richer data have come.
-POOR_DATA = (REMEDY, "steps are too few")
 
 
 def updated(model: M, task: list[Episode], found: list[str], forgetting: float) -> M:
@@ -66,26 +61,26 @@ def _filtered(model: M, task: list[Episode], found: list[str], forgetting: float
         names=last.names,
         other_profiles=tuple(others),
     )
-    found = [*found, *(note for note in change_notes(results[0].tracker) if note not in model.notes)]
-    found += filter(None, [*identifiability_notes(weights), unsettled(new)])
+    changes = [*map(PassingNote, change_notes(results[0].tracker))]
+    renewed = [*filter(None, [*identifiability_notes(weights), unsettled(new)])]
     if last.controller is not None:
         try:
-            found += check_loop(Loop(new.plant, last.controller, profile.setpoint, profile), last.referenced)
+            renewed += check_loop(loop_of(new), last.referenced)
         except FitError:  # Just after a change the estimate is rough, and refusing it would lose these data.
-            found.append(DIVERGES)
-    for warning in found:
-        warnings.warn(warning, FitWarning, stacklevel=4)
-    assumed = [ASSUMED] * any(episode.u_assumed for episode in task)
-    return replace(new, notes=(*assumed, *found, *change_notes(results[0].tracker)))
+            renewed.append(DIVERGES)
+    # A change that the model has noted already needs no further warning.
+    fresh = [note for note in changes if note not in model.notes]
+    new = announce(new, [*found, *fresh, *map(PassingNote, renewed)], task)
+    return replace(new, notes=(*new.notes, *changes))
 
 
 def _notes_that_hold(notes: tuple[str, ...], task: list[Episode]) -> list[str]:
     """Return those of a model's notes that further episodes have not put out of date."""
-    lapsed = [*RENEWED, *CHANGES.values()]
-    if any(words in note for words in POOR_DATA for note in notes):
+    kept = [note for note in notes if not isinstance(note, PassingNote)]
+    if any(isinstance(note, PoorDataNote) for note in kept):
         is_rich = min(episode.steps for episode in task) >= SHORTEST and not shortcomings(task)
-        lapsed += POOR_DATA * is_rich
-    return [note for note in notes if not any(words in note for words in lapsed)]
+        return [note for note in kept if not (is_rich and isinstance(note, PoorDataNote))]
+    return kept
 
 
 def change_notes(tracker: Tracker) -> list[str]:

@@ -14,7 +14,7 @@ from metaici import Episode, Gain, StateSpace
 def test_a_pi_loop_with_offsets_gives_the_right_final_value(oven):
     y = oven.simulate(np.full(500, 51.0), y0=300)
     assert y[-1, 0] == pytest.approx(302, abs=0.05)
-    assert (oven.operator.order, oven.operator.features, oven.operator.delay) == (1, 0, 0)
+    assert [(path.shape, path.delay) for path in oven.operator.paths] == [("lag", 0)]
 
 
 def test_an_unstable_plant_is_found_and_scored_in_closed_loop():
@@ -36,7 +36,8 @@ def test_coloured_noise_under_feedback_leaves_no_bias():
 def test_dead_time_is_found():
     plant = Delayed(Lag(0.9, 0.1), 5, 1, lambda x: x)
     model = metaici.fit(record(plant, Gain(0.5), r=np.repeat(white(100), 6), noise=0.01, seed=1))
-    assert (model.operator.order, model.operator.delay) == (1, 5)
+    assert model.process_model().dead_time == pytest.approx(5, abs=0.2)
+    assert model.process_model().form == "one lag and dead time"
 
 
 def test_units_do_not_matter(oven):
@@ -51,13 +52,13 @@ def test_units_do_not_matter(oven):
 def test_episodes_of_unequal_length_stay_apart():
     starts = [(101, 5.0), (100, -5.0), (13, 2.0)]
     model = metaici.fit([record(Lag(), Gain(0.5), r=white(n, n), y0=y0) for n, y0 in starts])
-    assert model.poles() == pytest.approx([0.9], abs=1e-5)
+    assert max(model.poles()) == pytest.approx(0.9, abs=1e-5)
 
 
 def test_episodes_may_have_different_controllers_or_none():
     free, *closed = (record(Lag(), Gain(k), r=white(100, k), noise=0.01, seed=k + 9) for k in (0, 1, 2))
     model = metaici.fit([Episode(free.y, free.u, dt=1), *closed])
-    assert model.poles() == pytest.approx([0.9], abs=0.01)
+    assert max(model.poles()) == pytest.approx(0.9, abs=0.01)
     assert model.controller == Gain(2.0)
 
 

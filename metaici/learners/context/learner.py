@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from closedloop_envs.checks import check_fields, count
 from metaici._util.errors import FitError
+from metaici._util.notes import PoorDataNote
 from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
 from metaici.estimation.comparison import advantage
@@ -45,7 +46,9 @@ class Context:
         """See `Learner.fit`."""
         first, table = first.economise(), Table.of(task, first.operator.kind == "loop")
         if (steps := int(table.steps.sum())) < FEWEST_STEPS:
-            job.warnings.append(f"{steps} steps are too few to check a model on. Record more, or adapt a prior.")
+            job.warnings.append(
+                PoorDataNote(f"{steps} steps are too few to check a model on. Record more, or adapt a prior.")
+            )
         with serial_blas(first.theta.size):
             if saved := job.checkpoint.load():
                 found = single.candidates_in(saved, first)

@@ -114,26 +114,29 @@ def whiten(
 def shock_statistics(
     f: np.ndarray, h: np.ndarray, gains: np.ndarray, scales: np.ndarray, first: np.ndarray, errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the score r and the information N of a shock to each state at each block, as two (blocks, n) arrays.
+    """Return the scores r, (signals, blocks, n), and the information N, (blocks, n), of a shock to each state.
 
-    The least-squares size of such a shock is r / N, and it takes r^2 / N off the sum of the squared `errors`, which are
-    the whitened innovations. This is the backward pass of the disturbance smoother (de Jong and Penzer, 1998).
+    `errors`, (signals, blocks), are whitened. The least-squares size of a shock in one of them is r / N, and it takes
+    r^2 / N off that signal's sum of squares. This is the disturbance smoother's backward pass (de Jong, 1989).
     """
     (blocks, n), nothing = gains.shape, np.empty(0)
-    scores, informations = np.empty((blocks, n)), np.empty((blocks, n))
-    r, moved, information, back, work = np.zeros(n), np.empty(n), np.zeros((n, n)), np.empty((n, n)), np.empty((n, n))
+    scores, informations = np.empty((len(errors), blocks, n)), np.empty((blocks, n))
+    r, moved, information = np.zeros((len(errors), n)), np.empty(n), np.zeros((n, n))
+    back, work = np.empty((n, n)), np.empty((n, n))
     for k in range(blocks - 1, -1, -1):
         _multiply(f, gains[k], moved)
         for i in range(n):
             for j in range(n):
                 back[i, j] = f[j, i] - moved[j] * h[i]
-        _multiply(back, r, moved)
+        for c in range(len(errors)):
+            _multiply(back, r[c], moved)
+            for i in range(n):
+                r[c, i] = scores[c, k, i] = moved[i] + h[i] * errors[c, k] * scales[k]
         predict(back, n, nothing, information, work)
         for i in range(n):
-            r[i] = moved[i] + h[i] * errors[k] * scales[k]
             for j in range(n):
                 information[i, j] += h[i] * h[j] * scales[k] ** 2
-            scores[k, i], informations[k, i] = r[i], information[i, i]
+            informations[k, i] = information[i, i]
         if first[k]:
             r[:], information[:] = 0.0, 0.0
     return scores, informations

@@ -5,7 +5,7 @@ import numpy as np
 from metaici.learners.process.fitting import ProcessFit
 from metaici.learners.process.loads.events import Event
 from metaici.learners.process.loads.start import Start
-from metaici.learners.process.loads.steps import Step
+from metaici.learners.process.loads.steps import MOST_STEPS, Step
 from metaici.learners.process.loads.waves import Wave
 from metaici.learners.process.paths import Path
 from metaici.learners.process.stretches import is_step_test
@@ -35,14 +35,15 @@ def misfit(fit: ProcessFit) -> float:
         early.responses(record, False, np.array([own, rate])),
         np.concatenate([lag.responses(record, False, record.inputs[: record.table.u.shape[1]]) for lag in lags]),
     ]
-    savings = [fit.savings(group[None])[0] - fit.price * len(group) for group in groups]
-    return max(0.0, *savings, record.count * np.sum(autocorrelations(fit) ** 2) - LAGS - 6 * fit.price) / record.count
+    savings = [fit.savings(group[None])[0] / dependence(fit) - fit.price * len(group) for group in groups]
+    return max(0.0, *savings) / record.count
 
 
 def is_explained(fit: ProcessFit) -> bool:
     """Return whether the fit leaves only noise. Events and many steps of load may be hiding what it cannot explain."""
     kinds = [type(part) for part in fit.disturbances]
-    return Event not in kinds and kinds.count(Step) <= FEW_STEPS and misfit(fit) <= NEGLIGIBLE
+    memory = np.sum(autocorrelations(fit) ** 2) - (LAGS + 6 * fit.price) / fit.record.count
+    return Event not in kinds and kinds.count(Step) <= FEW_STEPS and max(memory, misfit(fit)) <= NEGLIGIBLE
 
 
 def needs_no_rival(fit: ProcessFit) -> bool:
@@ -53,10 +54,11 @@ def needs_no_rival(fit: ProcessFit) -> bool:
     a mode of the plant.
     """
     kinds = {type(part) for part in fit.disturbances}
+    if is_step_test(fit.record.table.episodes):
+        return sum(isinstance(part, Step) for part in fit.disturbances) < MOST_STEPS and misfit(fit) <= NEGLIGIBLE
     # With no setpoint the inputs may be the weather, and a wave can then stand in for their effect.
     has_setpoint = any(e.controller is not None or e.referenced for e in fit.record.table.episodes)
-    is_safe = not fit.record.tolerance and (kinds == {Start} or (Wave in kinds and has_setpoint))
-    return is_explained(fit) and (is_safe or is_step_test(fit.record.table.episodes))
+    return not fit.record.tolerance and (kinds == {Start} or (Wave in kinds and has_setpoint)) and is_explained(fit)
 
 
 def autocorrelations(fit: ProcessFit) -> np.ndarray:

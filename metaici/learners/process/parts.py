@@ -125,5 +125,5 @@ class Filter:
         return kernels.whiten(self.f, self.h, self.gains, self.scales, self.first, signals)
 
     def shocks(self, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the score and the information of a shock to each state at each block, given whitened errors."""
+        """Return the scores and the information of a shock to each state at each block, given whitened signals."""
         return kernels.shock_statistics(self.f, self.h, self.gains, self.scales, self.first, errors)

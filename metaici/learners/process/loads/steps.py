@@ -45,7 +45,10 @@ class Step(Disturbance):
 
 def likeliest_step(fit: ProcessFit) -> tuple[Step, float]:
     """Return the step that would lower the cost the most, and by about how much."""
-    score, information = (array[:, [LOAD, OFFSET]] for array in fit.filter.shocks(fit.errors))
+    basis = np.linalg.qr(fit.white[:-1].T)[0].T
+    scores, whole = (array[..., [LOAD, OFFSET]] for array in fit.filter.shocks(np.vstack([fit.errors, basis])))
+    # The gains would be fitted again, so the part of a step's effect that they can imitate says nothing.
+    score, information = scores[0], np.maximum(whole - np.sum(scores[1:] ** 2, axis=0), 1e-3 * whole)
     squared = np.where(fit.record.first[:, None], 0.0, np.nan_to_num(score**2 / information / fit.variance, posinf=0.0))
     block, state = np.unravel_index(squared.argmax(), squared.shape)
     # The prior allows for three times the least-squares size.
