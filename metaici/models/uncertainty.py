@@ -6,9 +6,9 @@ from metaici._util.wording import duration, plain
 from metaici.models.base import LearnedPlant
 from metaici.models.linearization import mean_linear_plant
 
-DRAWS = 16
+DRAWS = 32
 # The response is unsettled if its rms deviation exceeds this share of it.
-UNSETTLED = 0.2
+UNSETTLED = 0.25
 
 
 def response_spread(model: LearnedPlant) -> tuple[float, float]:

@@ -20,6 +20,8 @@ LONGEST_DEAD_TIME = 0.3
 LONGEST_LEAD = 10.0
 # Two short lags can trade off against each other without limit. This share of its size bounds the doubt of each.
 LAG_DOUBT = 0.7
+# A few steps visit a few levels of u, and a curve can bend through any drift between those. So it costs more.
+CURVE_PRICE = 2.0
 # An integrator saves only this share of a parameter's price, since most plants do settle in the end.
 RATE_PRICE = 0.6
 
@@ -62,7 +64,8 @@ class Path(Part):
         """Count the gains, the dead time, the shape's parameters, and a valve's band, slip and kind."""
         shape = SHAPES[self.shape]
         valve = 0 if self.valve is None else 2 + (self.valve.slip > 0)
-        return self.degree + 1 + len(shape.parameters) - (1 - RATE_PRICE) * (not shape.integrates) + valve
+        curve = CURVE_PRICE * (self.degree - 1)
+        return curve + 2 + len(shape.parameters) - (1 - RATE_PRICE) * (not shape.integrates) + valve
 
     @property
     def values(self) -> dict[str, float]:

@@ -7,12 +7,15 @@ import numpy as np
 from metaici.learners.bayes.innovations import Quadratic
 from metaici.learners.process import dynamics
 from metaici.learners.process.fitting import ProcessFit
+from metaici.learners.process.loads.drift import Drift
 from metaici.learners.process.misfit import dependence
 from metaici.operators.process.shapes import SHAPES
 
 # Rivals pay only this share of the price of their further parameters. The full price is for choosing one model, and
 # would hide that a plant may well have one more lag than the data can prove.
 RIVALS_PRICE = 0.4
+# See `_caution`.
+COARSE = 3.0
 # This many other shapes are refined.
 TRIED = 5
 # A rival whose odds against the best fit are below this is refuted.
@@ -33,7 +36,7 @@ def covariance(fit: ProcessFit) -> np.ndarray:
 
 def _marginal(fit: ProcessFit) -> tuple[np.ndarray, np.ndarray]:
     """Return the information and the gradient in the `plant_vector`, with all the other unknowns eliminated."""
-    (information, gradient), k = (part / dependence(fit) for part in fit.normal_equations), len(fit.coefficients)
+    (information, gradient), k = (part / _caution(fit) for part in fit.normal_equations), len(fit.coefficients)
     doubts = np.array([unknown.stride * unknown.doubt for _, unknown in fit.unknowns])
     information = information + np.diag(np.append(np.zeros(k), doubts**-2.0))
     shapes = len(fit.plant_vector(fit.coefficients)) - fit.gain_count
@@ -52,11 +55,22 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def rivals(fit: ProcessFit) -> list[tuple[float, ProcessFit]]:
     """Return the fits with another shape of the main path that the data do not refute, each with its odds."""
-    found, reach = [], 2 * np.log(1 / LEAST_ODDS) * dependence(fit)
+    found, reach = [], 2 * np.log(1 / LEAST_ODDS) * _caution(fit)
     others = [shape for shape in SHAPES if shape != fit.paths[0].shape]
     for start in sorted(dynamics.reshaped(fit, fit.paths[0], others), key=lambda fit: fit.score)[:TRIED]:
         rival = start.refined(8, rival=fit.score + reach + fit.price)
         extra_price = (rival.score - rival.cost) - (fit.score - fit.cost)
-        excess = (rival.cost - fit.cost) / dependence(fit) + RIVALS_PRICE * extra_price
+        excess = (rival.cost - fit.cost) / _caution(fit) + RIVALS_PRICE * extra_price
         found.append((float(np.exp(-max(excess, 0.0) / 2)), rival))
     return [(odds, rival) for odds, rival in found if odds > LEAST_ODDS and dynamics.is_monotonic(rival)]
+
+
+def _caution(fit: ProcessFit) -> float:
+    """Return how many blocks count as one in the posterior.
+
+    Where a sensor's rounding is all the noise, its error follows the signal, and the controller feeds it back. Beside
+    a drifting load that biases the fit by more than the likelihood shows.
+    """
+    record = fit.record
+    is_coarse = record.resolution > 0 and fit.variance < 1.2 * record.least_variance
+    return dependence(fit) * (COARSE if is_coarse and any(isinstance(part, Drift) for part in fit.disturbances) else 1)

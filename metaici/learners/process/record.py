@@ -130,12 +130,19 @@ class Record:
         A sensor that rounds to steps of q errs by q^2 / 12, and that only averages out as often as its reading changes.
         Without this bound, a reading that stands still would pass for an exact one.
         """
-        moves = np.abs(np.diff(self.table.y[self.table.seen[:, self.output], self.output]))
-        moves /= self.units["y_scale"][self.output]
-        resolution = np.quantile(moves[moves > 1e-9], 0.05) if (moves > 1e-9).any() else 0.0
-        changes = max(1.0, self.size * np.mean(moves > 1e-9))
-        is_rounded = np.mean(moves <= 1e-9) > 0.1
-        return float(is_rounded * resolution**2 / 12 / changes + (LEAST_ERROR * self.spread) ** 2)
+        changes = max(1.0, self.size * np.mean(self._moves > 0)) if self.resolution else 1.0
+        return float(self.resolution**2 / 12 / changes + (LEAST_ERROR * self.spread) ** 2)
+
+    @cached_property
+    def resolution(self) -> float:
+        """The step to which the sensor rounds, if its reading often stands still, and else 0."""
+        is_rounded = self._moves.any() and np.mean(self._moves == 0) > 0.1
+        return float(np.quantile(self._moves[self._moves > 0], 0.05)) if is_rounded else 0.0
+
+    @cached_property
+    def _moves(self) -> np.ndarray:
+        y = self.table.y[self.table.seen[:, self.output], self.output] / self.units["y_scale"][self.output]
+        return np.abs(np.diff(y)).round(9)
 
     @cached_property
     def dither(self) -> np.ndarray:

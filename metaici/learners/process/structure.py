@@ -192,18 +192,15 @@ def trusted_fit(start: ProcessFit, operator: Process) -> ProcessFit:
     The finest detail of a real log holds effects that no model here states, such as crosstalk and a logger's jitter.
     To fit those, a search may give the plant a dead time that is far too short, and leave the large moves to a drifting
     load. So the plant is checked on the same record with a tolerance. Feedback biases that criterion where the loads
-    are large, so it only gets a search of its own if there is a reason for doubt.
+    are large, so it is only asked if the fit fails its own tests, and has no prior to hold it in place.
     """
     fine = best_fit(start, moves_of(operator))
-    if fine.prior is not None:  # The family holds the plant in place.
+    if fine.prior is not None or is_explained(fine):
         return fine
     record, margin = replace(fine.record, tolerance=TOLERANCE), REFUTED * fine.price
-    options = (replace(fit, record=record, has_fixed_paths=True) for fit in (fine, calmed(fine)))
-    held = best_of(options).refined()
-    free = replace(held, has_fixed_paths=False).refined(rival=held.score - margin)
-    if is_explained(fine) and free.cost > held.cost - margin:
-        return fine
-    rough = improve(best_of([free, first_fit(record, operator)]), moves_of(operator)).refined()
+    held = best_of(replace(fit, record=record, has_fixed_paths=True) for fit in (fine, calmed(fine))).refined()
+    starts = replace(held, has_fixed_paths=False).refined(), first_fit(record, operator)
+    rough = improve(best_of(starts), moves_of(operator)).refined()
     again = replace(rough, paths=fine.paths, was_off=fine.was_off, has_fixed_paths=True).refined(rival=rough.score)
     return fine if min(held.cost, again.cost) < rough.cost + margin else rough
 
