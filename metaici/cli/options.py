@@ -138,7 +138,7 @@ def _tuning(own: argparse.ArgumentParser) -> None:
     group = own.add_argument_group("tuning")
     add, speed = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--terms", type=str.upper, choices=["P", "PI", "PID"], help="default: those of the present controller, or PI")
-    add("--focus", choices=["load", "both", "setpoint"], default="load", help="what to answer best (default: load)")
+    add("--focus", choices=["load", "both", "setpoint"], help="default: load, or both for a cascade")
     speed("--speed", choices=list(SPEEDS), default="normal", help="Ms from 1.2 to 2 (default: normal, which is 1.6)")
     speed("--max-sensitivity", type=float, metavar="MS", help="the robustness margin itself")
     add("--form", type=str.lower, choices=["series", "klipper", "marlin"], help="the PID that will take the gains")

@@ -81,7 +81,7 @@ def tune(options: Namespace, out: Output) -> int | None:
             "gains": forms(controller, units),
             "performance": proposal.performance[name]._asdict(),
         }
-    asked = {name: getattr(request, name) for name in ("terms", "focus", "max_sensitivity", "seed", "form")}
+    asked = {name: getattr(proposal.request, name) for name in ("terms", "focus", "max_sensitivity", "seed", "form")}
     out.data |= {"request": asked, "kept": proposal.kept, "time_unit": "min" if units.minutes else "s"}
     if shown:
         table = np.array(comparison(proposal, units))

@@ -70,7 +70,8 @@ def tune(
     tracked: the outputs that have a setpoint; by default the first nu.
     load: the size of a step disturbance at each input, as a share of the input's range; at most half way to a limit.
     steps: the length of the default steps and of the loads; by default it suits the data and the plant.
-    focus: "load", "both" or "setpoint", for w = 0.9, 0.5 or 0.05. The default is "load", or "both" with a `setpoint`.
+    focus: "load", "both" or "setpoint", for w = 0.9, 0.5 or 0.05. The default is "load", or "both" with a `setpoint`
+        and for a cascade.
     schedule: return a `ScheduledPID` for a PID, if the plant's gain changes enough with the operating point.
 
     The given gains come back unchanged, with a `FitWarning` that says why, if they keep Ms on the model and no safe
@@ -80,7 +81,6 @@ def tune(
     require_model(model, "tune")
     if controller is None and model.controller is None:
         raise ValueError("tune needs a PID or a Gain, and this model has none. Pass one, or call advise(model).")
-    focus = focus or ("load" if setpoint is None else "both")
     request = Request(None, focus, max_sensitivity, seed, None, setpoint, tracked, load, effort, steps)
     proposal = Proposal.of(model, request, controller)
     if proposal.proposed is None:
@@ -106,7 +106,7 @@ def advise(
     terms: str | None = None,
     form: str | None = None,
     max_sensitivity: float = 1.6,
-    focus: Focus = "load",
+    focus: Focus | None = None,
     seed: int = 0,
 ) -> "Proposal":
     """Return all the advice on a loop, which prints itself: gains, their forms, feedforward, a schedule and coupling.
@@ -166,7 +166,7 @@ class Proposal:
         proposed, designs = found.controller, None
         if getattr(proposed, "feedforward", None) is not None and (designs := FeedforwardAdvice.of(tuner, proposed)):
             proposed = designs.controller
-        return cls(tuner, request, present, proposed, found.kept, found.advice, designs)
+        return cls(tuner, tuner.request, present, proposed, found.kept, found.advice, designs)
 
     @property
     def model(self) -> Model:

@@ -23,7 +23,7 @@ class Request(NamedTuple):
     """
 
     terms: str | None = None
-    focus: Focus = "load"
+    focus: Focus | None = None
     max_sensitivity: float = 1.6
     seed: int = 0
     form: str | None = None
@@ -39,6 +39,6 @@ class Request(NamedTuple):
         """Raise ValueError for a setting that is out of range."""
         if not positive("max_sensitivity", self.max_sensitivity) > 1:
             raise ValueError(f"max_sensitivity must be above 1, and is usually 1.2 to 2; got {self.max_sensitivity}.")
-        choice("focus", self.focus, *LOAD_WEIGHTS)
+        choice("focus", self.focus or "load", *LOAD_WEIGHTS)
         choice("terms", self.terms or "PI", "P", "PI", "PID")
         choice("form", self.form or FORMS[0], *FORMS)

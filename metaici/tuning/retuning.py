@@ -13,7 +13,7 @@ from metaici.tuning.search import Found, Tuner, gains_of
 # New gains must lower the cost by this much, which is about this share of the error.
 WORTH_A_CHANGE = 0.02
 # An inner loop uses this share of the allowed Ms - 1. Closing the outer loop then adds a little to its peak.
-INNER_SHARE = 0.85
+INNER_SHARE = 0.92
 
 
 class Retuning(NamedTuple):

@@ -14,7 +14,7 @@ from closedloop_envs.controllers import PID, BuiltinController, Cascade, Gain, S
 from metaici.control.checks import per_channel
 from metaici.data.episode import check_controller
 from metaici.models.model import Model
-from metaici.tuning.request import LOAD_WEIGHTS, Request
+from metaici.tuning.request import LOAD_WEIGHTS, Focus, Request
 from metaici.tuning.robustness import Margin, Uncertainty
 from metaici.tuning.scenarios import Scenarios
 
@@ -57,7 +57,9 @@ class Tuner:
         if not isinstance(start, PID | Gain | Cascade | ScheduledPID):
             raise ValueError(f"tune needs a PID or a Gain, a Cascade of them, or a ScheduledPID; got {start!r}.")
         check_controller(start, model.ny, model.nu - model.disturbances, model.dt)
-        scenarios = Scenarios.of(model, start, request)
+        # A cascade's inner loop takes most of the load, which leaves the outer loop free to follow its setpoint too.
+        usual: Focus = "load" if request.setpoint is None and not isinstance(start, Cascade) else "both"
+        scenarios, request = Scenarios.of(model, start, request), request._replace(focus=request.focus or usual)
         return cls(scenarios, Uncertainty.of(model, scenarios.points, start, count("seed", request.seed, 0)), request)
 
     def asking(self, **changes: Any) -> "Tuner":
@@ -71,7 +73,11 @@ class Tuner:
     def cost(self, controller: BuiltinController) -> float:
         """Return the cost that the docstring of `tune` states."""
         scenarios, u_scale = self.scenarios, self.uncertainty.u_scale
-        profile, found, weight = scenarios.model.profile, scenarios.run(controller), LOAD_WEIGHTS[self.request.focus]
+        profile, found, weight = (
+            scenarios.model.profile,
+            scenarios.run(controller),
+            LOAD_WEIGHTS[self.request.focus or "load"],
+        )
         y_half, effort = (
             np.ptp(profile.y_range, axis=0) / 2,
             per_channel("effort", self.request.effort, len(u_scale), zero=True),
