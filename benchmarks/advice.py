@@ -88,6 +88,18 @@ def close(
     return metaici.Episode(outputs, inputs, setpoint=setpoint, dt=law.dt, controller=law, disturbance=d)
 
 
+def _float_pi(pi: Any, integral: float) -> Callable[[float], float]:
+    """Return a function from the error to the output of this PI, whose integrator is clamped to its limits."""
+    kp, ki, (low, high) = pi.kp.item(), pi.ki.item() * pi.dt, pi.limits.tolist()
+
+    def step(error: float) -> float:
+        nonlocal integral
+        integral = min(max(integral + ki * error, low), high)
+        return min(max(kp * error + integral, low), high)
+
+    return step
+
+
 def summed_error(log: metaici.Episode) -> float:
     """Return the sum of |setpoint - y| of the first output."""
     return float(abs(log.setpoint - log.y)[:, 0].sum())
@@ -111,22 +123,17 @@ class TemperatureOnFlow:
         return cls(Path(gain, [lag], round(late), 1.0), Path(outer_gain, [slow, fast], round(outer_late), 1.0))
 
     def log(self, law: metaici.Cascade, seed: int, rows: int = 5400) -> metaici.Episode:
-        """Return a run with three steps of the setpoint."""
-        rng, flow, temperature, now = (
-            np.random.default_rng(seed),
-            self.flow.stepper(),
-            self.temperature.stepper(),
-            [0.0],
-        )
-        inner, outer = wander(rng, rows, 1.5, 200), wander(rng, rows, 0.5, 1000)
-
-        def advance(k: int, u: np.ndarray) -> list[float]:
-            heat, now[0] = temperature(now[0] + outer[k]), flow(u[0] - 45 + inner[k])
-            return [150 + heat, 60 + now[0]]
-
+        """Return a run with three steps of the setpoint. The PIs are written out in floats, which is far faster."""
+        rng, valve, heat = np.random.default_rng(seed), self.flow.stepper(), self.temperature.stepper()
+        loads = np.column_stack([wander(rng, rows, 1.5, 200), wander(rng, rows, 0.5, 1000)])
         level = np.array([150.0, 154, 148, 151])[np.searchsorted([0.055, 0.37, 0.685], np.arange(rows) / rows)]
-        noise = rng.normal(0, [0.03, 0.2], (rows, 2))
-        return close(advance, law, ([150.0, 60.0], 45.0), np.column_stack([level, 0 * level]), noise)
+        outer, inner = _float_pi(law.outer, 60.0), _float_pi(law.inner, 45.0)
+        temperature, flow, y, u = 0.0, 0.0, [], []
+        for target, load, noise in zip(level, loads.tolist(), rng.normal(0, [0.03, 0.2], (rows, 2)).tolist(), strict=True):
+            y.append((150 + temperature + noise[0], 60 + flow + noise[1]))
+            u.append(inner(outer(target - y[-1][0]) - y[-1][1]))
+            temperature, flow = heat(flow + load[1]), valve(u[-1] - 45 + load[0])
+        return metaici.Episode(y, u, setpoint=level, dt=1.0, controller=law)
 
     def simc(self) -> metaici.Cascade:
         """Return SIMC's PI for each true process. The closed inner loop counts as twice its dead time."""

@@ -74,7 +74,7 @@ def _unless_better(tuner: Tuner, start: Any, present: Any, found: Found) -> Retu
 
 
 def _cascade(tuner: Tuner, start: Cascade, logged: Any) -> Found:
-    """Tune the inner loop on its own, and then the outer loop around it.
+    """Tune the inner loop on its own, then the outer loop around it, and last refine both together.
 
     Where that fails, as it does if only the outer loop can stabilise the plant, both are tuned at once.
     """
@@ -88,8 +88,8 @@ def _cascade(tuner: Tuner, start: Cascade, logged: Any) -> Found:
     if first.safe:
         tuned = {name: np.reshape(k[inner], gains[name].shape) for name, k in gains_of(first.controller).items()}
         both = tuner.search(start.replace(inner=start.inner.replace(**tuned)), "outer.", also=[logged])
-        if both.safe:
-            return both
+        if both.safe:  # The inner loop may have used up a margin of which the outer one needs just a little.
+            return tuner.search(both.controller, near=True)
     return tuner.search(start, also=[logged])
 
 

@@ -33,6 +33,7 @@ class Record:
     size: the number of rows in a block.
     tolerance: errors of a row that are below this share of y's range are not worth explaining.
     clues: signals along the table's rows that show a load. They follow the plant's inputs, as further ones.
+    input_load: a load along the table's rows that is known to add to the first input, in its scaled units.
     """
 
     table: Table
@@ -41,6 +42,7 @@ class Record:
     size: int = 1
     tolerance: float = 0.0
     clues: tuple[np.ndarray, ...] = ()
+    input_load: np.ndarray | float = 0.0
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -62,6 +64,7 @@ class Record:
     def inputs(self) -> np.ndarray:
         """The (channels, rows) inputs, and then the `clues`."""
         u = (self.table.u - self.units["v_offset"]) / self.units["v_scale"]
+        u[:, 0] += self.input_load
         return np.ascontiguousarray(np.vstack([u.T, *self.clues])[:, self.kept])
 
     @cached_property

@@ -1,7 +1,6 @@
 """The search for the process model of one plant: the choice of data, and then the fit of each output."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -11,8 +10,8 @@ from metaici.data.episode import Episode
 from metaici.estimation.windows import Table
 from metaici.learners.contract import Job
 from metaici.learners.process import stretches
-from metaici.learners.process.fitting import PlantPrior, ProcessFit
-from metaici.learners.process.loads.shared import unexplained_part
+from metaici.learners.process.fitting import PlantPrior, ProcessFit, best_of
+from metaici.learners.process.loads.shared import records_after
 from metaici.learners.process.misfit import misfit
 from metaici.learners.process.record import Record
 from metaici.learners.process.structure import BLOCKS, first_fit, fit_under_prior, suitable_size, trusted_fit
@@ -60,7 +59,7 @@ def search(first: Weights, task: list[Episode], job: Job, priors: Sequence[Plant
     for start in sorted(starts, key=lambda fit: fit.paths[0].response_time):
         job.progress.report(0.8 * len(fits) / len(starts))
         if fits:
-            start = begin(replace(start.record, clues=tuple(map(unexplained_part, fits.values()))))
+            start = best_of(map(begin, records_after(start.record, list(fits.values()))))
         fit = fits[start.record.output] = trusted_fit(start, operator)
         if fit.cost == np.inf:
             raise FitError(f"No process model could be fitted to y[:, {start.record.output}]. {ADVICE}")
