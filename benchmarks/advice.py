@@ -129,7 +129,9 @@ class TemperatureOnFlow:
         level = np.array([150.0, 154, 148, 151])[np.searchsorted([0.055, 0.37, 0.685], np.arange(rows) / rows)]
         outer, inner = _float_pi(law.outer, 60.0), _float_pi(law.inner, 45.0)
         temperature, flow, y, u = 0.0, 0.0, [], []
-        for target, load, noise in zip(level, loads.tolist(), rng.normal(0, [0.03, 0.2], (rows, 2)).tolist(), strict=True):
+        for target, load, noise in zip(
+            level, loads.tolist(), rng.normal(0, [0.03, 0.2], (rows, 2)).tolist(), strict=True
+        ):
             y.append((150 + temperature + noise[0], 60 + flow + noise[1]))
             u.append(inner(outer(target - y[-1][0]) - y[-1][1]))
             temperature, flow = heat(flow + load[1]), valve(u[-1] - 45 + load[0])

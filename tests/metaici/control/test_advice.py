@@ -20,6 +20,15 @@ quiet = pytest.mark.filterwarnings("ignore::metaici.FitWarning")
 
 
 @quiet
+def test_a_cascade_keeps_the_margin_in_both_loops_and_its_integral_action():
+    plant = advice.TemperatureOnFlow(advice.Path(2, [4], 1, 1.0), advice.Path(0.8, [40], 10, 1.0))
+    tuned = tune(metaici.fit(plant.log(plant.SLOW, 0, rows=2000), operator=metaici.Process(actuator=False)))
+    assert 1.25 < min(plant.peaks(tuned)) < max(plant.peaks(tuned)) < 1.75
+    errors = [advice.summed_error(plant.log(law, 1, rows=1000)) for law in (tuned, plant.simc())]
+    assert errors[0] < 1.3 * errors[1] and tuned.outer.kp / tuned.outer.ki < 60
+
+
+@quiet
 def test_feedforward_comes_near_the_ideal_one_and_is_saved_and_simulated(tmp_path):
     model = metaici.fit(advice.heater_log(advice.HEATER_PI, 0, rows=1200), operator=LAG)
     tuned = tune(model, advice.HEATER_PI.replace(feedforward=0.3))
