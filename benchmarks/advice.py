@@ -205,34 +205,24 @@ def coupled_log(gains: np.ndarray, law: metaici.PID, seed: int, rows: int = 800)
     return close(advance, law, ([0.0, 0.0], [0.0, 0.0]), setpoint, noise)
 
 
-def _tuned(log: metaici.Episode, *controller: Any, **options: Any) -> tuple[Any, float]:
-    """Return the tuned controller, and the CPU seconds of `tune` alone."""
-    model = metaici.fit(log, progress=False)
-    start = time.process_time()
-    return metaici.tune(model, *controller, **options), time.process_time() - start
-
-
 def cascades(seeds: range) -> None:
-    """Print a line for each cascade, and then the totals."""
-    rows = []
+    """Print the summed error and the true Ms of each cascade under SIMC and as tuned, and then the totals."""
+    rows: dict[str, list[tuple[float, ...]]] = {"SIMC": [], "Ms 1.6": [], "Ms 1.8": []}
     for seed in seeds:
         plant = TemperatureOnFlow.draw(seed)
-        new, seconds = _tuned(plant.log(plant.SLOW, seed))
-        (inner, outer), rule = plant.peaks(new), plant.simc()
-        errors = [summed_error(plant.log(law, seed + 10_000)) for law in (new, rule)]
-        integral_time = new.outer.kp.item() / new.outer.ki.item() / sum(plant.temperature.lags)
-        rows.append((*errors, max(inner, outer), integral_time, new == plant.SLOW, seconds))
+        model = metaici.fit(plant.log(plant.SLOW, seed), progress=False)
+        laws = [plant.simc(), *(metaici.tune(model, max_sensitivity=ms) for ms in (1.6, 1.8))]
+        for own, law in zip(rows.values(), laws, strict=True):
+            # An outer integral time far beyond the lags would leave an offset for long.
+            integral_time = law.outer.kp.item() / law.outer.ki.item() / sum(plant.temperature.lags)
+            own.append((summed_error(plant.log(law, seed + 10_000)), max(plant.peaks(law)), integral_time))
+        print(seed, *(f"{name}: {own[-1][0]:.0f}, {own[-1][1]:.2f};" for name, own in rows.items()), flush=True)
+    for name, own in rows.items():
+        error, ms, integral_time = np.transpose(own)
         print(
-            f"{seed}: error {errors[0]:.0f}, SIMC {errors[1]:.0f}; Ms {inner:.2f} and {outer:.2f}; {seconds:.1f} s",
-            flush=True,
+            f"{name}: median error {np.median(error):.0f}; true Ms {np.median(ms):.2f}, at most {ms.max():.2f}; "
+            f"outer Ti at most {integral_time.max():.1f} times the sum of the lags"
         )
-    error, rule, ms, integral_time, kept, seconds = np.transpose(rows)
-    print(f"of {len(rows)}: unstable {np.isinf(ms).sum()}, kept {kept.sum():.0f}, largest true Ms {ms.max():.2f}")
-    print(f"the outer Ti is at most {integral_time.max():.1f} times the sum of the lags")
-    print(
-        f"median error {np.median(error):.0f}, SIMC {np.median(rule):.0f}; median ratio {np.median(error / rule):.2f}"
-    )
-    print(f"tune takes {np.median(seconds):.1f} s")
 
 
 def feedforward(seeds: range) -> None:
@@ -249,7 +239,9 @@ def feedforward(seeds: range) -> None:
 def schedules(seeds: range) -> None:
     """Print the true Ms of the proposed schedule at each operating point."""
     for seed in seeds:
-        new, seconds = _tuned(exchanger_log(EXCHANGER_PI, seed), schedule=True)
+        model, start = metaici.fit(exchanger_log(EXCHANGER_PI, seed), progress=False), time.process_time()
+        new = metaici.tune(model, schedule=True)
+        seconds = time.process_time() - start
         peaks = ", ".join(f"{ms:.2f}" for ms in exchanger_peaks(new))
         print(f"{seed}: {type(new).__name__}, true Ms {peaks}; {seconds:.1f} s", flush=True)
 

@@ -76,10 +76,11 @@ class Uncertainty:
         for point in points[:1] if model.operator.linear else points:
             y, each, rows = model.plant.output(point.x), linear_plants(model, point, draws), int(model.profile.longest)
             responses = Responses.of([_without_cycles(plant, rows) for plant in each], nu)
+            noise = _noise_spectrum(model, each[0], responses.angles) if model.has_posterior else None
             if isinstance(fallback, Cascade) and isinstance(model.operator, Process) and model.ny == 2:
-                responses = _in_series(responses, fallback.inner_output)
+                responses, noise = _in_series(responses, noise, fallback.inner_output % 2)
             possible = np.ones(len(each), bool)
-            radius = _hidden_error(model, each[0], responses)
+            radius = _hidden_error(model, responses, noise)
             if logged is not None and (before := LinearLoop(responses, logged.at(y), found.u_scale)).margin[0] > 0:
                 radius = radius / np.maximum(before.loss(radius) / RINGING, 1)[:, None, None]
                 # The log itself refutes a plant that its controller would not have held.
@@ -130,15 +131,17 @@ def linear_plants(model: Model, point: Point, draws: list[Model]) -> list[Linear
     return [own, *(linear_plant(draw, y, own) for draw in draws)]
 
 
-def _in_series(responses: Responses, inner: int) -> Responses:
-    """Return a cascade's responses with each draw's error in the inner process passed on to the outer output.
+def _in_series(responses: Responses, noise: Any, inner: int) -> tuple[Responses, np.ndarray]:
+    """Return a cascade's responses and (angles, 2) noise spectrum, given that the outer process follows the inner one.
 
-    A `Process` draws each output on its own, and fits the outer one given the inner one. But the outer process lies
-    behind the inner one, so the outer loop depends on their ratio, which the inner process's error does not change.
+    A `Process` draws each output on its own, but fits the outer one given the inner one. So each draw's error in the
+    inner process is passed on to the outer output, which leaves their ratio as it was. And the inner load, which the
+    inner output measures, is no noise to the outer fit: that leaves the outer sensor's, the floor of its spectrum.
     """
-    gains = responses.gains.copy()
-    gains[:, :, 1 - inner % 2] *= gains[:, :, inner] / gains[0, :, inner]
-    return responses._replace(gains=gains)
+    gains, noise, outer = responses.gains.copy(), noise.copy(), 1 - inner
+    gains[:, :, outer] *= gains[:, :, inner] / gains[0, :, inner]
+    noise[:, outer] = noise[:, outer].min()
+    return responses._replace(gains=gains), noise
 
 
 def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
@@ -159,15 +162,15 @@ def _without_cycles(plant: LinearPlant, rows: int) -> LinearPlant:
     return rest if np.all(residues / spacing < 0.5 * others) else plant
 
 
-def _hidden_error(model: Model, plant: LinearPlant, responses: Responses) -> np.ndarray:
-    """Return the (angles, ny, nu) largest error of the response that the fit would not have noticed."""
+def _hidden_error(model: Model, responses: Responses, noise: np.ndarray | None) -> np.ndarray:
+    """Return the (angles, ny, nu) largest error that a fit under this noise would not notice."""
     angles, size, excitation = responses.angles, abs(responses.gains[0]), model.profile.excitation
-    if not model.has_posterior or not excitation.ndim:
+    if noise is None or not excitation.ndim:
         return RESONANCE * size
     centres = np.log(OCTAVES[1:] / 2**0.5)
     moves = np.transpose([np.interp(np.log(angles), centres, band) for band in excitation.T[: size.shape[2]]])
     energy = moves / (2 * np.sin(angles / 2)[:, None]) ** 2 * angles[:, None] / (5 * np.pi)
-    error = np.sqrt(NOTICED * _noise_spectrum(model, plant, angles)[..., None] / (energy[:, None] + 1e-300))
+    error = np.sqrt(NOTICED * noise[..., None] / (energy[:, None] + 1e-300))
     # Below the angle that is best known, the plant is smooth, and the posterior says all.
     share = np.minimum(error / (size + 1e-300), 1e100)
     return size * np.minimum(share, RESONANCE) * (np.arange(len(angles))[:, None, None] > share.argmin(axis=0))
