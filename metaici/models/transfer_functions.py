@@ -32,7 +32,8 @@ def process_lines(model: LearnedPlant, outputs: list[str], inputs: list[str]) ->
         gains, centre = model.weights.params[path.key("gain")], units["v_offset"][path.input]
         powers = (gains / gains[0] / units["v_scale"][path.input] ** np.arange(path.degree))[1:]
         text = "".join(f" {'-' if c < 0 else '+'} {abs(c):.4g} d^{k}" for k, c in enumerate(powers, 2))
-        lines.append(f"On {outputs[path.output]}, curve = d{text}, where d = {inputs[path.input]} - {centre:.6g}.")
+        centred = f"{inputs[path.input]} {'+' if centre < 0 else '-'} {abs(centre):.6g}"
+        lines.append(f"On {outputs[path.output]}, curve = d{text}, where d = {centred}.")
     lines.append("Signals are changes from an operating point, and s is per second.")
     return lines + [f"{inputs[channel]}: {valve}" for channel, valve in valves(model.weights).items()]
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import processes
 import pytest
 from plants import PI, FirstOrder, Lag, Proportional, gym_pendulum, oven_episode, process_log, record, swings, white
 
@@ -137,6 +138,22 @@ def test_a_prior_and_a_model_of_format_version_5_open():
     assert y[[10, 20]].ravel() == pytest.approx([0.13327704, 0.09137421, 0.19299915, -0.12034524], abs=1e-6)
     episodes = metaici.collect(gym.make("Arm-ClosedLoop-v0"), 2, steps=150, seed=9)
     assert prior.adapt(episodes[0]).evaluate(episodes[1]).fit_with_load.min() > 50
+
+
+def test_a_process_of_format_version_6_opens():
+    model = metaici.load(KEPT / "v6-process-model.safetensors")
+    assert (model.valves()[0].kind, model.valves()[0].band) == ("backlash", pytest.approx(0.5, abs=0.03))
+    assert "wave" in [finding.kind for finding in model.findings()] and "curve(u[1])" in model.equations()
+    y = model.simulate(np.tile([2.0, -1.0], (30, 1)), y0=[0.0, 0.0])
+    assert y[[15, 30]].ravel() == pytest.approx([2.1140788, -0.5102879, 3.14914, -0.438082], abs=1e-6)
+    assert np.real(model.linearize().dcgain())[:, 0] == pytest.approx(processes.GAINS[:, 0], rel=0.03)
+
+
+def test_a_prior_a_schedule_and_the_kinds_of_notes_of_format_version_6_open():
+    prior, model = (metaici.load(KEPT / f"v6-process-{kind}.safetensors") for kind in ("prior", "schedule"))
+    assert prior.adapt(processes.loop(300)).process_model().gain == pytest.approx(1.5, rel=0.05)
+    assert model.simulate_loop(setpoint=53.0, steps=40, y0=50.0).y[-1] == pytest.approx([51.85792789], abs=1e-6)
+    assert len(model.notes) == 2 and not model.update(processes.loop(300, seed=1)).notes
 
 
 def test_a_network_and_its_prior_of_format_version_3_open():

@@ -1,12 +1,14 @@
 """The search for the process model of one plant: the choice of data, and then the fit of each output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from metaici._util.errors import ADVICE, FitError, NotApplicable
 from metaici.data.episode import Episode
+from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.contract import Job
 from metaici.learners.process import stretches
@@ -14,7 +16,7 @@ from metaici.learners.process.fitting import PlantPrior, ProcessFit, best_of
 from metaici.learners.process.loads.shared import records_after
 from metaici.learners.process.misfit import misfit
 from metaici.learners.process.record import Record
-from metaici.learners.process.structure import BLOCKS, first_fit, fit_under_prior, suitable_size, trusted_fit
+from metaici.learners.process.structure import BLOCKS, first_fit, fit_under_prior, moves_of, suitable_size, trusted_fit
 from metaici.operators.contract import Arrays
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
@@ -65,7 +67,20 @@ def search(first: Weights, task: list[Episode], job: Job, priors: Sequence[Plant
             raise FitError(f"No process model could be fitted to y[:, {start.record.output}]. {ADVICE}")
         if job.has_rivals and misfit(fit) > HOPELESS:
             raise NotApplicable("Lags and dead times leave much of these data unexplained.")
-    return Found([fits[output] for output in sorted(fits)], used, shutdowns)
+    return Found(_with_shared_valves([fits[output] for output in sorted(fits)], operator), used, shutdowns)
+
+
+def _with_shared_valves(fits: list[ProcessFit], operator: Process) -> list[ProcessFit]:
+    """Return the fits with each valve that one of them found on all the paths from its input, wherever that helps."""
+    valved = {fit.record.main: fit.paths[0] for fit in fits if fit.paths[0].valve is not None}
+
+    def with_valves(fit: ProcessFit) -> Iterator[ProcessFit]:
+        for path in fit.plant_paths:
+            if path.valve is None and (known := valved.get(path.input)):
+                yield fit.exchanged(path, replace(path, valve=known.valve, first_gap=known.first_gap)).refined()
+
+    shared = [improve(fit, [with_valves]) for fit in fits]
+    return [new if new is old else improve(new, moves_of(operator)) for old, new in zip(fits, shared, strict=True)]
 
 
 def _first_fits(

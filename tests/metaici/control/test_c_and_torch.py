@@ -45,6 +45,12 @@ def mechanism():
 
 
 @pytest.fixture(scope="module")
+def process():
+    """A `Process` with a valve, a static curve and a dead time for each pair."""
+    return metaici.load(ROOT / "tests/metaici/files/v6-process-model.safetensors")
+
+
+@pytest.fixture(scope="module")
 def grey_box():
     """`Equations` in NumPy, with a dead time."""
 
@@ -80,7 +86,19 @@ def compiled(model, folder):
     return lambda name, *arrays: getattr(library, f"my_plant_{name}")(*[a.ctypes for a in arrays])
 
 
-MODELS = ["pendulum", "lienard", "tanks", "slow", "ren", "koopman", "quadratic", "own", "mechanism", "grey_box"]
+MODELS = [
+    "pendulum",
+    "lienard",
+    "tanks",
+    "slow",
+    "ren",
+    "koopman",
+    "quadratic",
+    "own",
+    "mechanism",
+    "process",
+    "grey_box",
+]
 
 
 @needs_cc
