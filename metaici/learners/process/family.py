@@ -24,7 +24,7 @@ from metaici.learners.process.fitting import PlantPrior, ProcessFit
 from metaici.learners.process.misfit import misfit, needs_no_rival
 from metaici.learners.process.posterior import likelihood
 from metaici.learners.process.search import Found, search
-from metaici.learners.process.structure import in_given_form
+from metaici.learners.process.starts import in_given_form
 from metaici.learners.process.weights import filter_noise, forms_of, plant_weights
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights

@@ -57,15 +57,15 @@ class BoxJenkins:
                 alone = search(free, task, job)
                 if is_outside or all(map(is_explained, alone.fits)):
                     job.warnings.append(f"{OUTSIDE} It was fitted alone, so it may need more data than usual.")
-                    return _finished(free, alone, has_rivals=True)
+                    return _finished(free, alone, seeks_rivals=True)
             if is_outside:
                 job.warnings.append(f"{OUTSIDE} Record for longer, so that it can be fitted alone.")
-            return _finished(first, found, has_rivals=False)
+            return _finished(first, found, seeks_rivals=False)
 
 
-def _finished(first: Weights, found: Found, has_rivals: bool) -> Weights:
+def _finished(first: Weights, found: Found, seeks_rivals: bool) -> Weights:
     """Return the weights of these fits, with what they found in the log and whether they explain it."""
-    weights = with_rivals(first, found.fits, has_rivals)
+    weights = with_rivals(first, found.fits, seeks_rivals)
     learned: Any = {"findings": findings.as_array(*found), "explained": np.array(all(map(needs_no_rival, found.fits)))}
     return replace(weights, learned=weights.learned | learned)
 

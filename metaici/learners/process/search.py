@@ -12,11 +12,13 @@ from metaici.estimation.improve import improve
 from metaici.estimation.windows import Table
 from metaici.learners.contract import Job
 from metaici.learners.process import stretches
+from metaici.learners.process.detail import BLOCKS, suitable_size, trusted_fit
 from metaici.learners.process.fitting import PlantPrior, ProcessFit, best_of
 from metaici.learners.process.loads.shared import records_after
 from metaici.learners.process.misfit import misfit
 from metaici.learners.process.record import Record
-from metaici.learners.process.structure import BLOCKS, first_fit, fit_under_prior, moves_of, suitable_size, trusted_fit
+from metaici.learners.process.starts import first_fit, fit_under_prior
+from metaici.learners.process.structure import moves_of
 from metaici.operators.contract import Arrays
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights

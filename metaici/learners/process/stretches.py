@@ -19,7 +19,7 @@ IDLE = 1e-3
 FAR = 3.0
 # In a step test, this share of the rows holds nearly all the bends of the signals that were set from outside.
 FEW_MOVES = 0.025
-FEWEST_ROWS = 20
+SHORTEST_TEST, FEWEST_ROWS = 150, 20
 
 
 class Stretch(NamedTuple):
@@ -83,7 +83,12 @@ def informative(task: list[Episode], rows: int, left_out: list[Stretch]) -> list
 
 
 def is_step_test(task: list[Episode]) -> bool:
-    """Return whether the plant was moved from outside only now and then, by steps or ramps, or not at all."""
+    """Return whether the plant was moved from outside only now and then, by steps or ramps, or not at all.
+
+    Each episode's start is a move too, so short episodes are no such test.
+    """
+    if np.median([len(episode) for episode in task]) < SHORTEST_TEST:
+        return False
     scales = [variation(stack(task, name)) for name in ("setpoint", "u")]
     bends = np.sort(np.concatenate([_moves(episode, *scales, order=2) for episode in task]))[::-1]
     return bool(bends[int(FEW_MOVES * len(bends)) :].sum() <= 0.1 * bends.sum() + IDLE**2 * len(bends))

@@ -162,12 +162,12 @@ def _first_spread(fit: ProcessFit) -> np.ndarray:
     return np.concatenate([*gains, *strides])
 
 
-def with_rivals(first: Weights, fits: list[ProcessFit], has_rivals: bool) -> Weights:
+def with_rivals(first: Weights, fits: list[ProcessFit], seeks_rivals: bool) -> Weights:
     """Return the weights of these fits. Their alternatives each have a rival in the place of one output's fit."""
     noises = [filter_noise(fit) for fit in fits]
     rivals = [
         (odds, [rival if other is fit else other for other in fits])
-        for fit in (fits if has_rivals else [])
+        for fit in (fits if seeks_rivals else [])
         for odds, rival in posterior.rivals(fit)
     ]
     structures = [(1.0, fits), *sorted(rivals, key=lambda pair: -pair[0])[:MOST_RIVALS]]

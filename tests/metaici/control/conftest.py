@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from plants import OVEN, PI, Lag, record, white
+from plants import OVEN, PI, ROOT, Lag, record, white
 
 import metaici
 
@@ -51,3 +51,9 @@ def draughty():
         x, u = OVEN.step(x, applied - 2 * d[k]), [*u, applied]
     episode = metaici.Episode(y, u, setpoint=setpoint, disturbance=d, dt=1.0, controller=PI)
     return metaici.fit(episode, operator=metaici.StateSpace(1, 0, 0, "euler", False))
+
+
+@pytest.fixture(scope="session")
+def process():
+    """A `Process` with a valve, a static curve and a dead time for each pair."""
+    return metaici.load(ROOT / "tests/metaici/files/v6-process-model.safetensors")

@@ -45,12 +45,6 @@ def mechanism():
 
 
 @pytest.fixture(scope="module")
-def process():
-    """A `Process` with a valve, a static curve and a dead time for each pair."""
-    return metaici.load(ROOT / "tests/metaici/files/v6-process-model.safetensors")
-
-
-@pytest.fixture(scope="module")
 def grey_box():
     """`Equations` in NumPy, with a dead time."""
 

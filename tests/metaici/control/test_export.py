@@ -45,7 +45,7 @@ def test_the_nonlinear_system_simulates_as_the_model_does(request, name):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("name", ["lienard", "quadratic"])
+@pytest.mark.parametrize("name", ["lienard", "quadratic", "process"])
 def test_onnxruntime_steps_as_the_model_does(request, name, tmp_path):
     model = request.getfixturevalue(name)
     model.export_onnx(tmp_path / "step.onnx")
