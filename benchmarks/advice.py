@@ -207,11 +207,11 @@ def coupled_log(gains: np.ndarray, law: metaici.PID, seed: int, rows: int = 800)
 
 def cascades(seeds: range) -> None:
     """Print the summed error and the true Ms of each cascade under SIMC and as tuned, and then the totals."""
-    rows: dict[str, list[tuple[float, ...]]] = {"SIMC": [], "Ms 1.6": [], "Ms 1.8": []}
+    rows: dict[str, list[tuple[float, ...]]] = {"SIMC": [], "tuned": []}
     for seed in seeds:
         plant = TemperatureOnFlow.draw(seed)
         model = metaici.fit(plant.log(plant.SLOW, seed), progress=False)
-        laws = [plant.simc(), *(metaici.tune(model, max_sensitivity=ms) for ms in (1.6, 1.8))]
+        laws = plant.simc(), metaici.tune(model)
         for own, law in zip(rows.values(), laws, strict=True):
             # An outer integral time far beyond the lags would leave an offset for long.
             integral_time = law.outer.kp.item() / law.outer.ki.item() / sum(plant.temperature.lags)

@@ -12,8 +12,8 @@ from metaici.tuning.search import Found, Tuner, gains_of
 
 # New gains must lower the cost by this much, which is about this share of the error.
 WORTH_A_CHANGE = 0.02
-# An inner loop uses this share of the allowed Ms - 1. Closing the outer loop then adds a little to its peak.
-INNER_SHARE = 0.92
+# An inner loop keeps this share of its best gains while the outer loop is tuned, which needs a little of its margin.
+INNER_SHARE = 0.8
 
 
 class Retuning(NamedTuple):
@@ -83,12 +83,15 @@ def _cascade(tuner: Tuner, start: Cascade, logged: Any) -> Found:
     # The inner process does not see the poles of the outer one, which may integrate.
     plants = [plant._replace(lag=0 * plant.lag) for plant in tuner.uncertainty.plants]
     alone = Tuner(tuner.scenarios.of_inner_loop(inner), replace(tuner.uncertainty, plants=plants), tuner.request)
-    alone = alone.asking(focus="load", max_sensitivity=1 + INNER_SHARE * (tuner.request.max_sensitivity - 1))
+    alone = alone.asking(focus="load")
     first = alone.search(start.inner.replace(**{name: k.item() * np.eye(ny)[inner] for name, k in gains.items()}))
     if first.safe:
-        tuned = {name: np.reshape(k[inner], gains[name].shape) for name, k in gains_of(first.controller).items()}
+        tuned = {
+            name: np.reshape(INNER_SHARE * k[inner], gains[name].shape)
+            for name, k in gains_of(first.controller).items()
+        }
         both = tuner.search(start.replace(inner=start.inner.replace(**tuned)), "outer.", also=[logged])
-        if both.safe:  # The inner loop may have used up a margin of which the outer one needs just a little.
+        if both.safe:
             return tuner.search(both.controller, near=True)
     return tuner.search(start, also=[logged])
 
