@@ -11,6 +11,8 @@ from metaici._util.wording import plain
 from metaici.models.base import LearnedPlant
 from metaici.models.evaluation import DRAWS, band
 from metaici.models.linearization import LinearPlant, linear_plant
+from metaici.operators.process.operator import Process
+from metaici.operators.process.shapes import SHAPES
 
 # The relative error of the frequency response at which a simpler form is good enough.
 TOLERANCE = 0.05
@@ -101,7 +103,10 @@ def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: 
     delays = np.concatenate([plant.input_dead_times for plant in plants])
     stable = bool(abs(np.linalg.eigvals(plants[0].a)).max() < 1 + angles[0])
 
-    lags, start = _simplest(responses[0], angles, delays[0], stable)
+    # A second lag that the data have proved is reported, though one lag and more dead time may come near it.
+    paths = (model.operator.paths or ()) if isinstance(model.operator, Process) else ()
+    has_two = any(path[:2] == (output, input) and SHAPES[path.shape].order > 1 for path in paths)
+    lags, start = _simplest(responses[0], angles, delays[0], stable, has_two)
     fit = _fit(responses, angles, delays, lags, start, stable)
     gain, times, damping, integrating = _factors(fit.denominator, angles[0], rows)
     figures = {
@@ -110,9 +115,11 @@ def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: 
         "dead_time": fit.dead_time * model.dt,
     }
     intervals = {name: _interval(values) for name, values in figures.items() if draws}
-    if draws:  # The draws' dead times are whole samples, and the plant's need not be.
-        low, high = intervals["dead_time"]
-        intervals["dead_time"] = max(low - model.dt / 2, 0.0), high + model.dt / 2
+    if draws:
+        # Most draws' dead times are whole samples, and the plant's need not be. A `Process` interpolates between
+        # samples, which is right to about a tenth of one.
+        (low, high), slack = intervals["dead_time"], (0.1 if paths else 0.5) * model.dt
+        intervals["dead_time"] = max(low - slack, 0.0), high + slack
     gain, times, dead_time = (values[0] for values in figures.values())
     lead, mismatch = float(fit.lead[0] * model.dt), float(fit.mismatch[0])
     return ProcessModel(float(gain), times, float(dead_time), integrating, lead, damping, mismatch, intervals)
@@ -124,7 +131,9 @@ def _band(plant: LinearPlant, rows: int) -> np.ndarray:
     return np.geomspace(min(lowest, highest / 10), highest, 24)
 
 
-def _simplest(response: np.ndarray, angles: np.ndarray, delay: int, stable: bool) -> tuple[int, float | None]:
+def _simplest(
+    response: np.ndarray, angles: np.ndarray, delay: int, stable: bool, has_two: bool
+) -> tuple[int, float | None]:
     """Return the number of lags, and the lead if a zero is needed. A richer form must be clearly better."""
     forms, misses = [], []
     # A zero is found only from a start near it.
@@ -134,7 +143,7 @@ def _simplest(response: np.ndarray, angles: np.ndarray, delay: int, stable: bool
         # A zero far below the band is one at the origin, which leaves no gain to report.
         mismatch = np.where(abs(fit.lead) * angles[0] < 1 / TOLERANCE, fit.mismatch, np.inf)
         forms.append((lags, None if leads is None else fit.lead[mismatch.argmin()]))
-        misses.append(mismatch.min())
+        misses.append(np.inf if has_two and lags == 1 else mismatch.min())
     return forms[np.argmax(np.array(misses) <= max(TOLERANCE, 1.25 * min(misses)))]
 
 
