@@ -23,7 +23,12 @@ def misfit(fit: ProcessFit) -> float:
     their rates and the input.
     """
     record, size = fit.record, fit.record.size
-    y = ((record.table.y[record.kept] - record.units["y_offset"]) / record.units["y_scale"]).T
+    # A gap holds the last measurement. Bridging it would bring in the next one, which is to be predicted.
+    last = np.maximum.accumulate(record.table.seen * np.arange(len(record.table.y))[:, None])
+    y = (
+        (np.take_along_axis(record.table.y, last, axis=0)[record.kept] - record.units["y_offset"])
+        / record.units["y_scale"]
+    ).T
     own, u = y[record.output], record.inputs[record.main]
     rate = own - np.append(np.full(2 * size, own[0]), own[: -2 * size])
     terms = np.array([*y**2, own**3, own * u, rate * np.abs(rate), np.tanh(5 * rate / rate.std()), rate * own**2])

@@ -20,6 +20,8 @@ LONGEST_DEAD_TIME = 0.3
 LONGEST_LEAD = 10.0
 # Two short lags can trade off against each other without limit. This share of its size bounds the doubt of each.
 LAG_DOUBT = 0.7
+# Any path but the main one may be too weak to show its lag. This share of its rate keeps its draws stable.
+WEAK_RATE_DOUBT = 0.3
 # A few steps visit a few levels of u, and a curve can bend through any drift between those. So it costs more.
 CURVE_PRICE = 2.0
 # An integrator saves only this share of a parameter's price, since most plants do settle in the end.
@@ -51,8 +53,9 @@ class Path(Part):
         """List the dead time, and the parameters of the shape."""
         shape, rows = SHAPES[self.shape], record.duration
         lead = LONGEST_LEAD * self.second
+        rate_doubt = 3.0 if self.input == record.main else WEAK_RATE_DOUBT
         known = {
-            "rate": (self.rate + 1 / rows, 0.01 / rows, 1 / (SHORTEST_LAG * shape.equal_lags)),
+            "rate": (self.rate + 1 / rows, 0.01 / rows, 1 / (SHORTEST_LAG * shape.equal_lags), rate_doubt),
             "second": (self.second, SHORTEST_LAG, rows, LAG_DOUBT),
             "third": (self.third, SHORTEST_LAG, rows, LAG_DOUBT),
             "lead": (abs(self.lead) + self.second, -lead, lead),

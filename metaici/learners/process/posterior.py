@@ -65,6 +65,17 @@ def rivals(fit: ProcessFit) -> list[tuple[float, ProcessFit]]:
     return [(odds, rival) for odds, rival in found if odds > LEAST_ODDS and dynamics.is_monotonic(rival)]
 
 
+def with_every_path(fit: ProcessFit) -> ProcessFit:
+    """Return the fit with a path from each input that has none, or the fit itself if they all have one.
+
+    A path that did not pay for itself may still be there, if its input hardly moved, or moved along with another.
+    Each is like the main path, which is the case that is hardest to tell from it.
+    """
+    for channel in sorted(set(range(fit.record.table.u.shape[1])) - {path.input for path in fit.paths}):
+        fit = fit.exchanged(None, replace(fit.paths[0], input=channel, degree=1, valve=None, first_gap=0.0))
+    return fit
+
+
 def _caution(fit: ProcessFit) -> float:
     """Return how many blocks count as one in the posterior.
 

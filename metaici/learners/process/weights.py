@@ -26,6 +26,8 @@ from metaici.systems.disturbance import Channels, NoiseModel
 # The noise of the model's own Kalman filter is fitted to about this many rows.
 NOISE_ROWS = 2500
 MOST_RIVALS = 3
+# The odds of the rival in which every input moves every output. No log can refute a weak enough path.
+COMPLETE_ODDS = 0.25
 
 
 class FilterNoise(NamedTuple):
@@ -171,5 +173,7 @@ def with_rivals(first: Weights, fits: list[ProcessFit], seeks_rivals: bool) -> W
         for odds, rival in posterior.rivals(fit)
     ]
     structures = [(1.0, fits), *sorted(rivals, key=lambda pair: -pair[0])[:MOST_RIVALS]]
+    if seeks_rivals and (complete := [posterior.with_every_path(fit) for fit in fits]) != fits:
+        structures.append((COMPLETE_ODDS, complete))
     total = sum(odds for odds, _ in structures)
     return mixture([(odds / total, plant_weights(first, each, noises)) for odds, each in structures])

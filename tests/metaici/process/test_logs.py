@@ -185,3 +185,17 @@ def test_a_plant_outside_the_fleet_is_fitted_alone(fleet):
     with pytest.warns(metaici.FitWarning, match="outside the family"):
         model = fleet.adapt(loop(gain=0.6, lag=12.0, delay=25))
     assert is_right(model, 0.6, 12.0, 25.0) and model.controller == PI
+
+
+def test_inputs_that_moved_together_leave_the_model_open():
+    log = loop(600)
+    with pytest.warns(metaici.FitWarning, match="do not settle"):
+        metaici.fit(metaici.Episode(log.y, np.hstack([log.u, log.u]), dt=1.0), operator=metaici.Process())
+
+
+def test_an_output_that_is_seldom_measured_is_explained():
+    log = loop(600)
+    y = np.where(np.arange(600)[:, None] % 10, np.nan, log.y)
+    with warnings.catch_warnings(action="ignore"):
+        model = metaici.fit(metaici.Episode(y, log.u, setpoint=log.setpoint, dt=1.0))
+    assert isinstance(model.operator, metaici.Process) and is_right(model)
