@@ -45,11 +45,13 @@ class Candidate(NamedTuple):
 
     handicap: the factor on its error when forms are compared.
     needed_above: it is only tried if the forms before it leave a larger error than this.
+    is_always_tried: whether it is tried even after a form that seems to leave only noise.
     """
 
     operator: Operator
     handicap: float = 1.0
     needed_above: float = 0.0
+    is_always_tried: bool = False
 
 
 def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]:
@@ -61,7 +63,8 @@ def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]
         return [Candidate(Network())]
     found = [Candidate(StateSpace(), 1.0, SMALL_ERROR) if is_family else Candidate(StateSpace(), CLEARLY)]
     if effort and first.ny < LARGE and sum(episode.steps for task in tasks for episode in task) >= FEWEST_STEPS:
-        found.insert(0, Candidate(Sparse()))
+        # A drifting load can hide a nonlinearity in each step test. A family's many tests can still show it.
+        found.insert(0, Candidate(Sparse(), is_always_tried=is_family))
     if _suits_process(tasks):
         if all(map(is_step_test, tasks)):
             found.insert(0, Candidate(Process(), CLEARLY**2))
@@ -86,9 +89,10 @@ def best_form(
     """
     found: list[tuple[float, Learned]] = []
     failure: ValueError = FitError("No form of model suits these data. Record more, or name an operator.")
-    for candidate in options:
+    is_explained = False
+    for i, candidate in enumerate(options):
         least = min((error for error, _ in found), default=np.inf)
-        if least < candidate.needed_above:
+        if least < candidate.needed_above or (is_explained and not candidate.is_always_tried):
             continue
         try:
             result = learn(candidate.operator)
@@ -98,7 +102,9 @@ def best_form(
             failure = error
             continue
         is_network = isinstance(candidate.operator, Network) and len(options) > 1
-        if result.weights.learned.get("explained", False) or (candidate is options[-1] and not (found or is_network)):
+        is_explained |= (leaves_noise := bool(result.weights.learned.get("explained", False)))
+        is_final = leaves_noise and not any(later.is_always_tried for later in options[i + 1 :])
+        if is_final or (candidate is options[-1] and not (found or is_network)):
             return result
         # A network is a last resort. It must be good in itself, and not only better than a failure.
         if (miss := candidate.handicap * error_of(result)) < LARGE_ERROR or found or not is_network:

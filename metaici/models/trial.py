@@ -52,7 +52,8 @@ def trial(weights: Weights, task: list[Episode], earlier: Profile | None) -> Tri
         return Trial([earlier or profile], error)
     if isinstance(weights.operator, Process):
         # Its loads may be most of y, so it is judged by its innovations.
-        used = cut(task, used_stretches(weights.learned["findings"]))
+        # A prior's mean plant was fitted to no log, and so has no findings.
+        used = cut(task, used_stretches(weights.learned["findings"])) if "findings" in weights.learned else task
         profiles = [process_profile(each, used) for each in (weights, *(other for _, other in weights.alternatives))]
         return Trial(profiles, np.sqrt(weights.learned["noise"][: task[0].ny]) / variation(stack(used, "y_filled")))
     if has_noise_variances(weights):
