@@ -56,14 +56,8 @@ class Moves:
     def listed(self) -> list[Callable[[Fit], Iterable[Fit]]]:
         """List the moves. Each physical effect comes before the flexible terms, which would imitate it."""
         physical = [self.mechanism_with_friction, self.other_latency, self.friction, self.limits, self.overflow]
-        return [
-            self.more_iterations,
-            self.other_dead_times,
-            *physical,
-            self.more_flexible,
-            self.fewer_terms,
-            self.other_linear_parts,
-        ]
+        general = [self.more_flexible, self.fewer_terms, self.other_linear_parts]
+        return [self.more_iterations, self.other_dead_times, *physical, *general]
 
     def search(self, start: Fit, effort: float) -> list[Fit]:
         """Return the fits that the search passes through from this one, the best last.
@@ -149,11 +143,14 @@ class Moves:
         return self.finalist(trials * self.lacks_something(fit), fit)
 
     def fewer_terms(self, fit: Fit) -> Iterator[Fit]:
-        """Yield the fit without each of its terms. A later move may have taken over its work."""
-        terms = _structure(fit).terms or ()
-        for name in terms if self.wanted.terms is None else ():
-            fewer = tuple(term for term in terms if term != name)
-            yield self.minimise(restructured(fit, self.linear.seed, terms=fewer), 10, 3 * fit.tolerance)
+        """Yield the fit without each term, and without its tanh layer. A later move may have taken over their work."""
+        own = _structure(fit)
+        terms = (own.terms or ()) if self.wanted.terms is None else ()
+        options: list[dict[str, Any]] = [{"terms": tuple(t for t in terms if t != name)} for name in terms]
+        if own.features and self.wanted.features is None:
+            options.append({"features": 0, "input_features": False})
+        for settings in options:
+            yield self.minimise(restructured(fit, self.linear.seed, **settings), 10, 3 * fit.tolerance)
 
     def other_linear_parts(self, fit: Fit) -> Iterator[Fit]:
         """Yield the same terms and layer anew: on a neighbouring order, under Euler's step, and on a mechanism."""

@@ -1,12 +1,13 @@
 """The posterior of one plant: Gaussian in its context z, and in the network's last matrix H. It needs no torch."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
+from metaici.estimation.levenberg_marquardt import Damping, damped_solve
 from metaici.learners.network.forecasts import KNEE, EpisodeRows, corrected, forecast, least_variance, mean_square
 from metaici.operators.network import NetworkPlant, reach
 from metaici.operators.weights import Weights
@@ -106,29 +107,43 @@ def _spread(u: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.broadcast_to(u, (*x.shape[:-1], u.shape[-1]))
 
 
+class _Context(NamedTuple):
+    """A context z with the loss there, and that loss's Gauss-Newton matrix and half its gradient."""
+
+    z: np.ndarray
+    cost: float
+    precision: np.ndarray
+    gradient: np.ndarray
+
+
 def _context(weights: Weights, rows: EpisodeRows) -> tuple[np.ndarray, np.ndarray]:
-    """Return the context z and its precision, by Gauss-Newton steps on the training loss. A failed step is halved."""
+    """Return the context z and its precision, by Levenberg-Marquardt on the training loss."""
     learned = weights.learned
     mean, prior, variance = weights.params["context"], learned["context_precision"], learned["variance"]
     shifts = np.vstack([0 * mean, 1e-5 * np.eye(len(mean))])
-    z, best, lowest, precision = mean, mean, np.inf, prior
-    for _ in range(ITERATIONS):
+    gain = (1 + 1 / KNEE) / len(variance)  # Forecasts overlap, and the steps of one share their error.
+
+    def linearised(z: np.ndarray) -> _Context:
         errors, counts = errors_of(weights, rows, (z + shifts)[:, None])
         squares = mean_square(errors[0], variance)
-        # Forecasts overlap, and the steps of one share their error.
-        gain = (1 + 1 / KNEE) / len(variance)
         cost = gain * KNEE * counts.shape[-1] * np.log1p(squares).sum() + (z - mean) @ prior @ (z - mean)
-        if not cost < lowest:
-            z = (z + best) / 2
-            continue
         residuals = (errors * np.sqrt(gain / (1 + squares[..., None]) / variance)).reshape(len(shifts), -1)
         slopes = (residuals[1:] - residuals[0]) / 1e-5
-        best, lowest, precision = z, cost, prior + slopes @ slopes.T
-        move = np.linalg.solve(precision, slopes @ residuals[0] + prior @ (z - mean))
-        z = z - move
-        if move @ precision @ move < 1:
+        return _Context(z, cost, prior + slopes @ slopes.T, slopes @ residuals[0] + prior @ (z - mean))
+
+    def step(damping: float) -> tuple[_Context, float]:
+        move = damped_solve(best.precision, best.gradient, damping)
+        promise = float(move @ (2 * best.gradient - best.precision @ move))
+        return linearised(best.z - move) if promise >= 1 else best, promise
+
+    best, damping = linearised(mean), Damping(1e-4)
+    if not (mean.size and np.isfinite(best.cost)):
+        return mean, prior
+    for _ in range(ITERATIONS):
+        if not (found := damping.descend(step, lambda trial: best.cost - trial.cost, 1.0)):  # noqa: B023
             break
-    return best, precision
+        best = found[0]
+    return best.z, best.precision
 
 
 def _head(weights: Weights, rows: EpisodeRows) -> tuple[np.ndarray, np.ndarray]:
