@@ -27,8 +27,11 @@ from metaici.operators.state_space import StateSpace
 from metaici.operators.weights import Weights
 
 HIGHEST_ORDER = 30
+# For one output and fewer states than this, an ARX model starts a fit as well as the subspace method does.
+FIRST_SUBSPACE_ORDER = 5
 # On a long record, further states can always gain a little on a distortion or on a logger's jitter. So the step from
-# the usual orders to a higher one must take this much off the log rms error.
+# the usual orders to a higher one must take this much off the log rms error. Several outputs in open loop are exempt:
+# there the further states hold slow modes, which hardly show in one step.
 WORTH_A_HIGH_ORDER = 0.2
 
 
@@ -83,7 +86,8 @@ class LinearFits:
         Modes come in pairs, and can hide behind each other, so one state more may gain nothing where several do.
         """
         order, alignment, ny = fit.problems[0].plant_order, fit.table.alignment, self.orders[0]
-        usual = min(4 if ny == 1 else 3 * ny, ny + 8)
+        has_loop = any(episode.controller is not None for episode in self.table.episodes)
+        usual = 4 if ny == 1 else min(3 * ny, ny + 8) if has_loop else HIGHEST_ORDER
         for other in (order + 1, order + 2, self._subspace(alignment).best_order(self.orders), order - 1):
             trial = self.of_order(other, alignment) if other != order and other in self.orders else None
             least_gain = WORTH_A_HIGH_ORDER if order <= usual < other else -np.inf
@@ -100,38 +104,49 @@ class LinearFits:
     def of_order(self, order: int, alignment: Alignment) -> Fit[Single] | None:
         """Return the best plant of this order with its best dead times and loads, or None if every start diverges."""
         if (key := (order, alignment)) not in self.known:
-            fits = [train(fit, 5 if self.predicted else 25) for fit in self._proposals(order, alignment)]
+            groups = self._arx_starts(order, alignment), self._subspace_starts(order, alignment)
+            rough = [best_of(train(fit, 5 if self.predicted else 25) for fit in group) for group in groups if group]
             self.known[key] = None
-            if fits and not (fit := best_of(fits)).diverged:
-                fit, move = fit.minimise(30, fit.tolerance), dead_time_move(self.longest_dead_time)
-                self.known[key] = _whitened(improvements(fit, [move, other_loads])[-1])
+            if refined := [fit.minimise(30, fit.tolerance) for fit in rough if not fit.diverged]:
+                move = dead_time_move(self.longest_dead_time)
+                self.known[key] = improvements(_whitened(best_of(refined)), [move, other_loads])[-1]
         return self.known[key]
 
-    def _proposals(self, order: int, alignment: Alignment) -> Iterator[Fit[Single]]:
-        """Yield starts from ARX models, from the subspace method, and from a lower order."""
+    def _arx_starts(self, order: int, alignment: Alignment) -> list[Fit[Single]]:
+        """Return starts from the best ARX model, from that with no dead time, and from a plant of lower order."""
         table, units = self.table.aligned(alignment), self.first.constants
         least = self.wanted.dead_times(table.u.shape[1])
-        blank = replace(self.wanted, features=0, method="euler", input_features=False, rates=False, terms=())
-        form = Weights(replace(blank, **alignment._asdict()), {}, units, traced=self.first.traced)
-
-        def start(linear: np.ndarray, dead_times: np.ndarray, pole: float, has_loads: bool) -> Fit[Single]:
-            weights = starts.with_linear_part(form, linear).with_dead_times(dead_times)
-            if not self.predicted:
-                return start_simulation(weights, table)
-            problem = PredictionError.start(weights, table, (max(pole, POLES[0]), has_loads))
-            return Fit(weights, Single.at(weights), [problem]).with_best_starts(iterations=1)
-
         poles = [pole for pole in POLES if can_predict(table) and 1 - pole > units["h"] / 8]
-        for rank, arx in enumerate(arx_estimates(table, units, order, least, self.longest_dead_time, poles)):
-            if rank == 0 or np.array_equal(arx.dead_times, least):
-                yield start(arx.linear, arx.dead_times, arx.pole, True)
-        if order <= self._subspace(alignment).highest:  # Its states hold the disturbances, so it needs no loads.
-            yield start(self._subspace(alignment).estimate(order), least, POLES[1], False)
+        found = [
+            self._start(arx.linear, alignment, arx.dead_times, (max(arx.pole, POLES[0]), True))
+            for rank, arx in enumerate(arx_estimates(table, units, order, least, self.longest_dead_time, poles))
+            if rank == 0 or np.array_equal(arx.dead_times, least)
+        ]
         if lower := [fit for n in range(order) if (fit := self.known.get((n, alignment)))]:
             fit = best_of(lower[-2:])
             for share in np.linspace(1, 0, order - fit.problems[0].plant_order, endpoint=False):
                 fit = restructured(fit, self.seed + len(fit.form.theta), pole=starts.fast_pole(units) * (1 + share) / 2)
-            yield fit
+            found.append(fit)
+        return found
+
+    def _subspace_starts(self, order: int, alignment: Alignment) -> list[Fit[Single]]:
+        """Return any start from the subspace method. It has no loads, and so keeps slow modes that loads can absorb."""
+        subspace, least = self._subspace(alignment), self.wanted.dead_times(self.table.u.shape[1])
+        if order > subspace.highest or (subspace.ny == 1 and order < FIRST_SUBSPACE_ORDER):
+            return []
+        return [self._start(subspace.estimate(order), alignment, least, (POLES[1], False))]
+
+    def _start(
+        self, linear: np.ndarray, alignment: Alignment, dead_times: np.ndarray, noise: tuple[float, bool]
+    ) -> Fit[Single]:
+        """Start a fit from [A B c]. `noise` is the predictor's slowest pole, and whether it has loads."""
+        blank = replace(self.wanted, features=0, method="euler", input_features=False, rates=False, terms=())
+        form = Weights(replace(blank, **alignment._asdict()), {}, self.first.constants, traced=self.first.traced)
+        weights = starts.with_linear_part(form, linear).with_dead_times(dead_times)
+        if not self.predicted:
+            return start_simulation(weights, self.table)
+        problem = PredictionError.start(weights, self.table, noise)
+        return Fit(weights, Single.at(weights), [problem]).with_best_starts(iterations=1)
 
     def _subspace(self, alignment: Alignment) -> Subspace:
         if alignment not in self.subspaces:

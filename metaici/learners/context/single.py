@@ -42,6 +42,8 @@ from metaici.operators.weights import Weights
 SEARCH_ROWS = 12_000
 # A test of the innovations fails below this p-value.
 LEVEL = 0.01
+# Terms that were fitted to the prediction error may raise the log rms error of a simulation by less than this.
+MUCH_WORSE = 0.05
 
 
 class Candidate(NamedTuple):
@@ -88,6 +90,10 @@ def _with_terms(moves: Moves, linear: Fit[Single], effort: float) -> Fit[Single]
         wanted.features or wanted.terms or wanted.rates or wanted.method
     ):
         path = [linear, *(fit for fit in path if not fit.form.operator.linear or fit.table.alignment.latency)]
+    if moves.predicted and len(path) > 1 and can_simulate(linear):
+        # A tanh layer can gain on single steps, and yet spoil the slow response that the loads hide.
+        worst = simulation_of(path[0]).residuals.size + MUCH_WORSE
+        path = [path[0], *(fit for fit in path[1:] if simulation_of(fit).residuals.size < worst)]
     return last_stable(path)
 
 
