@@ -23,6 +23,7 @@ from metaici.models.base import plant_of
 from metaici.operators.network import Network
 from metaici.operators.process.operator import Process
 from metaici.operators.weights import Weights
+from metaici.systems.loops import Drive, run
 from metaici.systems.profile import Profile, leading
 
 # A model may be biased if its loop is not known exactly, and its innovations follow u with a p-value below this.
@@ -51,17 +52,29 @@ def trial(weights: Weights, task: list[Episode], earlier: Profile | None) -> Tri
         profile, error = network_profile(weights, task)
         return Trial([earlier or profile], error)
     if isinstance(weights.operator, Process):
-        # Its loads may be most of y, so it is judged by its innovations.
         # A prior's mean plant was fitted to no log, and so has no findings.
         used = cut(task, used_stretches(weights.learned["findings"])) if "findings" in weights.learned else task
         profiles = [process_profile(each, used) for each in (weights, *(other for _, other in weights.alternatives))]
-        return Trial(profiles, np.sqrt(weights.learned["noise"][: task[0].ny]) / variation(stack(used, "y_filled")))
+        return Trial(profiles, _process_error(weights, used) / variation(stack(used, "y_filled")))
     if has_noise_variances(weights):
         profile, error = filter_profile(weights, task)
         # A forecast's error holds the sensor's noise, and about as much again from its noisy start.
         noise_share = 2 * profile.sensor_variance / variation(stack(task, "y_filled")) ** 2
         return Trial([profile], error, np.sqrt(np.maximum(error**2 - noise_share, 0)))
     return _whole_runs(weights, task, earlier)
+
+
+def _process_error(weights: Weights, task: list[Episode]) -> np.ndarray:
+    """Return the rms error of a `Process` in each output. Its loads may be most of y, so this is of its innovations.
+
+    But a predictor follows even noise well. So if nothing moved the loop, not even a valve that makes it hunt, this is
+    the error of a free run, which only the way from the start can make small.
+    """
+    if not is_unexcited(task) or weights.operator.sliding(weights.params) is not weights.params:
+        return np.sqrt(weights.learned["noise"][: task[0].ny])
+    plant = weights.system
+    runs = [run(plant, plant.init(e.y_filled[:1]), Drive.logged([e], 0, e.steps)).y[0] - e.y_filled for e in task]
+    return np.sqrt(np.mean(np.concatenate(runs) ** 2, axis=0))
 
 
 def _whole_runs(weights: Weights, task: list[Episode], earlier: Profile | None) -> Trial:

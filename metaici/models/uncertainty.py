@@ -5,14 +5,16 @@ import numpy as np
 from metaici._util.wording import duration, plain
 from metaici.models.base import LearnedPlant
 from metaici.models.linearization import mean_linear_plant
+from metaici.operators.process.operator import Process
 
 DRAWS = 32
-# The response is unsettled if its rms deviation exceeds this share of it.
-UNSETTLED = 0.25
+# The response is unsettled if a quarter of the draws differ from it by more than this share of it. The rivals of a
+# `Process` are weighted generously, so its draws may differ by more.
+UNSETTLED, UNSETTLED_PROCESS = 0.25, 1 / 3
 
 
 def response_spread(model: LearnedPlant) -> tuple[float, float]:
-    """Return the largest rms of |G_draw - G| / |G| over the band in which a loop acts, and its angle.
+    """Return the largest upper quartile of |G_draw - G| / |G| over the band in which a loop acts, and its angle.
 
     The band spans the factor of 30 below 180 degrees of lag, or 5 for a nonlinear plant, whose slow response depends on
     the amplitude. With several channels, |.| is Frobenius's norm of the driven inputs' response, in the data's ranges.
@@ -24,9 +26,8 @@ def response_spread(model: LearnedPlant) -> tuple[float, float]:
     own = plant.response(angles)[..., :driven] * units
     draws = np.array([mean_linear_plant(draw).response(angles)[..., :driven] for draw in model.sample(DRAWS)])
     with np.errstate(all="ignore"):
-        spread = np.sqrt(
-            np.sum(np.abs(draws * units - own) ** 2, axis=(2, 3)).mean(axis=0) / np.sum(abs(own) ** 2, (1, 2))
-        )
+        errors = np.linalg.norm(draws * units - own, axis=(2, 3)) / np.linalg.norm(own, axis=(1, 2))
+        spread = np.quantile(errors, 0.75, axis=0)
     worst = np.nan_to_num(spread, nan=np.inf).argmax()
     return float(spread[worst]), float(angles[worst])
 
@@ -36,7 +37,7 @@ def unsettled(model: LearnedPlant) -> str:
     if not model.has_posterior or model.operator.kind == "loop" or not model.nu:
         return ""
     spread, angle = response_spread(model)
-    if spread <= UNSETTLED:
+    if spread <= (UNSETTLED_PROCESS if isinstance(model.operator, Process) else UNSETTLED):
         return ""
     period, factor = 2 * np.pi / angle * model.dt, min(np.nan_to_num(spread, nan=np.inf) / (UNSETTLED / 2), 30)
     size = f"{spread:.0%}" if spread < 3 else "several times its size"

@@ -48,7 +48,9 @@ def test_a_users_controller_gets_back_the_limits_of_its_env(tmp_path):
         assert loaded.simulate_loop(r=50, steps=2).u.tolist() == [[2], [2]]
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:20], lambda b: b"", lambda b: b[:-1] + b"\x01"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-9], lambda b: b[:20], lambda b: b"", lambda b: b[:-1] + bytes([b[-1] ^ 1])]
+)
 def test_a_damaged_file_is_refused(oven, tmp_path, damage):
     path = tmp_path / "oven"
     oven.save(path)

@@ -242,7 +242,7 @@ def test_short_unrelated_batches_in_closed_loop_leave_no_bias(oven):
     model = oven
     for seed in range(1, 4):
         model = model.update([oven_episode(seed)[k : k + 10] for k in range(45, 400, 50)])
-    assert model.poles() == pytest.approx([0.9], abs=0.003)
+    assert model.poles().max() == pytest.approx(0.9, abs=0.003)
     assert model.notes == ()
 
 

@@ -103,23 +103,30 @@ def test_smooth_open_loop_data_are_not_taken_for_feedback():
     assert metaici.fit(Episode(log.y, log.u, dt=1), order=1).poles() == pytest.approx([0.5], abs=0.02)
 
 
-def test_updates_add_up_to_one_fit(oven):
+ONE_LAG = pytest.mark.parametrize("operator", [metaici.StateSpace(1), metaici.Process("lag")])
+
+
+@ONE_LAG
+def test_updates_add_up_to_one_fit(operator):
+    oven = metaici.fit(oven_episode(), operator=operator)
     model, logs = oven, [oven_episode(seed) for seed in range(4)]
     for log in logs[1:]:
         model = model.update(log)
-    spreads = [np.std([draw.poles() for draw in m.sample(200)]) for m in (oven, model)]
-    assert model.poles() == pytest.approx(metaici.fit(logs, order=1).poles(), abs=spreads[1])
+    spreads = [np.std([draw.poles().max() for draw in m.sample(200)]) for m in (oven, model)]
+    assert model.poles().max() == pytest.approx(metaici.fit(logs, operator=operator).poles().max(), abs=spreads[1])
     assert 0.35 < spreads[1] / spreads[0] < 0.7
     first = oven.update(logs[1]).weights.learned
     assert {k: v.shape for k, v in model.weights.learned.items()} == {k: v.shape for k, v in first.items()}
 
 
-def test_forgetting_gives_earlier_data_less_weight(oven):
+@ONE_LAG
+def test_forgetting_gives_earlier_data_less_weight(operator):
+    oven = metaici.fit(oven_episode(), operator=operator)
     log = oven_episode(1)
-    alone, kept, forgotten = metaici.fit(log, order=1), oven.update(log), oven.update(log, forgetting=0.01)
-    spread = np.std([draw.poles() for draw in forgotten.sample(200)])
-    assert forgotten.poles() == pytest.approx(alone.poles(), abs=spread / 3)
-    assert 1.2 < spread / np.std([draw.poles() for draw in kept.sample(200)]) < 1.7
+    alone, kept, forgotten = metaici.fit(log, operator=operator), oven.update(log), oven.update(log, forgetting=0.01)
+    spread = np.std([draw.poles().max() for draw in forgotten.sample(200)])
+    assert forgotten.poles().max() == pytest.approx(alone.poles().max(), abs=spread / 3)
+    assert 1.2 < spread / np.std([draw.poles().max() for draw in kept.sample(200)]) < 1.7
 
 
 def test_an_update_on_a_resting_loop_changes_nothing(oven):
@@ -127,7 +134,7 @@ def test_an_update_on_a_resting_loop_changes_nothing(oven):
     for seed in range(20):
         quiet = record(OVEN, PI, setpoint=np.full(30, 300), y0=300, u0=50, noise=0.1, seed=seed)
         model = model.update(quiet, forgetting=0.9)
-    assert model.poles() == pytest.approx([0.9], abs=0.01)
+    assert model.poles().max() == pytest.approx(0.9, abs=0.01)
     assert model.notes == ()
 
 

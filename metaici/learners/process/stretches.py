@@ -8,6 +8,7 @@ import scipy.ndimage
 from metaici._util.differences import variation
 from metaici.data.checks import stack
 from metaici.data.episode import Episode
+from metaici.systems.equilibria import integrates
 
 # A long log is ranked in cells, and this many of them are kept.
 CELLS = 16
@@ -83,11 +84,13 @@ def informative(task: list[Episode], rows: int, left_out: list[Stretch]) -> list
 
 
 def is_step_test(task: list[Episode]) -> bool:
-    """Return whether the plant was moved from outside only now and then, by steps or ramps, or not at all.
+    """Return whether a process was moved from outside only now and then, by steps or ramps, or not at all.
 
-    Each episode's start is a move too, so short episodes are no such test.
+    Each episode's start is a move too, so short episodes are no such test. Nor is a log under a controller without
+    integral action. That is mostly a servo, whose friction a valve and a load could imitate.
     """
-    if np.median([len(episode) for episode in task]) < SHORTEST_TEST:
+    laws = [episode.controller for episode in task if episode.controller is not None and episode.closed.any()]
+    if np.median([len(episode) for episode in task]) < SHORTEST_TEST or (laws and not integrates(laws[0], task[0].ny)):
         return False
     scales = [variation(stack(task, name)) for name in ("setpoint", "u")]
     bends = np.sort(np.concatenate([_moves(episode, *scales, order=2) for episode in task]))[::-1]
