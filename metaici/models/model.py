@@ -174,7 +174,8 @@ class Model(LearnedPlant):
                 f"This model holds its controller inside, so it needs data under {self.controller}, at the "
                 f"setpoint {self.profile.setpoint}."
             )
-        require_measured_state(self.weights, [task])
+        if len(task) > 1:  # One step alone is no scattered transition, but the next of a record.
+            require_measured_state(self.weights, [task])
         return updated(self, task, notes, forgetting)
 
     def design_excitation(
