@@ -36,7 +36,9 @@ def peak(plant, controller):
 def test_the_gains_use_the_stated_margin_and_track_better_on_the_true_plant(oven, margin):
     tuned = tune(oven, SLOW, max_sensitivity=margin)
     assert tuned.replace(kp=SLOW.kp, ki=SLOW.ki) == SLOW
-    assert 0.97 * margin < peak(oven.linearize(), tuned) <= margin
+    # The model's dead time is uncertain, so the margin binds on its posterior before it does on the model itself.
+    assert peak(oven.linearize(), tuned) <= margin
+    assert 0.97 * margin < Performance.of(Tuner.of(oven, tuned), tuned).ms_posterior <= margin
     runs = [record(OVEN, c, setpoint=np.full(100, 305.0), y0=300.0, u0=50.0) for c in (SLOW, tuned)]
     before, after = (np.sum((run.y - 305) ** 2) for run in runs)
     assert after < 0.3 * before
