@@ -25,7 +25,7 @@ PACKAGES = {
         "models.simulation.LoopResponse",
         "models.process.ProcessModel",
         "systems.certificate.Claim",
-        "diagnosis.findings.Finding",
+        "diagnosis.scoring.SharedOscillation",
         "recovery.laws.LawCheck",
         "logs.reading.Log",
     ),

@@ -27,7 +27,7 @@ def actuator_fault(loop: LoopSignals, fitted: Model | None = None) -> Finding | 
         return None
     if (slips := find_slips(loop)).is_convincing:
         sentence = (
-            f"The actuator sticks: {slips.count} times, {loop.y_name} did not answer until {loop.u_name} had moved by "
+            f"The actuator sticks: {slips.number} times, {loop.y_name} did not answer until {loop.u_name} had moved by "
             f"about {plain(slips.travel, 2)}, and then jumped."
         )
         return Finding("stiction", slips.travel, sentence)

@@ -108,7 +108,7 @@ class LoopSignals:
     @cached_property
     def is_on_off(self) -> bool:
         """Whether u only switches between fixed values, as under a thermostat."""
-        return is_switched(self.u[:, None]) and np.count_nonzero(np.diff(self.u)) > 2
+        return is_switched(self.u[:, None]) and int(np.count_nonzero(np.diff(self.u))) > 2
 
     @cached_property
     def switched_off(self) -> np.ndarray:

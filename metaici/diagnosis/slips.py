@@ -33,17 +33,17 @@ LEAST_EXCESS, LEAST_RATIO = 4, 2.0
 class Slips(NamedTuple):
     """How many jumps were slips, how many contradict a sticking actuator, and u's median travel before a slip."""
 
-    count: int = 0
+    number: int = 0
     contradictions: int = 0
     travel: float = 0.0
 
     @property
     def excess(self) -> int:
-        return self.count - self.contradictions
+        return self.number - self.contradictions
 
     @property
     def is_convincing(self) -> bool:
-        return self.excess >= LEAST_EXCESS and self.count >= LEAST_RATIO * self.contradictions
+        return self.excess >= LEAST_EXCESS and self.number >= LEAST_RATIO * self.contradictions
 
 
 def find_slips(loop: LoopSignals) -> Slips:

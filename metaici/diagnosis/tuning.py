@@ -73,7 +73,8 @@ def integrating_law(stretch: Stretch, taps: int = 4) -> np.ndarray | None:
     u, moves = stretch.u, np.diff(stretch.feedback)[taps - 2 :]
     errors = sliding_window_view(stretch.error, taps)[:, ::-1]
     kicks = sliding_window_view(np.diff(stretch.setpoint), 2)[taps - 3 :]
-    free = sliding_window_view((u > u.min()) & (u < u.max()), 2).all(axis=1)[taps - 2 :]
+    inside = (u > u.min()) & (u < u.max())
+    free = (inside[:-1] & inside[1:])[taps - 2 :]
     regressors, moves = np.column_stack([errors, kicks, np.ones(len(moves))])[free], moves[free]
     if np.count_nonzero(moves) < 10 * taps:
         return None

@@ -205,7 +205,8 @@ class Evidence:
             band, _ = np.unravel_index((test.share * test.clear * test.matters[:, None]).argmax(), test.share.shape)
             period = duration(2 * np.pi / test.edges[band].prod() ** 0.5 * self.model.dt)
             miss = f"The log shows the model to be {test.share[band].max():.0%} off for swings of about {period}."
-            if proposal is None:
+            # An error as large as the response itself may take the loop past its stability limit in any direction.
+            if proposal is None or test.share[band].max() > 1:
                 return NO if test.share[band].max() > 0.5 else WITH_CARE, miss
             if self._implied_peak > BROKEN * proposal.request.max_sensitivity:
                 return NO, f"{miss} Such an error would use up the safety margin of new gains."

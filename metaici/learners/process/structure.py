@@ -11,7 +11,7 @@ from metaici.learners.process.loads.events import with_event
 from metaici.learners.process.loads.start import Start, with_other_start
 from metaici.learners.process.loads.steps import with_moved_steps, with_steps
 from metaici.learners.process.loads.waves import with_wave
-from metaici.learners.process.valves import with_other_valve
+from metaici.learners.process.valves import with_best_valve, without_valve
 from metaici.operators.process.operator import Process
 from metaici.operators.process.shapes import SHAPES
 
@@ -71,9 +71,11 @@ def moves_of(operator: Process) -> list[Move[ProcessFit]]:
 
     def other_valves(fit: ProcessFit) -> Iterator[ProcessFit]:
         is_free = operator.shape is None and operator.paths is None
-        return with_other_valve(fit, lambda trial: improve(trial, DISTURBANCE_MOVES), is_free)
+        yield from without_valve(fit, lambda trial: improve(trial, moves))
+        yield from with_best_valve(fit, lambda trial: improve(trial, DISTURBANCE_MOVES), is_free)
 
-    if operator.paths is not None:
-        return [*DISTURBANCE_MOVES, *[other_valves] * operator.actuator]
-    plant = [other_paths, other_shapes] if operator.shape is None else []
-    return [*DISTURBANCE_MOVES, *plant, *[other_curves, other_valves] * operator.actuator]
+    moves = list(DISTURBANCE_MOVES)
+    if operator.paths is None:
+        moves += [other_paths, other_shapes] * (operator.shape is None)
+        moves += [other_curves] * operator.actuator
+    return [*moves, *[other_valves] * operator.actuator]
