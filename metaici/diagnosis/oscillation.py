@@ -11,6 +11,8 @@ from metaici.diagnosis.signals import LoopSignals, Stretch
 
 # The autocorrelation must swing by this much to either side.
 LEAST_SWING = 0.4
+# A random drift often looks regular over fewer cycles than this.
+FEWEST_CYCLES = 6
 # Periods within this share of each other are taken as one.
 SAME_PERIOD = 0.07
 
@@ -53,7 +55,8 @@ def regular_period(signal: np.ndarray) -> float | None:
     trough, peak = correlation[zeros[0] : zeros[1] + 1].min(), correlation[zeros[1] : zeros[2] + 1].max()
     half_periods = np.diff(zeros + correlation[zeros] / (correlation[zeros] - correlation[zeros + 1]))
     is_regular = 3 * half_periods.std() <= half_periods.mean() and min(peak, -trough) >= LEAST_SWING
-    return float(2 * half_periods.mean()) if is_regular else None
+    period = float(2 * half_periods.mean())
+    return period if is_regular and len(signal) >= FEWEST_CYCLES * period else None
 
 
 def _switching_period(u: np.ndarray) -> float | None:

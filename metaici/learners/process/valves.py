@@ -65,7 +65,7 @@ def with_best_valve(fit: ProcessFit, searched: Search, may_reshape: bool = True)
 
     trials = [_with_best(fit, grid).refined(3), *_afresh(fit, grid[grid[:, 0] >= wide_bands[0]], may_reshape)]
     found = []
-    for trial in sorted(trials, key=lambda trial: trial.score)[:2]:
+    for trial in trials:
         is_wide = _candidate(trial)[0] >= wide_bands[0]
         if is_wide and len(trial.parts) < len(fit.parts) and trial.score < fit.score + WORTH_A_SEARCH * fit.price:
             found.append(_polished(searched(_polished(trial, SPREADS[:2])), SPREADS))
