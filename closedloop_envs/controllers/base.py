@@ -14,7 +14,7 @@ Limits = tuple[Any, Any] | None
 
 
 class BuiltinController(ABC):
-    """u = clip(r + C(setpoint, y), limits). Equal settings make equal controllers.
+    """The base of the built-in laws u = clip(r + C(setpoint, y), limits). Equal settings make equal controllers.
 
     A subclass that overrides `init`, `step` or `feedback` is a user's own controller, and is run as it is written.
     """
@@ -136,12 +136,12 @@ def _kind(controller: BuiltinController) -> Any:
 
 
 def overrides(controller: BuiltinController, method: str) -> bool:
-    """Whether a subclass has a method of its own in place of the built-in one."""
+    """Return whether a subclass has a method of its own in place of the built-in one."""
     return getattr(type(controller), method) is not getattr(_kind(controller), method)
 
 
 def is_builtin(controller: object) -> TypeGuard[BuiltinController]:
-    """Whether a controller runs the law that its settings state, and not one of a user's own."""
+    """Return whether a controller runs the law that its settings state, and not one of a user's own."""
     return isinstance(controller, BuiltinController) and not any(
         overrides(controller, method) for method in ("init", "step", "feedback")
     )

@@ -13,7 +13,9 @@ from closedloop_envs.controllers.pid import PID
 
 
 class Cascade(BuiltinController):
-    """u = inner(outer(setpoint, the other outputs), y[inner_output]): the outer loop sets the inner one's setpoint.
+    """Two loops in series, of which the outer one sets the setpoint of the inner one.
+
+    u = inner(outer(setpoint, the other outputs), y[inner_output]).
 
     The plant has one input. The setpoint's channel `inner_output` is not used. The outer `limits` bound the inner
     setpoint, and the inner ones bound u. Each loop is a built-in controller, or its settings with its "type"; the

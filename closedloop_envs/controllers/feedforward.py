@@ -11,7 +11,9 @@ SETTINGS = ("feedforward_lead", "feedforward_lag", "feedforward_delay")
 
 
 class LeadLag(NamedTuple):
-    """f = (lead s + 1) exp(-delay s) / (lag s + 1) d for each disturbance d, by backward differences:
+    """A lead-lag filter with dead time, for the feedforward of measured disturbances.
+
+    f = (lead s + 1) exp(-delay s) / (lag s + 1) d for each disturbance d, by backward differences:
 
         f[k] = (lag f[k-1] + dt v[k] + lead (v[k] - v[k-1])) / (lag + dt),    v[k] = d[k - delay]
 

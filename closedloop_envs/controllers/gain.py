@@ -18,7 +18,7 @@ from closedloop_envs.controllers.base import (
 
 
 class Gain(BuiltinController):
-    """C = clip(k (setpoint - y), +-feedback_limit)."""
+    """A proportional controller, C = clip(k (setpoint - y), +-feedback_limit)."""
 
     _LINEAR: ClassVar[dict[str, Any]] = {"limits": None, "feedback_limit": None}
     k: np.ndarray

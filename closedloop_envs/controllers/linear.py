@@ -11,7 +11,7 @@ from closedloop_envs.controllers.base import BuiltinController, Limits, checked_
 
 
 class LinearController(BuiltinController):
-    """xc+ = a xc + b v,  C = c xc + d v, starting from xc = 0.
+    """A discrete linear controller in state-space form: xc+ = a xc + b v,  C = c xc + d v, starting from xc = 0.
 
     v is setpoint - y or, with `on="both"`, the setpoint stacked on y.
     """
@@ -47,7 +47,10 @@ class LinearController(BuiltinController):
 
     @classmethod
     def from_control(cls, system: Any, *, dt: float | None = None, **options: Any) -> "LinearController":
-        """From a python-control system. A continuous one is discretised at `dt` by Tustin's method."""
+        """Build the controller from a python-control system.
+
+        A continuous one is discretised at `dt` by Tustin's method.
+        """
         import control
 
         try:

@@ -39,7 +39,9 @@ class _Layout(NamedTuple):
 
 
 class PID(BuiltinController):
-    """C[k] = kp (e[k] - (1 - b) s[k]) + I[k] + D[k], with e = s - m and
+    """A discrete PID controller in parallel form, with limits and anti-windup.
+
+    C[k] = kp (e[k] - (1 - b) s[k]) + I[k] + D[k], with e = s - m and
 
         I[k] = clip(I[k-1] + ki dt e[k], limits)
         D[k] = (tf D[k-1] + kd (e[k] - e[k-1])) / (tf + dt)

@@ -10,7 +10,7 @@ from closedloop_envs.system import Controller
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """u = r + policy(y), on NumPy arrays. The setpoint is not used.
+    """A controller that runs an RL policy or any function of y: u = r + policy(y). It ignores the setpoint.
 
     policy: a function of one observation; or an object with the `predict` of Stable-Baselines3, which is asked for
         its deterministic action. It must give the same action whenever it is shown the same y.
@@ -44,6 +44,6 @@ class Policy:
 
 
 def as_controller(given: Any) -> Any:
-    """A policy or a function as a `Policy`, and anything else as it is."""
+    """Wrap an SB3 policy or a function of y as a `Policy`, and return anything else unchanged."""
     is_policy = hasattr(given, "predict") or (callable(given) and not isinstance(given, type))
     return Policy(given) if is_policy and not isinstance(given, Controller) else given

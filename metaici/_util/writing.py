@@ -89,7 +89,7 @@ def _with_checksum(kind: str, data: bytes) -> bytes:
 
 
 def _checksum_matches(path: Path, kind: str) -> bool:
-    """Whether the last long run of digits in a file is the checksum of the rest."""
+    """Return whether the last long run of digits in a file is the checksum of the rest."""
     with path.open("rb") as file:
         offset = file.seek(max(path.stat().st_size - _PEEK, 0))
         if not (found := re.match(rb".*(\d{%d})" % _DIGITS, file.read(), re.DOTALL)):
@@ -99,7 +99,7 @@ def _checksum_matches(path: Path, kind: str) -> bool:
 
 
 def _is_archive(path: Path, kind: str) -> bool:
-    """Whether a file's header says that it is a metaici archive of this kind."""
+    """Return whether a file's header says that it is a metaici archive of this kind."""
     with path.open("rb") as file:
         return bool(re.match(_ARCHIVE % kind.encode(), file.read(_PEEK), re.DOTALL))
 

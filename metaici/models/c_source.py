@@ -86,7 +86,7 @@ def export_c(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
 
 
 def _init(model: LearnedPlant, size: int) -> Program | None:
-    """The first `size` states of `init`. A search for rest has no graph, but in a linear plant its result is affine."""
+    """Return the graph of the first `size` states of `init`. For a linear plant, a search for rest is an affine map."""
     y, centre, steps = model.plant.output(model.profile.states), model.profile.y_mean, np.ptp(model.profile.y_range, 0)
 
     def init(y0: np.ndarray) -> np.ndarray:
@@ -108,7 +108,7 @@ def _init(model: LearnedPlant, size: int) -> Program | None:
 def _method(
     model: LearnedPlant, method: str, truth: Callable[..., Array], *samples: np.ndarray, size: int | None = None
 ) -> Program:
-    """That of the plant without its dead time. The weights are numbers, so all that depends on them alone is folded."""
+    """Return the graph of one method of the plant without its dead time, with the weights folded in as constants."""
 
     def call(*arguments: Array) -> Array:
         arrays = model.weights.params, model.weights.constants
@@ -121,7 +121,7 @@ def _method(
 
 
 def _checked(function: Callable[..., Array], truth: Callable[..., Array], samples: Sequence[np.ndarray]) -> Program:
-    """The function's graph, if that gives the `truth` on these (rows, width) samples. Else raises `Untraceable`."""
+    """Return the function's graph if it gives `truth` on these (rows, width) samples, and else raise `Untraceable`."""
     program = Program.of(lambda *arguments: function(*arguments[:-1]), [*(a.shape[1] for a in samples), 0], 0)
     found, wanted = program.graph.interpret(program.constants, np.hstack(samples)), truth(*samples)
     if found.shape != wanted.shape or not np.allclose(found, wanted, 1e-9, 1e-6 * wanted.std(axis=0) + 1e-9):

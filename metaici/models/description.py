@@ -25,7 +25,7 @@ def channel_names(model: LearnedPlant) -> tuple[list[str], list[str]]:
 
 
 def equations(model: LearnedPlant) -> str:
-    """See `Model.equations`."""
+    """Return the model's equations as text, in the names and units of its data."""
     operator, (outputs, inputs) = model.operator, channel_names(model)
     if isinstance(operator, Process):
         return "\n".join(process_lines(model, outputs, inputs))

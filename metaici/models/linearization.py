@@ -14,7 +14,9 @@ from metaici.systems.equilibria import holding_input, linear_part
 
 
 class LinearPlant(NamedTuple):
-    """dx[k+1] = a dx[k] + sum_t b[:, t] du[k - dead_times[t], tapped[t]],  dy = c dx,  about the state x and input u.
+    """A plant's linearisation with its dead times.
+
+    dx[k+1] = a dx[k] + sum_t b[:, t] du[k - dead_times[t], tapped[t]],  dy = c dx,  about the state x and input u.
 
     Each column of b is a tap: one input behind one dead time, in samples. `tapped` is None if each input has one tap.
     """

@@ -13,7 +13,7 @@ from metaici.models.module import PlantModule
 
 
 class _ExplicitSolve(torch.overrides.TorchFunctionMode):
-    """ONNX has no linear solver, and an implicit step needs one: Gauss-Jordan on A'A X = A'B, which needs no pivots."""
+    """Replaces linear solves, which ONNX lacks, by Gauss-Jordan on A'A X = A'B, which needs no pivoting."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.linalg.solve or kwargs or args[1].ndim != args[0].ndim:
@@ -48,7 +48,10 @@ class _Step(torch.nn.Module):
 
 
 def export_onnx(model: LearnedPlant, path: str | os.PathLike[str]) -> None:
-    """Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units."""
+    """Write one step of a model as an ONNX file.
+
+    Inputs `x` (batch, n) and `u` (batch, nu); outputs `next_x` and `next_y`. All float64, in the user's units.
+    """
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("This needs the ONNX exporter: pip install 'metaici[onnx]'.")
     require_replaceable(path, "ONNX graph")

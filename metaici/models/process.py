@@ -20,7 +20,9 @@ TOLERANCE = 0.05
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProcessModel:
-    """G(s) = gain (lead s + 1) exp(-dead_time s) / prod (time_constant s + 1), and over s too if `integrating`.
+    """One path of a plant as a gain, lags, a zero and a dead time, with times in seconds.
+
+    G(s) = gain (lead s + 1) exp(-dead_time s) / prod (time_constant s + 1), and over s too if `integrating`.
 
     Times are in seconds, and the gain is in units of y per unit of u, and per second if `integrating`.
 
@@ -51,7 +53,7 @@ class ProcessModel:
 
     @property
     def rows(self) -> list[tuple[str, str, str]]:
-        """Each figure's name, its value and any interval, as text."""
+        """Return each figure's name, its value and any interval, as text."""
 
         def row(label: str, name: str, unit: str, i: int = 0) -> tuple[str, str, str]:
             value, *bounds = (np.ravel(v)[i] for v in (getattr(self, name), *self.intervals.get(name, ())))
@@ -68,7 +70,7 @@ class ProcessModel:
 
     @property
     def remarks(self) -> list[str]:
-        """Sentences on what the figures leave out."""
+        """Return sentences on what the figures leave out."""
         unstable = self.damping < 0 or bool((self.time_constants < 0).any())
         rough = f"This form is up to {self.mismatch:.0%} off the full model's frequency response."
         return ["The model is unstable without its controller."] * unstable + [rough] * (self.mismatch > TOLERANCE)
@@ -79,7 +81,10 @@ class ProcessModel:
 
 
 class _Fit(NamedTuple):
-    """(1 + lead s) exp(-dead_time s) / (c0 + c1 s + c2 s^2), in samples, for each of N responses."""
+    """A batch of low-order transfer functions that were fitted to frequency responses.
+
+    (1 + lead s) exp(-dead_time s) / (c0 + c1 s + c2 s^2), in samples, for each of N responses.
+    """
 
     denominator: np.ndarray  # (3, N)
     lead: np.ndarray
@@ -88,7 +93,7 @@ class _Fit(NamedTuple):
 
 
 def process_model(model: LearnedPlant, y: ArrayLike | None, output: int, input: int) -> ProcessModel:
-    """See `Model.process_model`."""
+    """Return the simplest gain, lags, zero and dead time that match one path of the model at the output y."""
     for name, index, channels in (("output", output, model.ny), ("input", input, model.nu)):
         if count(name, index, least=0) >= channels:
             raise ValueError(f"{name} must be below {channels}, the model's number of {name}s; got {index}.")
@@ -150,7 +155,9 @@ def _simplest(
 def _fit(
     responses: np.ndarray, angles: np.ndarray, delays: np.ndarray, lags: int, start: ArrayLike | None, stable: bool
 ) -> _Fit:
-    """For each of the (N, angles) responses G, minimise over the angles
+    """Fit a low-order transfer function with dead time to each of a batch of frequency responses.
+
+    For each of the (N, angles) responses G, minimise over the angles
 
         |G exp(j angles dead_time) (c0 + c1 s + c2 s^2) / (1 + lead s) - 1|.
 

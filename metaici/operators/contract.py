@@ -1,4 +1,4 @@
-"""The contract of an operator."""
+"""The interface that every model structure implements."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Arrays: TypeAlias = dict[str, Array]
 
 
 class Operator(ABC):
-    """A parametric family of systems. It is configuration only: it holds no weights and no controller.
+    """The base class of model structures: a parametric family of systems. It holds settings, and no weights.
 
     Subclass it, write `setup` and `build`, and try the result with `metaici.check_operator`.
     """
@@ -40,53 +40,59 @@ class Operator(ABC):
 
     @abstractmethod
     def setup(self, tasks: list[list[Episode]], seed: int) -> tuple[Arrays, Arrays]:
-        """The first parameters, and the constants (scales, a basis), as NumPy arrays."""
+        """Return the initial parameters and any constants, such as scales, as two dicts of NumPy arrays.
+
+        `tasks` holds a list of episodes for each plant.
+        """
 
     @abstractmethod
     def build(self, params: Arrays, constants: Arrays) -> System:
-        """The system, in the user's units, from torch tensors. Pure, and twice differentiable in `params`."""
+        """Return the `System` at these torch tensors, in the user's units. It must be pure and twice differentiable."""
 
     def penalty(self, params: Arrays, constants: Arrays, y: Array) -> Array:
-        """A term that gradient learners add to their loss on the (..., ny) outputs y."""
+        """Return a term that gradient learners add to their loss on the (..., ny) outputs y."""
         return 0.0
 
     def belief(self, params: Arrays, constants: Arrays) -> dict[str, tuple[Array, Array]]:
-        """The mean and standard deviation of each parameter before any data, for `Context`."""
+        """Return the prior mean and standard deviation of each parameter, which `Context` uses."""
         return {name: (p, 10 * max(1.0, np.abs(p).max(initial=0.0))) for name, p in params.items()}
 
     def state_spread(self, params: Arrays, constants: Arrays) -> Array:
-        """The standard deviation about zero of each state at the start of a record, before any data."""
+        """Return the prior standard deviation, about zero, of each state at the start of a record."""
         return np.inf
 
     def disturbed_states(self, ny: int) -> np.ndarray:
-        """For `EmpiricalBayes`: the share of process noise with which each of the first states starts."""
+        """Return the initial share of process noise on each of the first states, which `EmpiricalBayes` uses."""
         return np.ones(getattr(self, "order", ny))
 
     def fixed(self, params: Arrays, constants: Arrays) -> Arrays:
-        """Masks of entries that belong to the structure, and that `Context` leaves as they start."""
+        """Return masks of the parameter entries that belong to the structure, and that `Context` must not change."""
         return {}
 
     def economise(self, params: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
-        """The start of `Context`, whose time grows with the square of the parameters. Some may become constants."""
+        """Return the parameters and constants from which `Context` starts. A large operator may fix some parameters."""
         return params, constants
 
     def gauge(self, params: Arrays, constants: Arrays) -> Arrays:
-        """Masks of entries that can be held still at no loss, because others can make up for them.
+        """Return masks of the redundant parameter entries, which can be held fixed because others make up for them.
 
         No data limit such a trade, so a posterior must leave it out.
         """
         return {}
 
     def restraint(self, params: Arrays, constants: Arrays) -> tuple[float, Arrays]:
-        """An error in standard deviations that `Context` adds to the data's, and its gradient unless it is zero."""
+        """Return a penalty residual, in standard deviations, that `Context` adds to the data's, and its gradient."""
         return 0.0, {}
 
     def first_states(self, system: System, y0: np.ndarray) -> np.ndarray:
-        """A first guess of the (N, n) states of the system without its dead time, from their outputs."""
+        """Return a first guess of the (N, n) states of the system without its dead time, from the (N, ny) outputs."""
         return system.init(y0)
 
     def dead_times(self, nu: int) -> np.ndarray:
-        """How many samples late each input acts. A queue of past inputs then ends the state, as in `Delayed`."""
+        """Return each input's dead time in samples.
+
+        The state then ends with a queue of past inputs, as in `Delayed`.
+        """
         return np.zeros(nu, int)
 
     @property
@@ -99,7 +105,7 @@ class Operator(ABC):
         return self, params
 
     def with_dead_times(self, samples: np.ndarray) -> "Operator":
-        """The same operator with other dead times, if it has any."""
+        """Return the same operator with other dead times, if it has any."""
         return self
 
     @property
@@ -127,15 +133,15 @@ class Operator(ABC):
         return False
 
     def sliding(self, params: Arrays) -> Arrays:
-        """The parameters without dry friction. A plant that sticks has no linearisation at rest that is of any use."""
+        """Return the parameters without dry friction, since a plant that sticks has no useful linearisation."""
         return params
 
     def certificate(self, params: Arrays, constants: Arrays) -> list[Claim]:
-        """What the structure and these NumPy weights prove."""
+        """Return the stability claims that this structure proves at these NumPy weights."""
         return []
 
     def compile(self, params: Arrays, constants: Arrays) -> System:
-        """The same system as `build`, from and on NumPy arrays. It runs whatever the compiler cannot trace."""
+        """Return the same system as `build`, on NumPy arrays. It is used wherever the compiler cannot trace `build`."""
         return _OnNumPy(self, params, constants)
 
 
@@ -156,13 +162,13 @@ def each_dead_time(delay: int | tuple[int, ...] | None, nu: int) -> np.ndarray:
 
 
 def on_numpy(operator: Operator, params: Arrays, constants: Arrays) -> System:
-    """The operator's `compile`, unless a subclass has changed `build` since that was written."""
+    """Return the operator's system on NumPy arrays, by its `compile` unless a subclass has since changed `build`."""
     owner = next(kind for kind in type(operator).__mro__ if {"build", "compile"} & vars(kind).keys())
     return (owner if "compile" in vars(owner) else Operator).compile(operator, params, constants)  # type: ignore[attr-defined]
 
 
 def tensors(arrays: Arrays, device: str = "cpu") -> Arrays:
-    """Torch copies of NumPy arrays."""
+    """Return torch copies of NumPy arrays."""
     import torch
 
     return {name: torch.tensor(np.array(value), device=device) for name, value in arrays.items()}

@@ -78,13 +78,13 @@ class Weights:
 
     @classmethod
     def first(cls, operator: Operator, tasks: list[list[Episode]], seed: int) -> "Weights":
-        """The operator's starting point for these data."""
+        """Return the operator's initial weights for these plants' episodes."""
         params, constants = operator.setup(tasks, seed)
         params = {name: np.array(value, dtype=float) for name, value in params.items()}
         return cls(operator, params, {name: np.array(value) for name, value in constants.items()})
 
     def economise(self) -> "Weights":
-        """See `Operator.economise`."""
+        """Return the weights from which `Context` starts, in which a large operator has fixed some parameters."""
         return Weights(self.operator, *self.operator.economise(self.params, self.constants))
 
     @cached_property
@@ -97,12 +97,12 @@ class Weights:
 
     @cached_property
     def system(self) -> System:
-        """The whole system, on NumPy arrays."""
+        """The whole system with its dead time, on NumPy arrays."""
         return self._delay(self.core)
 
     @cached_property
     def loaded_system(self) -> System:
-        """`system` with the noise model's loads, if any. They follow its own states, ahead of any queue."""
+        """The system with the noise model's loads as further states, which come before any delayed inputs."""
         if (noise := self.noise_model) is None or not noise.channels.loads:
             return self.system
         # A fitted load may grow a little over a record, but it is not meant to do so for ever.
@@ -110,7 +110,7 @@ class Weights:
         return self._delay(Compiled(self._equations(noise.channels.disturb), theta))
 
     def on_device(self, device: str, loaded: bool = False) -> System:
-        """`system` or `loaded_system` on torch tensors. With dead time, it can step but not `init`."""
+        """Return the system on torch tensors, with its loads if `loaded`. With dead time it has no `init`."""
         import torch
 
         core, dead_times = split_delay(self.loaded_system if loaded else self.system)
@@ -131,12 +131,15 @@ class Weights:
         return _Queued(inner, tuple(entries), len(samples) // taps, whole.init)
 
     def predictor(self, noise: NoiseModel) -> Compiled:
-        """The `Predictor` of the system without its dead time. Its weights are theta, and then the noise model's."""
+        """Return the one-step predictor of the system without its dead time.
+
+        Its weights are theta, then the noise's.
+        """
         return Compiled(self._equations(noise.channels.predict, False), np.append(self.theta, noise.parameters))
 
     @property
     def noise_model(self) -> NoiseModel | None:
-        """The one that was fitted with these weights, if any."""
+        """The noise model that was fitted with these weights, or None."""
         return NoiseModel.of(self.learned) if "channels" in self.learned else None
 
     def _equations(self, wrap: Any, of_input: bool = True) -> Equations:
@@ -155,15 +158,15 @@ class Weights:
 
     @cached_property
     def theta(self) -> np.ndarray:
-        """All the parameters as one vector."""
+        """All the parameters as one flat vector, in the order of their names."""
         return self.flatten(self.params)
 
     def flatten(self, values: Arrays) -> np.ndarray:
-        """One value for each parameter, broadcast to its shape, as a vector in the order of their names."""
+        """Return a vector laid out like `theta`, from a value for each parameter that is broadcast to its shape."""
         return np.concatenate([np.full(shape, values[name]) for name, _, shape in self._layout], axis=None)
 
     def unflatten(self, theta: Array) -> Arrays:
-        """The inverse of `flatten`, for NumPy or torch."""
+        """Split a flat NumPy or torch vector, laid out like `theta`, into the named parameters."""
         return _unflatten(self._layout, theta)
 
     @cached_property
@@ -175,11 +178,11 @@ class Weights:
 
     @cached_property
     def start_precision(self) -> Array:
-        """1 / the operator's `state_spread` squared."""
+        """The prior precision of each state at the start of a record, which is 1 / `state_spread`^2."""
         return self.operator.state_spread(self.params, self.constants) ** -2.0
 
     def at(self, theta: np.ndarray) -> "Weights":
-        """These weights with another parameter vector."""
+        """Return these weights with another parameter vector."""
         moved = Weights(self.operator, self.unflatten(theta), self.constants, self.learned, (), self.traced)
         moved.__dict__.update(
             theta=theta,
@@ -191,35 +194,35 @@ class Weights:
         return moved
 
     def with_noise_model(self, noise: NoiseModel | None) -> "Weights":
-        """These weights with another noise model, or with none."""
+        """Return these weights with another noise model, or with none."""
         kept: Any = {name: value for name, value in self.learned.items() if name not in NoiseModel._fields}
         own = {} if noise is None else {name: np.array(value) for name, value in noise._asdict().items()}
         return replace(self, learned=kept | own)
 
     def with_dead_times(self, samples: np.ndarray) -> "Weights":
-        """These weights under other dead times."""
+        """Return these weights under other dead times."""
         return replace(self, operator=self.operator.with_dead_times(samples))
 
     @cached_property
     def adaptable(self) -> np.ndarray:
-        """The operator's `adaptable`, less what it has `fixed`, as a mask over `theta`."""
+        """A mask over `theta` of the parameters that may differ between the plants of a family."""
         names = self.operator.adaptable or tuple(self.params)
         return self.flatten({name: name in names for name in self.params}) & ~self.fixed
 
     @cached_property
     def fixed(self) -> np.ndarray:
-        """The operator's `fixed`, as a mask over `theta`."""
+        """A mask over `theta` of the entries that belong to the structure, and are not fitted."""
         return self.flatten(dict.fromkeys(self.params, False) | self.operator.fixed(self.params, self.constants))
 
     @cached_property
     def restraint(self) -> tuple[float, np.ndarray | None]:
-        """The operator's `restraint`, with its gradient in `theta`."""
+        """The operator's penalty residual at these weights, and its gradient by `theta` unless it is zero."""
         error, slopes = self.operator.restraint(self.params, self.constants)
         return error, self.flatten(dict.fromkeys(self.params, 0.0) | slopes) if error else None
 
     @cached_property
     def gauge(self) -> np.ndarray:
-        """The operator's `gauge`, as a mask over `theta`."""
+        """A mask over `theta` of the redundant entries, which can be held fixed at no loss."""
         return self.flatten(dict.fromkeys(self.params, False) | self.operator.gauge(self.params, self.constants))
 
 
@@ -229,7 +232,7 @@ def _unflatten(layout: Layout, theta: Array) -> Arrays:
 
 @dataclass(frozen=True, eq=False)
 class _Builder:
-    """theta -> the operator's system, on the kind of array that theta is. Any further entries go to `wrap`."""
+    """A function from flat weights theta to the operator's system. Any further entries of theta go to `wrap`."""
 
     operator: Operator
     layout: Layout
@@ -249,7 +252,7 @@ class _Builder:
 
 
 class _Queued(Delayed):
-    """Here `rest_input` is the operator's own `init`, whose state ends with the queue."""
+    """A `Delayed` system whose queue of inputs is filled by the operator's own `init`, given as `rest_input`."""
 
     def init(self, y0: np.ndarray) -> np.ndarray:
         return np.concatenate([self.system.init(y0), self.split(self.rest_input(y0))[1]], axis=-1)

@@ -16,7 +16,7 @@ def solve(rows: np.ndarray) -> np.ndarray:
 
 
 class LeastSquares:
-    """min |X gains - t|, for rows = [X t].
+    """The least-squares problem min |X gains - t| for a controller's gains, given as the rows [X t].
 
     blur: a draw of what the digits that the signals lack would add to X. `digit` is the norm of the same for t.
     """
@@ -53,7 +53,7 @@ class LeastSquares:
         return self._unbias(gains), least
 
     def _unbias(self, gains: np.ndarray) -> np.ndarray:
-        """(X'X - share B'B) gains = X't. Errors in the variables shrink the gains, and this undoes that."""
+        """Solve (X'X - share B'B) gains = X't, which undoes the shrinkage that noise in the regressors causes."""
         # The share of the blur B that the residual shows. It is 0 if t was computed from the rounded signals.
         share = (self.residual(gains) ** 2 - self.digit**2) / (self.blurred(gains) ** 2 + 1e-30)
         if not 0.1 < share < 1.5 or self.blurred(gains) < self.digit / 3:

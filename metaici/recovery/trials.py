@@ -131,7 +131,9 @@ class Trial:
 
     @property
     def local_errors(self) -> np.ndarray:
-        """`errors` with the controller's state found afresh often, so that they stay near the rows that cause them."""
+        """Return the errors in u with the controller's state estimated anew often, so that they stay
+        near their cause.
+        """
         return self._errors(ANCHOR_ROWS // 10)
 
     def _errors(self, anchor_rows: int) -> np.ndarray:

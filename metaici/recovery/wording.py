@@ -137,7 +137,7 @@ def slower_than_log(period: int, dt: float) -> str:
 
 
 def suspicion(u: np.ndarray, errors: np.ndarray, dt: float) -> str:
-    """The likely cause of errors in u that no law removes, from how they are spread over the rows."""
+    """Return the likely cause of errors in u that no law removes, from how they are spread over the rows."""
     if is_switched(u) and np.ptp(u):
         return "u only switches between fixed values, as under on/off control. Keep the log's sample time."
     if (times := oversampling(u)) > 1:

@@ -66,7 +66,7 @@ class Library:
 
     @cached_property
     def columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each column of Theta: its block's name, its place in that block's products, and its term."""
+        """Three arrays that give each column of Theta its block's name, its product of parameters, and its term."""
         found = [
             (name, k, term)
             for name, part in self.blocks.items()

@@ -9,7 +9,7 @@ from metaici.data.arrays import numbers
 
 
 class Run(NamedTuple):
-    """T steps of reduced states x (T + 1, r), under held inputs u (T, nu), at the parameters mu (p,)."""
+    """A recorded run: the (T + 1, r) reduced states x, the (T, nu) held inputs u, and the (p,) parameters mu."""
 
     x: np.ndarray
     u: np.ndarray

@@ -17,7 +17,10 @@ INNER_SHARE = 0.8
 
 
 class Retuning(NamedTuple):
-    """`controller` is None if no gains are safe. `advice` says why, or why gains were kept or held back."""
+    """The result of a search for new gains.
+
+    `controller` is None if no gains are safe. `advice` says why, or why gains were kept or held back.
+    """
 
     controller: Any
     kept: bool

@@ -49,7 +49,10 @@ def _lag(a: np.ndarray, angles: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class LinearLoop:
-    """u = w - K y around each of the plants G. With several inputs, Ms is taken with u in units of `u_scale`."""
+    """The linear loops u = w - K y around a batch of plants G.
+
+    With several inputs, Ms takes u in units of `u_scale`.
+    """
 
     plants: Responses
     controller: BuiltinController
@@ -68,7 +71,7 @@ class LinearLoop:
 
     @cached_property
     def gain(self) -> np.ndarray:
-        """L = K G, as (N, angles, nu, nu)."""
+        """The loop gain L = K G of each plant, as (N, angles, nu, nu)."""
         return self._scaled(self.law, self.plants.gains)
 
     def _scaled(self, law: np.ndarray, gains: np.ndarray) -> np.ndarray:
@@ -86,7 +89,7 @@ class LinearLoop:
 
     @cached_property
     def distance(self) -> np.ndarray:
-        """(N, angles): 1 / |(I + L)^-1|, which for one input is the distance of L from -1.
+        """The (N, angles) values of 1 / |(I + L)^-1|, which for one input is the distance of L from -1.
 
         A cascade's outer loop has the sensitivity (1 + L_inner) / (1 + L), and the worse of the two counts. At the
         plant's input alone, a fast inner loop would hide an outer one that rings.
@@ -99,7 +102,7 @@ class LinearLoop:
 
     @cached_property
     def margin(self) -> np.ndarray:
-        """(N,): 1 / Ms, and negative for an unstable loop.
+        """The (N,) stability margins 1 / Ms, which are negative for an unstable loop.
 
         By Nyquist's criterion, the loop is stable if its characteristic polynomial in 1 / z, which is det(I + L) times
         those of the plant and the controller, does not wind around 0.
@@ -113,12 +116,12 @@ class LinearLoop:
 
     @property
     def peak(self) -> np.ndarray:
-        """(N,): Ms, the largest gain of the sensitivity (I + L)^-1; infinite for an unstable loop."""
+        """The (N,) peak sensitivities Ms, the largest gain of (I + L)^-1. They are infinite for an unstable loop."""
         return np.divide(1, self.margin, out=np.full(len(self.margin), np.inf), where=self.margin > 0)
 
     @cached_property
     def effort(self) -> np.ndarray:
-        """(angles, nu, ny): |(I + K G)^-1 K| for the first plant, by which an error in y moves u."""
+        """The (angles, nu, ny) gains |(I + K G)^-1 K| by which an error in y moves u, for the first plant."""
         law = self._law[0]
         return abs(np.linalg.solve(np.eye(len(self.u_scale)) + law @ self.plants.gains[0], law))
 
