@@ -32,7 +32,7 @@ def drop_failed_reads(task: list[Episode]) -> tuple[list[Episode], list[str]]:
     bad value; a u that was not logged is computed anew, as if it had not. A failed u is filled from the law or held,
     and a failed setpoint or disturbance is held. Episodes without any are returned as they are.
     """
-    cleaned, notes = list(task), []
+    cleaned, notes = list(task), list[str]()
     starts = np.cumsum([0, *(len(episode.y) for episode in task)])
     nu = task[0].nu - task[0].disturbances
 

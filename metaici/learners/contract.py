@@ -1,12 +1,16 @@
 """The interface that every learning method implements: `fit`, `meta_fit` and `adapt`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from metaici._util.errors import ADVICE, FitError
 from metaici._util.process_group import ProcessGroup
 from metaici._util.progress import SILENT, Progress
+from metaici._util.threads import serial_blas
 from metaici.data.checks import in_fixed_order
 from metaici.data.episode import Episode
 from metaici.estimation.windows import Table
@@ -73,3 +77,13 @@ def in_order(learner: Learner, task: list[Episode]) -> list[Episode]:
     A learner that splits the episodes by position would be biased by sorting them.
     """
     return in_fixed_order(task) if getattr(learner, "sorts", False) else task
+
+
+@contextmanager
+def guarded_numerics() -> Iterator[None]:
+    """Run with one BLAS thread, as the matrices are small. Overflow is an answer, and a breakdown a `FitError`."""
+    with serial_blas(0), np.errstate(all="ignore"):
+        try:
+            yield
+        except np.linalg.LinAlgError as error:
+            raise FitError(f"The model's sensitivities overflowed on the data. {ADVICE}") from error

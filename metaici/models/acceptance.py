@@ -40,7 +40,7 @@ def accept(
     """
     if not np.isfinite(weights.theta).all():
         raise FitError(f"The fit ended with weights that are not finite. {ADVICE}")
-    result, last = trial(weights, task, earlier and earlier.profile), leading(task)
+    result, last = trial(weights, task, None if earlier is None else earlier.profile), leading(task)
     if not result.error.max() < 10:
         raise FitError(f"The fitted model diverges when it is simulated on its own data. {ADVICE}")
     profile, *others = (each.extend(task, earlier.controller) if earlier else each for each in result.profiles)

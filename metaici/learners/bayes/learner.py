@@ -1,14 +1,12 @@
 """The learner for equations with few parameters."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import numpy as np
 
 from metaici._util.errors import ADVICE, FitError
-from metaici._util.threads import serial_blas, spread
+from metaici._util.threads import spread
 from metaici.data.episode import Episode
 from metaici.data.excerpts import excerpt
 from metaici.estimation.improve import improve
@@ -18,7 +16,7 @@ from metaici.learners.bayes.dead_times import other_dead_times
 from metaici.learners.bayes.fitting import LikelihoodFit
 from metaici.learners.bayes.population import Gaussian, most_likely_population, predictive_prior, slack, stacked
 from metaici.learners.bayes.structure import best_structure
-from metaici.learners.contract import Job, source_summary
+from metaici.learners.contract import Job, guarded_numerics, source_summary
 from metaici.operators.contract import Operator
 from metaici.operators.sparse import Sparse, within
 from metaici.operators.weights import Learned, Weights
@@ -47,7 +45,7 @@ class EmpiricalBayes:
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         """See `Learner.fit`."""
-        with _numerics():
+        with guarded_numerics():
             fit = best_structure(first, [Table.of(sample := _sample(task, SEARCH_ROWS))], job)
             if sample is not task:
                 fit = LikelihoodFit.approach(fit.form, Table.of(task), fit.noise, fit.prior)
@@ -60,13 +58,13 @@ class EmpiricalBayes:
         picks = np.linspace(0, job.ranks.tasks - 1, min(SEARCH_ROWS // rows, job.ranks.tasks)).round()
         own = [task for i, task in zip(job.ranks.share, tasks, strict=True) if i in picks]
         samples = job.ranks.gather([_sample(task, SEARCH_ROWS // len(picks)) for task in own])
-        with _numerics():
+        with guarded_numerics():
             fit = _converged(best_structure(first, [Table.of(sample) for sample in samples], job))
             return _prior(fit, [Table.of(task) for task in tasks], first.operator, job)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """See `Learner.adapt`."""
-        with _numerics():
+        with guarded_numerics():
             fit, outside = adaptation.adapt(prior, Table.of(task))
             if outside:
                 job.warnings.append(
@@ -74,16 +72,6 @@ class EmpiricalBayes:
                     "loosened to fit it, so it may need more data than usual."
                 )
             return adaptation.with_posterior(_converged(fit))
-
-
-@contextmanager
-def _numerics() -> Iterator[None]:
-    """Run with one BLAS thread, as the matrices are small. Overflow is an answer, and a breakdown a `FitError`."""
-    with serial_blas(0), np.errstate(all="ignore"):
-        try:
-            yield
-        except np.linalg.LinAlgError as error:
-            raise FitError(f"The model's sensitivities overflowed on the data. {ADVICE}") from error
 
 
 def _sample(task: list[Episode], rows: int) -> list[Episode]:

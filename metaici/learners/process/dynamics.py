@@ -85,7 +85,8 @@ def with_other_curve(fit: ProcessFit) -> Iterator[ProcessFit]:
 def is_monotonic(fit: ProcessFit) -> bool:
     """Return whether every static curve keeps the sign of its slope over the range of the data."""
     for path in (path for path in fit.paths if path.degree > 1):
-        z = np.linspace(*fit.record.units["v_range"][:, path.input], 21)
+        low, high = fit.record.units["v_range"][:, path.input]
+        z = np.linspace(low, high, 21)
         slope = np.polynomial.Polynomial([0, *fit.coefficients[fit.columns_of(path)]]).deriv()(z)
         if slope.min() * slope.max() <= 0:
             return False

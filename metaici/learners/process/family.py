@@ -26,7 +26,7 @@ from metaici.learners.process.posterior import likelihood
 from metaici.learners.process.search import Found, search
 from metaici.learners.process.starts import in_given_form
 from metaici.learners.process.weights import filter_noise, forms_of, plant_weights
-from metaici.operators.process.operator import Process
+from metaici.operators.process.operator import PathForm, Process
 from metaici.operators.weights import Weights
 
 # The structure is chosen on this many sources.
@@ -82,7 +82,7 @@ def _shared_structure(first: Weights, tasks: list[list[Episode]], job: Job) -> t
         poor += max(map(misfit, probes[-1])) > POOR
         if job.has_rivals and poor > 1:
             raise NotApplicable("Lags and dead times leave much of these data unexplained.")
-    paths, unexplained = [], 0
+    paths, unexplained = list[PathForm](), 0
     for fits in zip(*probes, strict=True):
         forms = dict.fromkeys(tuple(form._replace(delay=0, has_valve=False) for form in forms_of(fit)) for fit in fits)
         trials = {form: [in_given_form(fit, replace(operator, paths=form)) for fit in fits] for form in forms}

@@ -1,16 +1,12 @@
 """The learner of a `Process`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from metaici._util.errors import ADVICE, FitError
-from metaici._util.threads import serial_blas
 from metaici.data.episode import Episode
-from metaici.learners.contract import Job
+from metaici.learners.contract import Job, guarded_numerics
 from metaici.learners.process import findings
 from metaici.learners.process.family import family_prior, member
 from metaici.learners.process.misfit import is_explained, needs_no_rival
@@ -37,19 +33,19 @@ class BoxJenkins:
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
         """Return the weights of one plant, with their posterior and their rivals."""
-        with _numerics():
+        with guarded_numerics():
             operator = cast(Process, first.operator)
             return _finished(first, search(first, task, job), operator.shape is None and operator.paths is None)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
         """Return the prior of a family: the structure that suits its sources best, and a Gaussian over its numbers."""
-        with _numerics():
+        with guarded_numerics():
             return family_prior(first, tasks, job)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
         """Return the weights of one more plant of the family."""
         first = replace(prior, params={}, learned={})
-        with _numerics():
+        with guarded_numerics():
             found, is_outside = member(prior, task, job)
             is_doubtful = is_outside or (prior.learned["explained"] and not all(map(is_explained, found.fits)))
             if is_doubtful and is_long_enough(task):
@@ -68,13 +64,3 @@ def _finished(first: Weights, found: Found, seeks_rivals: bool) -> Weights:
     weights = with_rivals(first, found.fits, seeks_rivals)
     learned: Any = {"findings": findings.as_array(*found), "explained": np.array(all(map(needs_no_rival, found.fits)))}
     return replace(weights, learned=weights.learned | learned)
-
-
-@contextmanager
-def _numerics() -> Iterator[None]:
-    """Run with one BLAS thread, as the matrices are small. Overflow is an answer, and a breakdown a `FitError`."""
-    with serial_blas(0), np.errstate(all="ignore"):
-        try:
-            yield
-        except np.linalg.LinAlgError as error:
-            raise FitError(f"The model's sensitivities overflowed on the data. {ADVICE}") from error

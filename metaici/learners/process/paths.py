@@ -113,7 +113,8 @@ class Path(Part):
     def _terms(self, record: Record, positions: np.ndarray) -> np.ndarray:
         if self.degree == 1:
             return np.ascontiguousarray(positions)
-        terms = curve_terms(positions, *record.units["v_range"][:, self.input], self.degree)
+        low, high = record.units["v_range"][:, self.input]
+        terms = curve_terms(positions, low, high, self.degree)
         return np.ascontiguousarray(np.stack(terms, axis=1).reshape(-1, positions.shape[1]))
 
 

@@ -99,7 +99,7 @@ class Record:
     @cached_property
     def seen(self) -> np.ndarray:
         """Whether each block has a measured row."""
-        return self.weights.any(axis=1)
+        return self.weights.sum(axis=1) > 0
 
     @cached_property
     def count(self) -> int:

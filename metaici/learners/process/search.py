@@ -94,7 +94,7 @@ def _first_fits(
     """
     steps = [episode.steps for episode in task]
     longest = min(sum(steps) // FEWEST_BLOCKS, int(np.median(steps)) // FEWEST_IN_EPISODE, LONGEST_BLOCK)
-    sizes, fits, used = [max(1, longest)] * task[0].ny, [], []
+    sizes, fits, used = [max(1, longest)] * task[0].ny, list[ProcessFit](), list[stretches.Stretch]()
     while sizes != [fit.record.size for fit in fits]:
         if used != (used := stretches.informative(task, BLOCKS * min(sizes), shutdowns)):
             table, fits = Table.of(stretches.cut(task, used)), []

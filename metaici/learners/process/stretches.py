@@ -63,10 +63,10 @@ def informative(task: list[Episode], rows: int, left_out: list[Stretch]) -> list
     for i, start, stop in left_out:
         usable[i][start:stop] = False
     if sum(mask.sum() for mask in usable) > 1.3 * rows:
-        length, scales = rows // CELLS, [variation(stack(task, name)) for name in ("setpoint", "u")]
+        length, scales = rows // CELLS, _scales(task)
         worths = []
         for episode, mask in zip(task, usable, strict=True):
-            moves = np.add.reduceat(_moves(episode, *scales) * mask, np.arange(0, len(mask), length))
+            moves = np.add.reduceat(_moves(episode, scales) * mask, np.arange(0, len(mask), length))
             worths.append(np.convolve(moves, NEIGHBOURS)[1 : len(moves) + 1])
         sizes = np.concatenate([np.diff(np.arange(0, len(mask), length), append=len(mask)) for mask in usable])
         worth, chosen = np.concatenate(worths), np.zeros(len(sizes), bool)
@@ -92,16 +92,21 @@ def is_step_test(task: list[Episode]) -> bool:
     laws = [episode.controller for episode in task if episode.controller is not None and episode.closed.any()]
     if np.median([len(episode) for episode in task]) < SHORTEST_TEST or (laws and not integrates(laws[0], task[0].ny)):
         return False
-    scales = [variation(stack(task, name)) for name in ("setpoint", "u")]
-    bends = np.sort(np.concatenate([_moves(episode, *scales, order=2) for episode in task]))[::-1]
+    scales = _scales(task)
+    bends = np.sort(np.concatenate([_moves(episode, scales, order=2) for episode in task]))[::-1]
     return bool(bends[int(FEW_MOVES * len(bends)) :].sum() <= 0.1 * bends.sum() + IDLE**2 * len(bends))
 
 
-def _moves(episode: Episode, setpoint_scale: np.ndarray, u_scale: np.ndarray, order: int = 1) -> np.ndarray:
+def _scales(task: list[Episode]) -> np.ndarray:
+    """Return the typical variation of each setpoint, and then of each input."""
+    return variation(np.hstack([stack(task, "setpoint"), stack(task, "u")]))
+
+
+def _moves(episode: Episode, scales: np.ndarray, order: int = 1) -> np.ndarray:
     """Return the squared differences of what was set from outside in each row: the setpoint, r, and u in manual."""
     has_feedback = episode.closed if episode.controller is not None else np.full(len(episode), episode.referenced)
     pushed = np.where(has_feedback[:, None], episode.r, episode.u)
-    signals = np.hstack([episode.setpoint / setpoint_scale, pushed / u_scale])
+    signals = np.hstack([episode.setpoint, pushed]) / scales
     moves = np.sum(np.diff(signals, order, axis=0, prepend=signals[[0] * order]) ** 2, axis=1)
     switches = np.diff(has_feedback, prepend=has_feedback[:1])
     return np.where(switches | np.roll(switches, order - 1), 0.0, moves)

@@ -60,7 +60,7 @@ def with_steps(fit: ProcessFit) -> Iterator[ProcessFit]:
     """Yield the fit with the likeliest further steps: under its drifts as they are, and under weaker ones."""
     room = min(AT_ONCE, MOST_STEPS - sum(isinstance(part, Step) for part in fit.disturbances))
     for trial in {base.disturbances: base for base in (fit, calmed(fit))}.values():
-        trials = []
+        trials: list[ProcessFit] = []
         while len(trials) < room and (found := likeliest_step(trial))[1] > fit.price:
             trials.append(trial := trial.exchanged(None, found[0]))
         yield from [best_of(trials)] if trials else []
