@@ -34,6 +34,7 @@ from metaici.models.transfer_functions import valves
 from metaici.models.updating import updated
 from metaici.operators.network import Network
 from metaici.operators.process.actuator import Valve
+from metaici.operators.process.operator import Process
 from metaici.operators.suitability import cleaned, prepare, require_measured_state
 from metaici.systems.certificate import Certificate, Claim
 from metaici.systems.stability import Loop
@@ -145,9 +146,9 @@ class Model(LearnedPlant):
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
         runs = np.array([model.simulate(u, y0=y0, history=history) for model in self.sample(DRAWS, seed=seed)])
-        if has_noise_variances(self.weights):
-            forecast, noise = self.simulate(u, y0=y0, history=history), Noise.from_arrays(self.weights.learned)
-            spread = forecast_spread(self.estimator, noise, forecast, u, history)
+        noise = Noise.from_arrays(self.weights.learned) if has_noise_variances(self.weights) else None
+        if noise or isinstance(self.operator, Process):
+            spread = forecast_spread(self.estimator, noise, self.simulate(u, y0=y0, history=history), u, history)
             runs = runs + spread * np.random.default_rng(seed).permuted(normal_scores(runs.shape), axis=0)
         return band(list(runs), level)
 
