@@ -102,8 +102,10 @@ def best_form(
             failure = error
             continue
         is_network = isinstance(candidate.operator, Network) and len(options) > 1
-        is_explained |= (leaves_noise := bool(result.weights.learned.get("explained", False)))
-        is_final = leaves_noise and not any(later.is_always_tried for later in options[i + 1 :])
+        # If an earlier form leaves only noise too, their errors decide between them.
+        is_first_to_explain = bool(result.weights.learned.get("explained", False)) and not is_explained
+        is_explained |= is_first_to_explain
+        is_final = is_first_to_explain and not any(later.is_always_tried for later in options[i + 1 :])
         if is_final or (candidate is options[-1] and not (found or is_network)):
             return result
         # A network is a last resort. It must be good in itself, and not only better than a failure.
