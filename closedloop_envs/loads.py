@@ -4,6 +4,8 @@ A size is a number, or one per channel. Times are in the env's unit of time. Cha
 and every load is stationary: an episode starts with the load at a random level, as a running plant would have it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -24,7 +26,7 @@ def _size(name: str, value: Any) -> float | tuple[float, ...]:
     return tuple(size.tolist()) if size.ndim else float(size)
 
 
-def _check(load: "Drift | Steps | Periodic", size: str, time: str) -> None:
+def _check(load: Drift | Steps | Periodic, size: str, time: str) -> None:
     check_fields(load, _size, size)
     check_fields(load, positive, time)
     choice("at", load.at, "input", "output")

@@ -1,5 +1,7 @@
 """Any linear controller, in state-space form."""
 
+from __future__ import annotations
+
 from typing import Any, Literal
 
 import numpy as np
@@ -46,7 +48,7 @@ class LinearController(BuiltinController):
         self._store(**parts, dt=positive("dt", dt), limits=checked_limits(limits), on=choice("on", on, "error", "both"))
 
     @classmethod
-    def from_control(cls, system: Any, *, dt: float | None = None, **options: Any) -> "LinearController":
+    def from_control(cls, system: Any, *, dt: float | None = None, **options: Any) -> LinearController:
         """Build the controller from a python-control system.
 
         A continuous one is discretised at `dt` by Tustin's method.

@@ -1,5 +1,7 @@
 """The PID controller, in the forms that PLCs, Arduino libraries and servos run."""
 
+from __future__ import annotations
+
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -134,13 +136,13 @@ class PID(BuiltinController):
         )
 
     @classmethod
-    def from_standard(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> "PID":
+    def from_standard(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> PID:
         """Return the PID with C = Kc (e + (1 / Ti) integral of e + Td de/dt). `ti=None` is no integral action."""
         gain = frozen_array("kc", kc)
         return cls(gain, 0 if ti is None else gain / positive("ti", ti), gain * td, **options)
 
     @classmethod
-    def from_series(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> "PID":
+    def from_series(cls, kc: ArrayLike, ti: float | None = None, td: float = 0, **options: Any) -> PID:
         """Return the PID with C = Kc (1 + 1 / (Ti s)) (1 + Td s) e, the series or interacting form.
 
         `ti=None` is no integral action. For a reset rate in repeats per minute, Ti is 60 / that rate, in seconds.

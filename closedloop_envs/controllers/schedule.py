@@ -1,5 +1,7 @@
 """A PID whose gains depend on the operating point."""
 
+from __future__ import annotations
+
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -77,7 +79,7 @@ class ScheduledPID(BuiltinController):
         object.__setattr__(self, "_unit", unit)
 
     @classmethod
-    def from_pids(cls, points: ArrayLike, pids: list[PID], **options: Any) -> "ScheduledPID":
+    def from_pids(cls, points: ArrayLike, pids: list[PID], **options: Any) -> ScheduledPID:
         """Return the schedule that has the gains of one PID at each point, and the other settings of the first."""
         shared = {name: value for name, value in pids[0].settings().items() if name not in REPLACED}
         return cls(points, *np.transpose([pid.gains(1).ravel() for pid in pids]), **shared | options)

@@ -22,18 +22,18 @@ SPEEDS = {"slowest": 1.2, "slower": 1.4, "normal": 1.6, "faster": 1.8, "fastest"
 
 
 def column(text: str) -> str | int:
-    """A name, or a position from 0."""
+    """Parse a column given on the command line: a name, or a position from 0."""
     return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
 
 
 def signal(text: str) -> str | int | float:
-    """A column, or a constant written with a point or an exponent."""
+    """Parse a signal given on the command line: a column, or a constant written with a point or an exponent."""
     constant = re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", text)
     return float(text) if constant else column(text)
 
 
 def mode(text: str) -> Any:
-    """COLUMN or COLUMN=VALUE."""
+    """Parse the mode column given on the command line, as COLUMN or COLUMN=VALUE."""
     name, equals, value = text.partition("=")
     return (column(name), value) if equals else column(name)
 

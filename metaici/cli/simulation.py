@@ -18,7 +18,7 @@ from metaici.logs.timing import set_clock
 
 
 def simulated(model: Any, options: Namespace, out: Output) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """The run as a table, and as the arrays "time", "y" and "u"."""
+    """Return a simulation as a table, and as the arrays "time", "y" and "u"."""
     from metaici.models.description import channel_names
 
     given = {role: value for role in ("u", "setpoint", "r", "disturbance") if (value := getattr(options, role))}

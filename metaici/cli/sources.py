@@ -78,7 +78,8 @@ def logs_in(path: Path) -> list[Path]:
 def read_all(
     options: Namespace, paths: list[Path], out: Output, saved: Any = None, groups: list[int] | None = None
 ) -> list[Source]:
-    """One source for each log; or one for a whole group of them, where each file holds only some of the signals.
+    """Return one source for each log; or one for a whole group of them, where each file holds only some
+    of the signals.
 
     saved: a model or a prior. It supplies the sample time and, if it can, columns and a controller.
     groups: the group of each log, such as its plant. By default they are one group.
@@ -154,7 +155,9 @@ def _under_firmware(log: Log, path: Path, firmware: Firmware) -> Source:
 
 
 def _is_ordinary(source: Source) -> bool:
-    """Whether the recovered law replays the log exactly, and is a P, PI or PID law and so not the inverse of a PI."""
+    """Return whether the recovered law replays the log exactly, and is a P, PI or PID law and so not
+    the inverse of a PI.
+    """
     law = next(e.own_controller for e in source.episodes if e.controller is not None)
     if not isinstance(law, PID):
         return True
@@ -187,7 +190,7 @@ def _require_unswapped(source: Source, log: Log) -> None:
 
 
 def _with_controller(log: Log, paths: list[Path], keywords: dict[str, Any], known: Any, options: Namespace) -> Source:
-    """The log under the controller that was given, the model's own, one that is recovered from it, or none."""
+    """Return the log under the controller that was given, the model's own, one that is recovered from it, or none."""
     path, notes, auto = paths[0], list(log.notes), [episode for episode in log if not episode.manual]
     if len(auto) < len(log):
         notes.append(f"{sum(len(e) for e in log if e.manual)} rows are in manual, and count as open loop.")

@@ -1,5 +1,7 @@
 """Recording episodes from an environment, and drawing single transitions from episodes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 

@@ -23,7 +23,9 @@ from metaici.operators.scaling import pace, standard_units
 
 @dataclass(frozen=True)
 class Equations(Operator):
-    """dx/dt = dynamics(x, u, **parameters),  y = the first ny of the `order` states.
+    """An operator that fits the named parameters of your own differential equations.
+
+    dx/dt = dynamics(x, u, **parameters),  y = the first ny of the `order` states.
 
     The arguments are those of a `closedloop_envs.Family`, in the units of the data.
 

@@ -26,7 +26,9 @@ TRUSTED = 0.05
 
 @dataclass(frozen=True)
 class Network(Operator):
-    """y+ = y + H (a, h_depth),  h_i = silu(W_i (a, h_(i-1))),  a = (y, u, c, z, 1), in scaled units.
+    """An operator for large nonlinear plants such as robots: a neural network that predicts the next output.
+
+    y+ = y + H (a, h_depth),  h_i = silu(W_i (a, h_(i-1))),  a = (y, u, c, z, 1), in scaled units.
 
     The state is y, so y must hold the rates too. z is the plant's context, and c says how this step runs into the
     hard stops that the data show. The last layer is gated: a second linear map multiplies it, since forces and

@@ -32,7 +32,9 @@ FASTEST_LAG = 2.5
 
 @dataclass(frozen=True)
 class Sparse(Operator):
-    """y' = sum of c_j term_j,  or with `rates`,  M(y) y'' + coriolis = sum of c_j term_j.
+    """An operator that finds a plant's differential equations as a short sum of terms.
+
+    y' = sum of c_j term_j,  or with `rates`,  M(y) y'' + coriolis = sum of c_j term_j.
 
     `Sparse()` finds all the settings from the data, and `Model.equations()` prints the result. If you give `equations`,
     the other settings stay as you leave them, except that a dead time is still sought.
@@ -270,7 +272,7 @@ class SparsePlant:
         ]
 
     def mass_and_coriolis(self, terms: Terms) -> tuple[list[list[Array]], list[Array]]:
-        """See `mass_matrix.mass_and_coriolis`."""
+        """Return the mass matrix and the Coriolis forces that follow from the terms of the kinetic energy."""
         inertias = {term: self.params[coefficient((KINETIC, term))] for term in self.operator.kinetic}
         return mass_matrix.mass_and_coriolis(inertias, terms, self.scaled_rates(terms))
 

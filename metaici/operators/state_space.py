@@ -44,7 +44,9 @@ NUDGE = 1e-4
 
 @dataclass(frozen=True)
 class StateSpace(Operator):
-    """dx/dt = A x + B u + c + V tanh(W x + b) + terms,  y = the first ny states, in scaled units and time.
+    """A black-box operator: a linear state-space model with dead times, a tanh layer and a few physical terms.
+
+    dx/dt = A x + B u + c + V tanh(W x + b) + terms,  y = the first ny states, in scaled units and time.
 
     A setting left at None is chosen from the data by `Context`.
 

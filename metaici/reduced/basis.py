@@ -1,5 +1,7 @@
 """Proper orthogonal decomposition (POD): the few modes that hold most of the snapshots' energy."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`tune` and `advise`: better gains for a user's own controller, and all the advice that goes with them."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -108,7 +110,7 @@ def advise(
     max_sensitivity: float = 1.6,
     focus: Focus | None = None,
     seed: int = 0,
-) -> "Proposal":
+) -> Proposal:
     """Return all the advice on a loop, which prints itself: gains, their forms, feedforward, a schedule and coupling.
 
     controller: the present one; by default the model's own. Without any, a PI is proposed for each loop.
@@ -151,7 +153,7 @@ class Proposal:
     feedforward_advice: FeedforwardAdvice | None = None
 
     @classmethod
-    def of(cls, model: Model, request: Request, present: Any = None) -> "Proposal":
+    def of(cls, model: Model, request: Request, present: Any = None) -> Proposal:
         """Tune `present`, which is by default the model's own controller."""
         request.check()
         recheck_code(model)

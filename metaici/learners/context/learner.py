@@ -24,7 +24,9 @@ FEWEST_STEPS = 16
 
 @dataclass(frozen=True)
 class Context:
-    """theta_i = mean + basis z_i,  z_i ~ N(0, I), on the prediction error or the closed-loop simulation error.
+    """The learner of `StateSpace`, under which the plants of a family differ in a short context vector z.
+
+    theta_i = mean + basis z_i,  z_i ~ N(0, I), on the prediction error or the closed-loop simulation error.
 
     Meta-training fits the mean, the basis and every source's z together. Each plant has its own dead times and noise
     model. Adaptation fits z from the source that suits the target best, and frees the other weights as far as the
@@ -43,7 +45,7 @@ class Context:
             check_fields(self, count, "size", least=0)
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.fit`."""
+        """Return the weights and the structure that explain the episodes of one plant best, with no prior."""
         first, table = first.economise(), Table.of(task, first.operator.kind == "loop")
         if (steps := int(table.steps.sum())) < FEWEST_STEPS:
             job.warnings.append(
@@ -58,13 +60,15 @@ class Context:
             return single.finish(found, first, table, job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """See `Learner.meta_fit`."""
+        """Return the structure and the mean weights of a family, and the directions in which its plants differ."""
         first = first.economise()
         with serial_blas(first.theta.size):
             return MetaTraining(first, tasks, self.size, job).prior()
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.adapt`."""
+        """Return the weights of a new plant with their posterior, given the family's prior and that
+        plant's episodes.
+        """
         with serial_blas(prior.theta.size):
             found = adapt(prior, Table.of(task, prior.operator.kind == "loop"))
             if not found.outside:

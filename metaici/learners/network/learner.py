@@ -42,11 +42,11 @@ class Minibatch:
         check_fields(self, positive, "rate")
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.fit`."""
+        """Train a network on the episodes of one plant, and return its weights."""
         return self.meta_fit(first, [task], job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """See `Learner.meta_fit`."""
+        """Train one network for all the source plants, with a context vector for each, and return it as a prior."""
         from metaici.learners.network.training import Training
 
         training = Training(first, tasks, job)
@@ -54,7 +54,7 @@ class Minibatch:
         return training.run(updates, self.batch, self.horizon, self.rate)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.adapt`."""
+        """Estimate the context vector of a new plant, and if that helps also the last layer, and return its weights."""
         learned = prior.learned
         with serial_blas(0):
             weights = condition(prior, task)
