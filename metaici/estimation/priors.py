@@ -15,7 +15,7 @@ FIXED = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class GaussianPrior:
-    """theta ~ N(mean, diag(std^2)). A parameter whose `group` is above zero has a learned width."""
+    """The prior theta ~ N(mean, diag(std^2)). A parameter whose `group` is above zero has a learned width."""
 
     mean: np.ndarray
     std: np.ndarray

@@ -32,7 +32,9 @@ DIRECTIONS = 8
 
 @dataclass(frozen=True)
 class EmpiricalBayes:
-    """theta_i ~ N(mean, covariance) for each plant i, with the likelihood of an extended Kalman filter.
+    """The learner of `Sparse` and `Equations`, which searches for the structure and estimates a Gaussian prior.
+
+    theta_i ~ N(mean, covariance) for each plant i, with the likelihood of an extended Kalman filter.
 
     `meta_fit` estimates the mean and the full covariance from the sources, so there is no size of a context to choose.
     `adapt` finds the most probable parameters under that prior, and widens it if the plant's data contradict it.
@@ -44,7 +46,7 @@ class EmpiricalBayes:
     sorts: ClassVar[bool] = True
 
     def fit(self, first: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.fit`."""
+        """Return the weights and the structure that explain the episodes of one plant best, with no prior."""
         with guarded_numerics():
             fit = best_structure(first, [Table.of(sample := _sample(task, SEARCH_ROWS))], job)
             if sample is not task:
@@ -52,7 +54,7 @@ class EmpiricalBayes:
             return _finished(adaptation.with_posterior(_converged(fit)), fit, [fit], job)
 
     def meta_fit(self, first: Weights, tasks: list[list[Episode]], job: Job) -> Weights:
-        """See `Learner.meta_fit`."""
+        """Return the structure that the source plants share, and the Gaussian prior of their parameters."""
         longest = max(job.ranks.gather([max(episode.steps for episode in task) for task in tasks]))
         rows = int(np.clip(longest, SEARCH_ROWS // MOST_SOURCES, SEARCH_ROWS // FEWEST_SOURCES))
         picks = np.linspace(0, job.ranks.tasks - 1, min(SEARCH_ROWS // rows, job.ranks.tasks)).round()
@@ -63,7 +65,9 @@ class EmpiricalBayes:
             return _prior(fit, [Table.of(task) for task in tasks], first.operator, job)
 
     def adapt(self, prior: Weights, task: list[Episode], job: Job) -> Weights:
-        """See `Learner.adapt`."""
+        """Return the weights of a new plant with their posterior, given the family's prior and that
+        plant's episodes.
+        """
         with guarded_numerics():
             fit, outside = adaptation.adapt(prior, Table.of(task))
             if outside:

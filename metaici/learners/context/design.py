@@ -117,7 +117,7 @@ def design_excitation(
     y0: ArrayLike | None,
     seed: int,
 ) -> np.ndarray:
-    """See `Prior.design_excitation`. The signature counts only the inputs that the controller drives."""
+    """Return the excitation that is most informative about a plant. The signature counts only the driven inputs."""
     ny, nu, dt = signature
     check_controller(controller, ny, nu, dt)
     allowed = channel_limits("y_limits", known.y_range if y_limits is None else y_limits, ny)
