@@ -51,7 +51,20 @@ def starts_in(shape: str, path: Path, record: Record) -> list[Path]:
             second = max(second / (1 + ("third" in parameters)), SHORTEST_LAG)
             bent = replace(new, second=second, third=max(freed / 2, SHORTEST_LAG))
             found += [replace(bent, lead=lead * second) for lead in ((-1, 2.5) if "lead" in parameters else (0,))]
-    return found
+    return found + (_with_slow_tail(shape, path, total) if {"rate", "lead"} <= set(parameters) else [])
+
+
+def _with_slow_tail(shape: str, path: Path, lag: float) -> list[Path]:
+    """Return paths that respond as this one at first, and then creep on, as a heater does while its housing warms.
+
+    The present lag becomes the second one, and a zero nearly cancels a far slower first lag.
+    """
+    delay = path.delay + (0.0 if "third" in SHAPES[shape].parameters else path.values.get("second", 0.0))
+    start = replace(path, shape=shape, delay=delay, third=path.values.get("second", SHORTEST_LAG))
+    return [
+        start.at(rate=1 / (slower + 1) / lag, second=lag * slower / (slower + 1), lead=lag * slower / creep)
+        for slower, creep in ((4, 1.5), (6, 3), (20, 4))
+    ]
 
 
 def reshaped(fit: ProcessFit, path: Path, shapes: Iterable[str]) -> Iterator[ProcessFit]:

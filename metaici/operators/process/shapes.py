@@ -48,6 +48,7 @@ SHAPES = {
     "two lags": Shape(("rate", "second")),
     "two lags and a zero": Shape(("rate", "second", "lead")),
     "three lags": Shape(("rate", "second", "third")),
+    "three lags and a zero": Shape(("rate", "second", "third", "lead")),
     "three equal lags": Shape(("rate",), 3),
     "four equal lags": Shape(("rate",), 4),
     "integrator": Shape(()),
