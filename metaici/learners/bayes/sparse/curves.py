@@ -47,7 +47,8 @@ def a_curve(fit: LikelihoodFit) -> Iterator[LikelihoodFit]:
         units = [unit for name in variables for unit in _new_units(operator, name, fit.form.constants)]
         proposals = sorted((_proposal(selection, unit) for unit in units), key=lambda proposal: proposal.cost)
     curved = [each for each in proposals if set(operator.with_terms(each.terms).units) - set(operator.units)]
-    if trials := [trial for _, *found in curved[:FINALISTS] for trial in islice(moves.with_terms(fit, *found), 1)]:
+    fitted = (islice(moves.with_terms(fit, each.terms, each.values), 1) for each in curved[:FINALISTS])
+    if trials := [trial for first in fitted for trial in first]:
         trial = min(trials, key=lambda each: each.score)
         yield trial
         # Other terms were chosen beside the bends, and may be all that spoils its score.
