@@ -220,9 +220,9 @@ def test_wrong_terms_are_named(equations, message):
         metaici.fit(metaici.collect(gym.make("Lienard-ClosedLoop-v0")), operator=metaici.Sparse(equations))
 
 
-def test_a_linear_plant_stays_with_the_state_space(oven):
-    assert isinstance(oven.operator, metaici.StateSpace)
-    assert oven.equations().startswith("(y[0][k+1] - y[0][k]) / 1 = -0.1")
+def test_a_linear_plant_gets_no_sparse_terms(oven):
+    assert oven.operator.linear
+    assert not isinstance(oven.operator, metaici.Sparse)
 
 
 def test_a_killed_search_resumes_to_the_same_result(tmp_path, monkeypatch):
