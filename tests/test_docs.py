@@ -14,7 +14,7 @@ from plants import ROOT
 
 import closedloop_envs
 from benchmarks.install import blocks
-from metaici import cli
+from metaici import benchmark, cli  # noqa: F401 (It must load before a test shortens `sample_tasks`.)
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in MANUAL if "```python" in page.read_text("utf-8")]
