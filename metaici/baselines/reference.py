@@ -35,7 +35,7 @@ def true_equations(family: Family | str) -> Callable[[Sequence[list[Episode]]], 
 
 @dataclass(frozen=True)
 class _TrueEquations:
-    """Both the method and its prior, since it learns nothing from the sources."""
+    """The baseline that fits a family's true equations. It learns nothing from the sources, so it is its own prior."""
 
     family: Family
 

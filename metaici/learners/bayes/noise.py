@@ -26,7 +26,9 @@ LEAST_LOG_VARIANCE, MOST_LOG_VARIANCE, LOGIT_REACH = -28.0, 14.0, 9.0
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """x+ = step(x, u + load) + process,  y = output(x) + colour + sensor.
+    """The noise model of the Kalman filter: loads, process noise, coloured noise and sensor noise.
+
+    x+ = step(x, u + load) + process,  y = output(x) + colour + sensor.
 
     `sensor` and `process` are white. `load` and `colour` each obey d+ = decay d + white noise.
 
@@ -61,7 +63,7 @@ class Noise:
 
     @property
     def vector(self) -> np.ndarray:
-        """All the unknowns, end to end."""
+        """All the unknowns of the noise model, as one flat vector."""
         return np.concatenate(list(self.parts.values()), axis=None)
 
     @property

@@ -19,7 +19,7 @@ SLACK_SHARES = np.geomspace(1e-4, 1.0, 9)
 
 
 class Gaussian(NamedTuple):
-    """theta ~ N(mean, root root'), with a square and invertible root."""
+    """A Gaussian distribution of the parameters, N(mean, root root'), with a square and invertible root."""
 
     mean: np.ndarray
     root: np.ndarray
