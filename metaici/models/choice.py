@@ -69,7 +69,7 @@ def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]
         if all(map(is_step_test, tasks)):
             found.insert(0, Candidate(Process(), CLEARLY**2))
         else:
-            found.insert(-1, Candidate(Process(), found[-1].handicap, found[-1].needed_above))
+            found.insert(-1, Candidate(Process(), 1.0, SMALL_ERROR) if is_family else Candidate(Process(), CLEARLY**2))
     if is_family and may_need_network(tasks):
         found.append(Candidate(Network(), 1 / CLEARLY, LARGE_ERROR))
     return found

@@ -9,7 +9,7 @@ from metaici.learners.process.fitting import ProcessFit, best_of
 from metaici.learners.process.loads.drift import calmed
 from metaici.learners.process.misfit import is_explained
 from metaici.learners.process.record import Record
-from metaici.learners.process.starts import first_fit
+from metaici.learners.process.starts import calm_fit
 from metaici.learners.process.structure import moves_of
 from metaici.operators.process.operator import Process
 
@@ -60,8 +60,10 @@ def trusted_fit(start: ProcessFit, operator: Process) -> ProcessFit:
         return fine
     record, margin = replace(fine.record, tolerance=TOLERANCE), REFUTED * fine.price
     held = best_of(replace(fit, record=record, has_fixed_paths=True) for fit in (fine, calmed(fine))).refined()
-    starts = replace(held, has_fixed_paths=False).refined(), first_fit(record, operator)
-    rough = improve(best_of(starts), moves_of(operator)).refined()
+    starts = calm_fit(record, operator), replace(held, has_fixed_paths=False).refined()
+    calm, nearby = (improve(start, moves_of(operator)).refined() for start in starts)
+    # A drifting load can draw any smooth curve cheaply, so the search that began without one has the benefit of doubt.
+    rough = calm if calm.score < nearby.score + 2 * margin else nearby
     again = replace(rough, paths=fine.paths, was_off=fine.was_off, has_fixed_paths=True).refined(rival=rough.score)
     return fine if min(held.cost, again.cost) < rough.cost + margin else rough
 

@@ -56,7 +56,9 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 def rivals(fit: ProcessFit) -> list[tuple[float, ProcessFit]]:
     """Return the fits with another shape of the main path that the data do not refute, each with its odds."""
     found, reach = [], 2 * np.log(1 / LEAST_ODDS) * _caution(fit)
-    others = [shape for shape in SHAPES if shape != fit.paths[0].shape]
+    # With two more parameters, a pole and a zero can nearly cancel, and the draws along that ridge would be absurd.
+    most = len(fit.paths[0].values) + 1
+    others = [name for name, shape in SHAPES.items() if name != fit.paths[0].shape and len(shape.parameters) <= most]
     for start in sorted(dynamics.reshaped(fit, fit.paths[0], others), key=lambda fit: fit.score)[:TRIED]:
         rival = start.refined(8, rival=fit.score + reach + fit.price)
         extra_price = (rival.score - rival.cost) - (fit.score - fit.cost)

@@ -22,25 +22,44 @@ FEWEST_ALONE = 30
 
 
 def first_fit(record: Record, operator: Process) -> ProcessFit:
-    """Return the best paths from a grid of first-order lags and dead times, under a few guesses of the disturbances.
+    """Return the best paths from a grid of first-order lags and dead times, under two guesses of the disturbances."""
+    return _in_best_shape([_under_drift(record), _from_rest(record)], operator)
 
-    One guess is a drifting load on a moving plant. The other is almost no load, on a plant that starts from rest.
-    """
-    drifting, calm = [], []
-    for time in np.geomspace(record.duration / 10, 2 * record.size, 4):
-        grid = dynamics.lag_grid(record, record.main, [time])
-        drifts = [Drift(LOAD, 4 * np.log(min(speed * record.size / time, 1))) for speed in (1, 5)]
-        drifting += [_on_grid(ProcessFit(record, (grid[0],), (Start(False), drift)), grid) for drift in drifts]
-        parts = Start(True), Drift(OFFSET, -3.0)
-        calm += [_on_grid(ProcessFit(record, (grid[0],), parts, was_off), grid) for was_off in (False, True)]
+
+def calm_fit(record: Record, operator: Process) -> ProcessFit:
+    """Return the best paths that explain the record with almost no load."""
+    return _in_best_shape([_from_rest(record)], operator)
+
+
+def _lags(record: Record) -> list[float]:
+    return np.geomspace(record.duration / 10, 2 * record.size, 4).tolist()
+
+
+def _under_drift(record: Record) -> ProcessFit:
+    """Return the best first-order paths of a plant that starts on the move, under a load that drifts."""
+    starts = []
+    for lag in _lags(record):
+        grid = dynamics.lag_grid(record, record.main, [lag])
+        drifts = [Drift(LOAD, 4 * np.log(min(speed * record.size / lag, 1))) for speed in (1, 5)]
+        starts += [_on_grid(ProcessFit(record, (grid[0],), (Start(False), drift)), grid) for drift in drifts]
     # A periodic load comes before the shapes, or a swinging plant would take its place for good.
-    fit = improve(best_of(start.refined(6) for start in sorted(drifting, key=lambda fit: fit.score)[:2]), [_a_wave])
-    fits = [fit, best_of(calm).refined(6)]
+    return improve(best_of(start.refined(6) for start in sorted(starts, key=lambda fit: fit.score)[:2]), [_a_wave])
+
+
+def _from_rest(record: Record) -> ProcessFit:
+    """Return the best first-order paths of a plant that starts from rest, and whose output only drifts a little."""
+    starts, parts = [], (Start(True), Drift(OFFSET, -3.0))
+    for lag in _lags(record):
+        grid = dynamics.lag_grid(record, record.main, [lag])
+        starts += [_on_grid(ProcessFit(record, (grid[0],), parts, was_off), grid) for was_off in (False, True)]
+    return best_of(starts).refined(6)
+
+
+def _in_best_shape(fits: list[ProcessFit], operator: Process) -> ProcessFit:
     if operator.shape is not None or operator.paths is not None:
         return best_of(in_given_form(fit, operator) for fit in fits)
-    return best_of(
-        [*fits, *finalists((trial for fit in fits for trial in dynamics.reshaped(fit, fit.paths[0], SHAPES)), fit, 8)]
-    )
+    trials = (trial for fit in fits for trial in dynamics.reshaped(fit, fit.paths[0], SHAPES))
+    return best_of([*fits, *finalists(trials, fits[0], 8)])
 
 
 def _on_grid(fit: ProcessFit, grid: list[Path]) -> ProcessFit:
