@@ -21,10 +21,11 @@ from metaici.learners.bayes.population import (
 )
 from metaici.learners.contract import Job, source_summary
 from metaici.learners.process.fitting import PlantPrior, ProcessFit
-from metaici.learners.process.misfit import misfit, needs_no_rival
+from metaici.learners.process.misfit import is_explained, misfit, needs_no_rival
 from metaici.learners.process.posterior import likelihood
 from metaici.learners.process.search import Found, search
 from metaici.learners.process.starts import in_given_form
+from metaici.learners.process.stretches import is_step_test
 from metaici.learners.process.weights import filter_noise, forms_of, plant_weights
 from metaici.operators.process.operator import PathForm, Process
 from metaici.operators.weights import Weights
@@ -32,6 +33,7 @@ from metaici.operators.weights import Weights
 # The structure is chosen on this many sources.
 PROBES = 4
 # Where other forms are tried too, a process model is given up once two sources have a `misfit` above this.
+# Data that are richer than a step test must be explained in full, as they suit those other forms.
 POOR = 0.1
 # A plant lies outside the family if the prior adds this much more to its cost than it does for a typical member.
 OUTSIDE = 25.0
@@ -79,7 +81,7 @@ def _shared_structure(first: Weights, tasks: list[list[Episode]], job: Job) -> t
     probes, poor = [], 0
     for task in job.ranks.gather([task for i, task in zip(job.ranks.share, tasks, strict=True) if i in picks]):
         probes.append(search(first, task, replace(job, progress=job.progress.part(0, 0.2))).fits)
-        poor += max(map(misfit, probes[-1])) > POOR
+        poor += max(map(misfit, probes[-1])) > POOR or not (is_step_test(task) or all(map(is_explained, probes[-1])))
         if job.has_rivals and poor > 1:
             raise NotApplicable("Lags and dead times leave much of these data unexplained.")
     paths, unexplained = list[PathForm](), 0
