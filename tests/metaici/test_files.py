@@ -158,6 +158,14 @@ def test_a_prior_a_schedule_and_the_kinds_of_notes_of_format_version_6_open():
     assert len(model.notes) == 2 and not model.update(processes.loop(300, seed=1)).notes
 
 
+def test_a_hill_curve_a_saturation_and_dynamic_feedforward_of_format_version_6_open():
+    prior, model = (metaici.load(KEPT / f"v6-sparse-{kind}.safetensors") for kind in ("prior", "model"))
+    assert {"hill0(y0)", "clip0(u0)"} <= set(prior.sample(1)[0].operator.equations[0])
+    assert model.simulate(np.tile([0.9, 0.5], (20, 1)), y0=1.0)[-1] == pytest.approx([1.36590198], abs=1e-6)
+    r = np.column_stack([np.zeros(20), np.arange(20) > 3])
+    assert model.simulate_loop(setpoint=1.2, r=r, y0=1.0).y[-1] == pytest.approx([1.09925631], abs=1e-6)
+
+
 def test_a_network_and_its_prior_of_format_version_3_open():
     prior, model = (metaici.load(KEPT / f"v3-network-{kind}.safetensors") for kind in ("prior", "model"))
     assert model.operator.circles == ((0, 1),)
