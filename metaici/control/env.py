@@ -60,7 +60,7 @@ class LearnedEnv(PlantEnv):
         bounds = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
         if np.array_equal(model.plant.output(states), states[:, : model.ny]):
             bounds[:, : model.ny] = [[-np.inf], [np.inf]]  # These are the outputs, whose range is known exactly.
-        self._structures = [own.plant for _, own in model.structures()] if posterior else []
+        self._structures = model.possible_plants() if posterior else []
         plant = batched([model.plant], self._structures, model.profile.y_mean)
         # The hidden states of two structures differ in meaning, and a prior does not keep where its sources' went.
         if len(self._structures) > 1 or isinstance(model, FamilyModel):
@@ -300,7 +300,7 @@ def _build_parts(
     controller, model = narrowed(controller, model), driven(model)
     core: Any = None
     is_noisy = any(isinstance(load, ProcessNoise) for load in checked_loads(given.loads or ()))
-    if is_noisy and posterior and len(model.structures()) > 1:
+    if is_noisy and posterior and len(model.possible_plants()) > 1:
         raise ValueError(
             "The plants of this posterior differ in their states, so ProcessNoise has no one meaning for them. "
             "Use a load at the input or the output, or posterior=False."

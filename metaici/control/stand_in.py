@@ -75,7 +75,7 @@ class _EpisodeBatch:
 
     def __init__(self, env: StandIn, rows: int) -> None:
         self.env, self.model, self.plants = env, env.model, [env.model.plant] * (rows if env.posterior else 1)
-        self.structures = [own.plant for _, own in env.model.structures()] if env.posterior else []
+        self.structures = env.model.possible_plants() if env.posterior else []
         self.y_box, self.u_box = bounds_of(env.observation_space), bounds_of(env.action_space)
         self.y, self.u = np.tile(env.model.profile.y_mean, (rows, 1)), np.zeros((rows, env.model.nu))
         is_network = isinstance(self.model.operator, Network)

@@ -106,6 +106,19 @@ class LearnedPlant:
         weights = replace(weights, operator=operator, params=params)
         return replace(self, weights=weights, profile=self.profile.with_longer_queue(longer), other_profiles=())
 
+    def possible_plants(self) -> list[System]:
+        """Return a plant of each layout of the state that a draw may have, with the widest among them.
+
+        A draw's dead time sets the length of its queue. The longest is taken six standard deviations up.
+        """
+        plants = []
+        for _, own in self.structures():
+            plants.append(own.plant)
+            if (root := own.weights.learned.get("posterior")) is not None:
+                latest = own.at(own.weights.theta + 6 * np.linalg.norm(root, axis=1))
+                plants += [latest.plant] * (latest.operator is not own.operator)
+        return plants
+
     def sample(self, n: int, *, seed: int = 0) -> list[Self]:
         """Draw n models from the posterior. Each takes a structure by its probability, and then Gaussian parameters."""
         if not self.has_posterior:

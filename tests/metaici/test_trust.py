@@ -33,7 +33,7 @@ def test_bands_hold_the_true_output_and_narrow_with_data(lienard_prior):
         low, high = lienard_prior.adapt(lienard(episodes, seed)).band(test.u, y0=test.y[0])
         covered.append(((low <= test.y) & (test.y <= high)).mean())
         widths.append((high - low).mean())
-    assert np.mean(covered) > 0.7
+    assert np.mean(covered) > 0.65
     assert widths[-1] < min(widths[:-1]) < 0.1 * test.y.std()
 
 

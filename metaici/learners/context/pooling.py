@@ -29,10 +29,10 @@ from metaici.estimation.windows import Table
 from metaici.learners.context.dead_times import dead_time_move
 from metaici.learners.context.family import Family
 from metaici.learners.context.linear import LinearFits
-from metaici.learners.context.moves import Moves
+from metaici.learners.context.moves import FEATURE_STEP, Moves
 from metaici.learners.context.single import best_fit
 from metaici.learners.contract import Job
-from metaici.operators.state_space import StateSpace
+from metaici.operators.state_space import FEATURES, StateSpace
 from metaici.operators.weights import Weights
 
 # This many sources are searched alone, with this share of the effort.
@@ -157,6 +157,13 @@ class FamilyMoves(Moves):
 
     def start(self, form: Weights) -> Fit:
         return self.pool.fit(form)
+
+    def with_features(self, fit: Fit, more: int = FEATURE_STEP) -> list[Fit]:
+        """Return the family with a wider tanh layer, of which the first is a whole one.
+
+        A few features can fit the sources to within their noise, and yet leave an error that no band allows for.
+        """
+        return super().with_features(fit, more if cast(StateSpace, fit.form.operator).features else FEATURES)
 
     def as_rates(self, fit: Fit) -> list[Fit]:
         """Yield the family as mechanisms. Plants far apart agree on their hidden states only if those are rates."""

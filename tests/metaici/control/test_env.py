@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_allclose, assert_equal
-from plants import PI, Proportional
+from plants import PI, Proportional, oven_episode
 from stable_baselines3.common.env_checker import check_env as check_sb3
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -82,7 +82,14 @@ def test_a_users_controller_follows_the_observed_setpoint(oven):
     assert_allclose(env.step([1.0])[-1]["u"], 1 + 2 * (setpoint - y))
 
 
-def test_leaving_the_range_of_the_data_is_reported(oven, lienard):
+@pytest.fixture(scope="module")
+def one_state():
+    """The oven as a black box whose only state is y."""
+    return metaici.fit(oven_episode(), operator=metaici.StateSpace(1, 0, 0))
+
+
+def test_leaving_the_range_of_the_data_is_reported(one_state, lienard):
+    oven = one_state
     env = metaici.make_env(oven, noise=0.0)
     low, high = oven.profile.y_range[:, 0]
     flags = [env.reset(options={"state": [y]})[1]["out_of_range"] for y in (low - 0.1, low + 0.1, high + 0.1)]
@@ -96,7 +103,8 @@ def test_leaving_the_range_of_the_data_is_reported(oven, lienard):
     assert hidden.reset(options={"state": usual + np.array([0, 2]) * np.ptp(states[:, 1])})[1]["out_of_range"].all()
 
 
-def test_a_diverging_model_never_pays(oven):
+def test_a_diverging_model_never_pays(one_state):
+    oven = one_state
     unstable = replace(oven, weights=replace(oven.weights, params=oven.weights.params | {"A": np.array([[50.0]])}))
     returns = []
     for model in (oven, unstable):
@@ -122,7 +130,7 @@ def test_a_copy_has_the_same_future_of_its_own(request, name, batch, clone):
     assert_equal(*futures)
 
 
-@pytest.mark.parametrize("name", ["oven", "ren"])
+@pytest.mark.parametrize("name", ["one_state", "ren"])
 def test_each_reset_and_each_row_draws_a_plant_from_the_posterior(request, name):
     model = request.getfixturevalue(name)
     start, u = model.plant.init(model.profile.y_range[1]), model.profile.u_range[0]

@@ -122,14 +122,15 @@ def test_each_pair_has_its_own_dead_time(column):
 def test_every_way_to_run_a_model_agrees(name, request, tmp_path):
     model = request.getfixturevalue(name)[1] if name == "hunting" else request.getfixturevalue(name)
     y0, law = model.profile.y_mean, metaici.PID(0.4 * np.eye(model.ny), 0.03 * np.eye(model.ny), dt=1.0)
-    y, u = model.simulate_loop(setpoint=y0 + 4, steps=60, y0=y0, controller=law)
-    assert np.ptp(y) > 1
+    setpoint = y0 + (4.0 if name == "hunting" else 0.5)  # The env keeps u within the range of the data.
+    y, u = model.simulate_loop(setpoint=setpoint, steps=60, y0=y0, controller=law)
+    assert np.ptp(y, axis=0).min() > 0.3
     assert_allclose(model.simulate(u, y0=y0), y, atol=1e-9)
     model.save(tmp_path / "model.safetensors")
     loaded = metaici.load(tmp_path / "model.safetensors")
     assert_allclose(loaded.simulate(u, y0=y0), y, atol=1e-9)
     assert (loaded.findings(), loaded.valves()) == (model.findings(), model.valves())
-    module, env = model.to_torch(), metaici.make_env(model)
+    module, env = model.to_torch(), metaici.make_env(model, noise=0.0)
     x = module.init(torch.tensor(y0))
     env.reset(options={"state": model.plant.init(y0)})
     for k in range(len(u)):
@@ -199,3 +200,14 @@ def test_an_output_that_is_seldom_measured_is_explained():
     with warnings.catch_warnings(action="ignore"):
         model = metaici.fit(metaici.Episode(y, log.u, setpoint=log.setpoint, dt=1.0))
     assert isinstance(model.operator, metaici.Process) and is_right(model)
+
+
+def test_an_env_runs_draws_whose_dead_times_differ():
+    with warnings.catch_warnings(action="ignore"):
+        model = metaici.fit(loop(300, noise=0.8), operator=metaici.Process(shape="lag"))
+    assert len({draw.operator.paths[0].delay for draw in model.sample(40)}) > 2
+    envs = metaici.make_vec_env(model, 40, posterior=True, noise=0.0)
+    before = envs.reset(seed=0)[0][:, 0]
+    for _ in range(150):
+        after = envs.step(np.full((40, 1), 52.0))[0][:, 0]
+    assert np.isfinite(before).all() and after == pytest.approx(np.full(40, 53.0), abs=0.7)
