@@ -70,7 +70,9 @@ class LinearFits:
 
     def best(self) -> Fit[Single]:
         """Return the best linear plant of any order that the user's settings allow."""
-        fit = self.of_order(self.orders[0], self.wanted.alignment)
+        # A plant of too low an order may diverge under its controller, as a mass without its inertia does under a PD.
+        lowest = (self.of_order(order, self.wanted.alignment) for order in self.orders[: 2 * self.orders[0] + 1])
+        fit = next(filter(None, lowest), None)
         fit = fit and last_stable(improvements(fit, [self.feedthrough, self.other_orders]))
         if fit and (order := self.wanted.order or 2 * self.orders[0] * bool(self.wanted.rates)):
             fit = self.of_order(order, fit.table.alignment)

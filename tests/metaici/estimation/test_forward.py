@@ -7,7 +7,7 @@ import pytest
 import scipy.signal
 
 import metaici
-from benchmarks import disturbed, nonlinear
+from benchmarks import datasets, disturbed, nonlinear
 from metaici.estimation.fit import Fit
 from metaici.estimation.priors import Single
 from metaici.estimation.shooting import MultipleShooting
@@ -166,3 +166,9 @@ def test_held_out_errors_show_a_weight_that_one_stretch_alone_determines():
 
     assert 0 < growth(u) < 0.03
     assert growth(u * np.column_stack([np.ones(400), np.abs(np.arange(400) - 220) < 10])) > 0.1
+
+
+def test_a_servo_is_fitted_though_every_first_order_plant_diverges_under_its_controller():
+    joint = datasets.go2(measured("go2_joints"))[1]
+    model = metaici.fit(joint[220:420], operator=metaici.StateSpace(), effort=0)
+    assert model.evaluate(joint[3200:]).fit_y[0] > 80
