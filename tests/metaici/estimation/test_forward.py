@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.signal
+from plants import measured
 
 import metaici
 from benchmarks import datasets, disturbed, nonlinear
