@@ -68,7 +68,8 @@ def candidates(tasks: Sequence[list[Episode]], effort: float) -> list[Candidate]
     if _suits_process(tasks):
         if all(map(is_step_test, tasks)):
             found.insert(0, Candidate(Process(), CLEARLY**2))
-        else:
+        # On a rich open-loop record of several outputs, short forecasts cannot show that a path ramps wrongly.
+        elif first.ny == 1 or first.controller is not None or first.referenced:
             found.insert(-1, Candidate(Process(), 1.0, SMALL_ERROR) if is_family else Candidate(Process(), CLEARLY**2))
     if is_family and may_need_network(tasks):
         found.append(Candidate(Network(), 1 / CLEARLY, LARGE_ERROR))
