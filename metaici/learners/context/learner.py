@@ -20,6 +20,8 @@ from metaici.operators.state_space import StateSpace
 from metaici.operators.weights import Weights
 
 FEWEST_STEPS = 16
+# A plant that is fitted alone must take this much off the log rms error of its fit under the prior.
+CLEARLY = 0.05
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Context:
 
 
 def _fitted_alone(prior: Weights, adapted: Fit, task: list[Episode], job: Job) -> Weights | None:
-    """Return the plant fitted without the prior, if that has more evidence than its fit under the loosened prior."""
+    """Return the plant fitted without the prior, if that fits better than the loosened prior, and has more evidence."""
     if not isinstance(prior.operator, StateSpace):
         return None
     table = adapted.table.logged or adapted.table
@@ -91,4 +93,7 @@ def _fitted_alone(prior: Weights, adapted: Fit, task: list[Episode], job: Job) -
         alone = single.finish(single.candidates(first, table, job), first, table, job)
     except FitError:
         return None
-    return alone if advantage(follow(alone, table), adapted) > 0 else None
+    # Having fewer weights is not enough: those of the prior also hold what the sources showed beyond these data.
+    rival = follow(alone, table)
+    fits_better = rival.is_predictor != adapted.is_predictor or rival.residuals.size < adapted.residuals.size - CLEARLY
+    return alone if fits_better and advantage(rival, adapted) > 0 else None
